@@ -1,0 +1,64 @@
+"""Writes steps out as an fx graph."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from torch import fx
+
+from fxfusion.editor.nodes import Step, map_leaves
+from fxfusion.editor.proxies import OUT_OF_PLACE
+from fxfusion.editor.runtime import address_of, call_in_mode
+from fxfusion.errors import EditError
+
+_OPS = {
+    "input": "placeholder",
+    "attribute": "get_attr",
+    "layer": "call_module",
+    "function": "call_function",
+    "method": "call_method",
+    "output": "output",
+}
+
+
+def emit(steps: list[Step]) -> tuple[fx.Graph, dict[str, Step]]:
+    """The graph, and the step behind each node name."""
+    graph = fx.Graph()
+    values: dict[Step, Any] = {}
+    origins = {}
+
+    def emitted(value: Any) -> Any:
+        return map_leaves(value, lambda leaf: values[leaf] if isinstance(leaf, Step) else leaf)
+
+    for step in steps:
+        if step.kind == "subnet":
+            values[step] = emitted(step.result)
+        else:
+            values[step] = _emit_step(graph, step, emitted(step.args), emitted(step.kwargs))
+            origins[values[step].name] = step
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for step in steps:
+            if step.guard is not None:
+                check = graph.call_function(step.guard, (step.target, values[step], step.args[0]))
+                origins[check.name] = step
+    return graph, origins
+
+
+def _emit_step(graph: fx.Graph, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+    op, target = _OPS[step.kind], step.target
+    if target in OUT_OF_PLACE and not isinstance(args[0], fx.Node):  # `2 += x` is not Python
+        target = OUT_OF_PLACE[target]
+    if step.only_when_training is not None and step.kind != "attribute":
+        condition = (graph.create_node("get_attr", "training"), step.only_when_training)
+        op, target, args = "call_function", call_in_mode, (*condition, _callee(graph, step), *args)
+    return graph.create_node(op, target, args, kwargs, name=re.sub(r"\W", "_", step.name))
+
+
+def _callee(graph: fx.Graph, step: Step) -> fx.Node | str:
+    if step.kind == "layer":
+        return graph.create_node("get_attr", step.target)
+    address = step.target if step.kind == "method" else address_of(step.target)
+    if address is None:
+        raise EditError(f"{step} runs in one mode only, so its function must be importable by name")
+    return address
