@@ -1,0 +1,89 @@
+"""fxfusion: checked graph rewriting for PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxfusion.benchmarking.measure import benchmark as benchmark
+    from fxfusion.diagnostics.bisecting import bisect as bisect
+    from fxfusion.diagnostics.explaining import explain as explain
+    from fxfusion.integration.inductor import inductor_pass as inductor_pass
+    from fxfusion.editor import ModelEditor as ModelEditor
+    from fxfusion.errors import CaptureError as CaptureError
+    from fxfusion.errors import ConfigError as ConfigError
+    from fxfusion.errors import EditError as EditError
+    from fxfusion.errors import FxFusionError as FxFusionError
+    from fxfusion.errors import InferShapeError as InferShapeError
+    from fxfusion.errors import InputError as InputError
+    from fxfusion.errors import PassError as PassError
+    from fxfusion.ir.graph import Graph as Graph
+    from fxfusion.ir.value import Value as Value
+    from fxfusion.matching.search import Match as Match
+    from fxfusion.matching.state import PatternMatcherConfig as PatternMatcherConfig
+    from fxfusion.matching.traced import capture as capture
+    from fxfusion.matching.traced import pattern as pattern
+    from fxfusion.pipeline.loading import load_passes as load_passes
+    from fxfusion.pipeline.passes import CustomPassStage as CustomPassStage
+    from fxfusion.pipeline.passes import DecomposePass as DecomposePass
+    from fxfusion.pipeline.passes import FusionBasePass as FusionBasePass
+    from fxfusion.pipeline.passes import PatternFusionPass as PatternFusionPass
+    from fxfusion.pipeline.registry import REG_DECOMPOSE_PASS as REG_DECOMPOSE_PASS
+    from fxfusion.pipeline.registry import REG_FUSION_PASS as REG_FUSION_PASS
+    from fxfusion.pipeline.runner import PassRunner as PassRunner
+    from fxfusion.pipeline.runner import optimize as optimize
+    from fxfusion.rewriting.boundary import SubgraphBoundary as SubgraphBoundary
+    from fxfusion.rewriting.reject import Reject as Reject
+    from fxfusion.rewriting.session import SubgraphRewriter as SubgraphRewriter
+    from fxfusion.shapes.desc import TensorDesc as TensorDesc
+    from fxfusion.shapes.desc import same_shape as same_shape
+    from fxfusion.shapes.util import InferShapeUtil as InferShapeUtil
+
+# Names are imported on first use, so that `fxfusion --help` does not wait for torch.
+_HOMES = {
+    "benchmarking.measure": ["benchmark"],
+    "diagnostics.bisecting": ["bisect"],
+    "diagnostics.explaining": ["explain"],
+    "integration.inductor": ["inductor_pass"],
+    "editor": ["ModelEditor"],
+    "errors": [
+        "CaptureError",
+        "ConfigError",
+        "EditError",
+        "FxFusionError",
+        "InferShapeError",
+        "InputError",
+        "PassError",
+    ],
+    "ir.graph": ["Graph"],
+    "ir.value": ["Value"],
+    "matching.search": ["Match"],
+    "matching.state": ["PatternMatcherConfig"],
+    "matching.traced": ["capture", "pattern"],
+    "pipeline.loading": ["load_passes"],
+    "pipeline.passes": ["CustomPassStage", "DecomposePass", "FusionBasePass", "PatternFusionPass"],
+    "pipeline.registry": ["REG_DECOMPOSE_PASS", "REG_FUSION_PASS"],
+    "pipeline.runner": ["PassRunner", "optimize"],
+    "rewriting.boundary": ["SubgraphBoundary"],
+    "rewriting.reject": ["Reject"],
+    "rewriting.session": ["SubgraphRewriter"],
+    "shapes.desc": ["TensorDesc", "same_shape"],
+    "shapes.util": ["InferShapeUtil"],
+}
+_SUBMODULES = ("dataflow", "testing")
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"fxfusion.{name}")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'fxfusion' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"fxfusion.{_HOME_OF[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

@@ -1,0 +1,87 @@
+"""The private torch APIs that the engine stands on, in one place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.fx.experimental._config as shape_config
+import torch.utils._pytree as pytree
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import Source
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError as NewGuardError
+from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
+from torch.fx.graph_module import _forward_from_src as forward_from_source
+from torch.fx.node import _side_effectful_functions as side_effectful_functions
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "SYMPY_INTERP",
+    "CustomOpDef",
+    "DataDependentOutputException",
+    "DisableTorchFunction",
+    "DisableTorchFunctionSubclass",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "FloorDiv",
+    "GuardOnDataDependentSymNode",
+    "HigherOrderOperator",
+    "NewGuardError",
+    "OpOverload",
+    "OpOverloadPacket",
+    "PyTreeCodeGen",
+    "PythonPrinter",
+    "PythonReferenceAnalysis",
+    "UnsupportedOperatorException",
+    "any_autocast_enabled",
+    "dispatcher_op_names",
+    "enable_python_dispatcher",
+    "forward_from_source",
+    "is_dispatcher_op",
+    "pytree",
+    "shape_config",
+    "side_effectful_functions",
+    "storage_id",
+    "symbol_source",
+    "sympy_interp",
+    "takes_numbers_as_tensors",
+    "without_autocast",
+]
+
+DisableTorchFunction: Any = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass: Any = torch._C.DisableTorchFunctionSubclass
+without_autocast: Any = torch._C._DisableAutocast
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+dispatcher_op_names = torch._C._dispatch_get_all_op_names
+takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
+
+
+def is_dispatcher_op(op: OpOverload) -> bool:
+    """False for the TorchScript-only overloads that share a packet with real ops."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, on any device."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def symbol_source(name: str) -> Source:
+    # Importing Dynamo takes seconds, and static graphs never need it.
+    from torch._dynamo.source import LocalSource
+
+    return LocalSource(name)

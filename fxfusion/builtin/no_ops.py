@@ -1,0 +1,88 @@
+"""Calls that give their operand back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fxfusion import (
+    REG_FUSION_PASS,
+    FusionBasePass,
+    Graph,
+    SubgraphBoundary,
+    SubgraphRewriter,
+    Value,
+    same_shape,
+)
+
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_KEEP_ORDER = (
+    "reshape",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "expand",
+    "repeat",
+    "tile",
+    "slice",
+    "to",
+    "clone",
+)
+
+
+def _is_all(operand: Any, number: int) -> bool:
+    if not isinstance(operand, Value):
+        return type(operand) in (int, float) and operand == number
+    known = operand.constant
+    # The first element rules out nearly every real weight without reading the rest.
+    return (
+        known is not None
+        and known.numel() > 0
+        and bool(known[(0,) * known.ndim] == number and (known == number).all())
+    )
+
+
+def _unchanged_operand(node: Value) -> Any:
+    """The operand whose values the node gives, provided that shape and dtype stay as they are."""
+    op, given = node.op, node.arguments
+    x, other = given.get("input"), given.get("other")
+    if op in ("add", "sub"):
+        unscaled = type(given["alpha"]) in (int, float) and given["alpha"] == 1
+        return x if _is_all(other, 0) else other if op == "add" and unscaled and _is_all(x, 0) else None
+    if op == "mul":
+        return x if _is_all(other, 1) else other if _is_all(x, 1) else None
+    if op == "div":
+        return x if given["rounding_mode"] is None and _is_all(other, 1) else None
+    if op == "pow":
+        return x if _is_all(given["exponent"], 1) else None
+    if op in _DROPOUTS:
+        return x if given["train"] is False or _is_all(given["p"], 0) else None
+    if op == "permute":
+        return x if all(axis % node.ndim == place for place, axis in enumerate(given["dims"])) else None
+    if op == "transpose":
+        return x if (given["dim0"] - given["dim1"]) % max(node.ndim, 1) == 0 else None
+    if op == "cat":
+        return given["tensors"][0] if len(given["tensors"]) == 1 else None
+    if op in ("pad", "constant_pad_nd"):
+        return x if all(type(width) is int and width == 0 for width in given["pad"]) else None
+    return x if given.get("memory_format") is None else None
+
+
+@REG_FUSION_PASS(name="builtin.RemoveNoOps")
+class RemoveNoOps(FusionBasePass):
+    """x + 0, x - 0, x * 1, x / 1, x ** 1, dropout in eval mode, and views, casts and copies that change nothing are x."""
+
+    cleans_up = True
+
+    def run(self, graph: Graph) -> None:
+        rewriter = SubgraphRewriter(graph)
+        others = ("add", "sub", "mul", "div", "pow", "permute", "transpose", "cat", "pad", "constant_pad_nd")
+        for node in graph.find(*others, *_DROPOUTS, *_KEEP_ORDER):
+            if node.erased or not node.users or not all(value.is_tensor for value in (node, *node.inputs)):
+                continue
+            x = _unchanged_operand(node)
+            if not isinstance(x, Value):
+                continue
+            if same_shape(x.shape, node.shape) and (x.dtype, x.device) == (node.dtype, node.device):
+                rewriter.replace(SubgraphBoundary([node]), lambda *inputs, x=x: x)
+            elif node.op not in _KEEP_ORDER:
+                rewriter.reject(node, "the other operand changes the result's shape or dtype")

@@ -1,0 +1,1 @@
+"""Turns models, patterns and replacements into one op vocabulary."""

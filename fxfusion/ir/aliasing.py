@@ -1,0 +1,84 @@
+"""Which values may share memory, and where that can be observed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import fx
+
+from fxfusion._torch import storage_id
+from fxfusion.ir import effects
+
+if TYPE_CHECKING:
+    from fxfusion.ir.graph import Graph
+
+# Callers may pass one tensor twice, so all inputs count as one buffer.
+INPUTS = "inputs"
+
+
+def roots(node: fx.Node) -> set[fx.Node]:
+    """The inputs, attributes and allocating nodes whose memory ``node`` may point into."""
+    found, seen, pending = set(), {node}, [node]
+    while pending:
+        current = pending.pop()
+        sources = effects.aliased_operands(current)
+        if not sources or effects.is_opaque(current):
+            found.add(current)
+        for source in sources:
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+    return found
+
+
+def buffer_of(root: fx.Node) -> Hashable:
+    if root.op == "placeholder":
+        return INPUTS
+    held = root.meta.get("attribute")
+    return storage_id(held) if isinstance(held, torch.Tensor) else root
+
+
+def buffers(node: fx.Node) -> set[Hashable]:
+    return {buffer_of(root) for root in roots(node)}
+
+
+def is_external(buffer: Hashable) -> bool:
+    """True for memory that outlives a call."""
+    return not isinstance(buffer, fx.Node) or effects.is_opaque(buffer)
+
+
+def views(starts: Iterable[fx.Node]) -> dict[fx.Node, None]:
+    """The given nodes and everything that may be a view of them."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
+    while pending:
+        current = pending.pop()
+        for user in current.users:
+            if user not in found and current in effects.aliased_operands(user):
+                found[user] = None
+                pending.append(user)
+    return found
+
+
+def escapes(node: fx.Node) -> bool:
+    """True if the caller gets this value or a view of it."""
+    return any(user.op == "output" for view in views([node]) for user in view.users)
+
+
+def returned_buffers(graph: Graph) -> Counter[Hashable]:
+    """How many outputs point into each buffer."""
+    return Counter(buffer for node in effects.operands(graph.output) for buffer in buffers(node))
+
+
+def written_buffers(nodes: Iterable[fx.Node]) -> set[Hashable]:
+    written: set[Hashable] = set()
+    for node in nodes:
+        for operand in effects.written_operands(node):
+            written |= buffers(operand)
+        if node.op == "call_module":
+            module = node.meta["attribute"]
+            written |= {storage_id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    return written

@@ -1,0 +1,185 @@
+"""What one node does besides computing its result: writes, aliases, random draws, reads of strides."""
+
+from __future__ import annotations
+
+import operator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion._torch import OpOverload, side_effectful_functions
+from fxfusion.ir.literals import leaves
+from fxfusion.ir.ops import DROPOUTS, arguments, op_name, parameters, target_name
+
+LOWERED_NAMESPACES = frozenset({"mkldnn", "mkl"})
+_ORDERED_NAMESPACES = frozenset(
+    {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler"}
+)
+# These can return an operand or a view of it, although their schemas do not say so.
+_UNDECLARED_VIEWS = DROPOUTS | {
+    "to", "reshape", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "meshgrid", "broadcast_tensors",
+    "sum_to_size", "cartesian_prod", "conj_physical", "unsafe_chunk", "unsafe_split", "to_dense", "diff",
+    "unsafe_split_with_sizes", "flatten_dense_tensors", "unflatten_dense_tensors", "lift", "data",
+}  # fmt: skip
+# These update running statistics, although their schemas do not say so.
+_UNDECLARED_WRITES = {
+    "batch_norm": "training",
+    "native_batch_norm": "training",
+    "cudnn_batch_norm": "training",
+    "_batch_norm_impl_index": "training",
+    "instance_norm": "use_input_stats",
+}
+_STORAGE_READERS = frozenset({
+    "as_strided", "as_strided_copy", "as_strided_scatter", "view_as_dtype", "view_as_complex", "resize",
+    "set", "sym_stride", "sym_storage_offset", "is_contiguous", "sym_is_contiguous", "stride",
+    "storage_offset", "Tensor.stride", "Tensor.is_contiguous", "Tensor.storage_offset", "Tensor.data_ptr",
+})  # fmt: skip
+
+
+def nodes_in(tree: Any) -> list[fx.Node]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, fx.Node)]
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The nodes among the arguments, in order and with repeats."""
+    return nodes_in((node.args, node.kwargs))
+
+
+def is_call(node: fx.Node) -> bool:
+    return node.op.startswith("call_")
+
+
+def is_opaque(node: fx.Node) -> bool:
+    """An opaque call may write or alias anything that it can reach."""
+    return "opaque" in node.meta
+
+
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+
+
+def _flagged(node: fx.Node, flag: str) -> list[fx.Node]:
+    assert isinstance(node.target, OpOverload)
+    given = [
+        node.kwargs.get(parameter.name) if parameter.keyword_only else node.args[position]
+        for position, parameter in enumerate(parameters(node.target))
+        if getattr(parameter, flag)
+    ]
+    return nodes_in(given)
+
+
+@cache
+def _is_inert(op: OpOverload) -> bool:
+    """The common case, decided once for each op: no write, draw or other effect, whatever the arguments."""
+    return not (
+        op._schema.is_mutable
+        or target_name(op) in _UNDECLARED_WRITES
+        or torch.Tag.nondeterministic_seeded in op.tags
+        or _is_ordered(op)
+    )
+
+
+def _is_ordered(op: OpOverload) -> bool:
+    return not op._schema.returns or op.namespace in _ORDERED_NAMESPACES or op in side_effectful_functions
+
+
+def written_operands(node: fx.Node) -> list[fx.Node]:
+    if is_opaque(node):
+        return node.all_input_nodes
+    target = node.target
+    if not isinstance(target, OpOverload) or _is_inert(target):
+        return []
+    if target.namespace == "c10d":
+        return node.all_input_nodes
+    switch = _UNDECLARED_WRITES.get(target_name(target))
+    if switch is not None and (bound := arguments(node))[switch] is not False:
+        return nodes_in([bound["running_mean"], bound["running_var"]])
+    return _flagged(node, "written")
+
+
+def has_side_effect(node: fx.Node) -> bool:
+    """True for writes, assertions, collectives and opaque calls."""
+    target = node.target
+    if not isinstance(target, OpOverload):
+        return is_opaque(node)
+    return not _is_inert(target) and (_is_ordered(target) or bool(written_operands(node)))
+
+
+def is_random(node: fx.Node) -> bool:
+    target = node.target
+    if not isinstance(target, OpOverload):
+        return "random" in node.meta
+    if _is_inert(target) or torch.Tag.nondeterministic_seeded not in target.tags:
+        return False
+    bound = arguments(node)
+    if bound.get("train") is False or bound.get("training") is False:
+        return False
+    rate = bound.get("dropout_p", bound.get("dropout", bound.get("p") if "train" in bound else None))
+    return not (isinstance(rate, (int, float)) and rate == 0)
+
+
+def is_pure(node: fx.Node) -> bool:
+    return not has_side_effect(node) and not is_random(node)
+
+
+@cache
+def _declares_alias(op: OpOverload) -> bool:
+    return any(result.alias_info is not None for result in op._schema.returns)
+
+
+def aliased_operands(node: fx.Node) -> list[fx.Node]:
+    """The operands whose memory the result may share."""
+    target = node.target
+    if not is_call(node) or isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return []
+    if target is operator.getitem:
+        whole = node.all_input_nodes[0]
+        # The results of one op that allocates are separate buffers.
+        return [] if isinstance(whole.meta.get("val"), (tuple, list)) and allocates(whole) else [whole]
+    if not isinstance(target, OpOverload):
+        return [] if node.meta.get("kind") in ("int", "ints", "dtype", "device") else node.all_input_nodes
+    name = target_name(target)
+    if name == "to" and _converts(node):
+        return []
+    if _declares_alias(target):
+        return _flagged(node, "aliased")
+    if name in DROPOUTS and is_random(node):
+        return []
+    if name == "einsum" and len(operands(node)) > 1:
+        return []
+    if name in _UNDECLARED_VIEWS or "aliases" in node.meta or target.namespace in _ORDERED_NAMESPACES:
+        return node.all_input_nodes
+    return []
+
+
+def allocates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and not aliased_operands(node)
+
+
+def _converts(cast: fx.Node) -> bool:
+    if cast.target is torch.ops.aten._to_copy.default or arguments(cast)["copy"] is True:
+        return True
+    before, after = cast.all_input_nodes[0].meta.get("val"), cast.meta.get("val")
+    return (
+        before is not None
+        and after is not None
+        and (before.dtype, before.device) != (after.dtype, after.device)
+    )
+
+
+def reads_storage(node: fx.Node) -> bool:
+    """True if the result depends on where its operand's elements lie in memory."""
+    return op_name(node) in _STORAGE_READERS
+
+
+def observes_layout(node: fx.Node) -> bool:
+    """True if the node must keep getting its operands in the layout that they have now."""
+    target = node.target
+    if isinstance(target, OpOverload):
+        if target.namespace != "aten":
+            return target.namespace not in LOWERED_NAMESPACES
+        # Random numbers are laid down in memory order.
+        return reads_storage(node) or is_random(node)
+    return node.op == "output" or (is_call(node) and target is not operator.getitem)

@@ -1,0 +1,1 @@
+"""Pattern trees and the backtracking matcher."""

@@ -1,0 +1,1 @@
+"""Pass classes, their registry, the runner and its report."""

@@ -1,0 +1,170 @@
+"""The three kinds of pass that users subclass."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+from fxfusion._torch import GuardOnDataDependentSymNode, NewGuardError
+from fxfusion.errors import ConfigError, PassError, Refused
+from fxfusion.ir import effects
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.value import Value
+from fxfusion.matching.search import CompiledPattern, Match
+from fxfusion.matching.state import PatternMatcherConfig
+from fxfusion.matching.traced import trace_pattern
+from fxfusion.rewriting.boundary import SubgraphBoundary
+from fxfusion.rewriting.reject import Reject
+from fxfusion.rewriting.session import Session
+
+
+class CustomPassStage(enum.IntEnum):
+    """Stages run once each, in this order. InferShape comes between the first two."""
+
+    BEFORE_INFER_SHAPE = 0
+    AFTER_INFER_SHAPE = 1
+    BUILTIN_FUSION = 2
+    AFTER_BUILTIN_FUSION = 3
+    AFTER_GRAPH_OPTIMIZE = 4
+
+
+@dataclass(frozen=True)
+class PassContext:
+    options: Mapping[str, Any] = field(default_factory=dict)
+    stage: CustomPassStage = CustomPassStage.AFTER_INFER_SHAPE
+    target: str = "portable"
+    frozen: bool = False
+    tune: bool = False
+
+
+class FusionBasePass:
+    """A pass over the whole graph. Implement ``run``, and write through SubgraphRewriter."""
+
+    context: PassContext = PassContext()
+    recursive: ClassVar[bool] = False  # whether the pass may match nodes that one of its own rewrites made
+    optional: ClassVar[bool] = False  # whether tune=True keeps a rewrite only where it measures faster
+
+    def run(self, graph: Graph) -> Any:
+        """May return Reject(why) to have the report say why the pass does not apply to this graph."""
+        raise NotImplementedError
+
+    @classmethod
+    def check_definition(cls) -> None:
+        if cls.run is FusionBasePass.run:
+            raise ConfigError(f"{cls.__name__} must define run(self, graph)")
+
+    def sweep(self, graph: Graph, session: Session) -> None:
+        """Called by the runner, once for each round."""
+        session.current = None
+        try:
+            outcome = self.run(graph)
+        except Refused as refusal:
+            outcome = Reject(f"stopped early: {refusal}")
+        except (NewGuardError, GuardOnDataDependentSymNode) as error:
+            assert graph.engine is not None
+            outcome = Reject(f"stopped early: {graph.engine.symbols.unproven(error)}")
+        except PassError:
+            raise
+        except Exception as error:
+            raise session.failure(f"{type(error).__name__}: {error}", session.current) from error
+        if isinstance(outcome, Reject):
+            session.report.skipped = outcome.reason
+
+
+class _LocalPass(FusionBasePass):
+    def meet_requirements(self, match: Any) -> Any:
+        """True, False or Reject(why)."""
+        return True
+
+    def replacement(self, match: Any) -> Any:
+        """A value, a tuple of values, a GraphModule over the boundary's inputs, or Reject(why)."""
+        raise NotImplementedError
+
+    @classmethod
+    def check_definition(cls) -> None:
+        if cls.replacement is _LocalPass.replacement:
+            raise ConfigError(f"{cls.__name__} must define replacement(self, match)")
+
+    def _apply(self, session: Session, subject: Any, boundary: SubgraphBoundary) -> Any:
+        verdict = self.meet_requirements(subject)
+        if not verdict:
+            raise Refused(
+                verdict.reason if isinstance(verdict, Reject) else f"meet_requirements returned {verdict}"
+            )
+        return session.rewrite(boundary, partial(self.replacement, subject))
+
+
+class PatternFusionPass(_LocalPass):
+    """Replaces what its ``@pattern`` methods match. Larger patterns are tried first."""
+
+    config: ClassVar[PatternMatcherConfig] = PatternMatcherConfig()
+
+    def patterns(self) -> Sequence[Any]:
+        """Override this to match ``fxfusion.dataflow`` patterns instead."""
+        return [getattr(self, name) for name in self._pattern_names()]
+
+    @classmethod
+    def _pattern_names(cls) -> list[str]:
+        names = dict.fromkeys(name for base in reversed(cls.__mro__) for name in vars(base))
+        return [name for name in names if getattr(getattr(cls, name, None), "is_pattern", False) is True]
+
+    @classmethod
+    def check_definition(cls) -> None:
+        if cls.patterns is PatternFusionPass.patterns and not cls._pattern_names():
+            raise ConfigError(f"{cls.__name__} must have a method marked @pattern, or override patterns()")
+        if not isinstance(cls.config, PatternMatcherConfig):
+            raise ConfigError(f"{cls.__name__}.config must be a PatternMatcherConfig")
+        super().check_definition()
+
+    @cached_property
+    def compiled_patterns(self) -> list[CompiledPattern]:
+        owner = type(self).__name__
+        given = self.patterns()
+        compiled = []
+        for item in given if isinstance(given, (list, tuple)) else [given]:
+            if hasattr(item, "compile_pattern"):
+                compiled.append(item.compile_pattern())
+            elif callable(item):
+                compiled.append(trace_pattern(item, owner))
+            else:
+                raise ConfigError(
+                    f"{owner}.patterns() must give dataflow patterns or functions, not {item!r}"
+                )
+        return sorted(compiled, key=lambda each: -each.size)
+
+    def sweep(self, graph: Graph, session: Session) -> None:
+        for compiled in self.compiled_patterns:
+            for root in compiled.candidates(graph):
+                if root not in graph:
+                    continue
+                for match in compiled.matches(graph, root, self.config):
+                    if not session.made(match.state.nodes) and session.attempt(
+                        graph, root, partial(self._try, session, match)
+                    ):
+                        break
+
+    def _try(self, session: Session, match: Match) -> Any:
+        return self._apply(session, match, boundary_of(match))
+
+
+class DecomposePass(_LocalPass):
+    """Replaces single calls to the ops that REG_DECOMPOSE_PASS names."""
+
+    op_types: ClassVar[Sequence[Any]] = ()
+
+    def sweep(self, graph: Graph, session: Session) -> None:
+        for node in graph.find(*self.op_types):
+            if not node.erased and not session.made([node.node]):
+                session.attempt(graph, node.node, partial(self._apply, session, node, boundary_of(node)))
+
+
+def boundary_of(matched: Match | Value | SubgraphBoundary) -> SubgraphBoundary:
+    if isinstance(matched, Match):
+        return SubgraphBoundary(matched.nodes, matched.inputs, matched.outputs)
+    if isinstance(matched, Value):
+        operands = [matched.graph.value(node) for node in effects.operands(matched.node)]
+        return SubgraphBoundary([matched], operands, [matched])
+    return matched

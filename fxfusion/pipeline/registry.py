@@ -1,0 +1,177 @@
+"""The decorators that register passes, and the table that they fill."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fxfusion.errors import ConfigError, did_you_mean
+from fxfusion.ir.ops import op_type
+from fxfusion.pipeline.passes import CustomPassStage, DecomposePass, FusionBasePass
+
+BUILTIN_PREFIX = "builtin."
+P = TypeVar("P", bound=type)
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class PassInfo:
+    name: str
+    cls: type[FusionBasePass]
+    stage: CustomPassStage
+    after: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()
+    default: bool = True
+    tolerance: Any = None
+
+    @property
+    def builtin(self) -> bool:
+        return self.name.startswith(BUILTIN_PREFIX)
+
+
+_passes: dict[str, PassInfo] = {}
+_lock = threading.Lock()
+
+
+def registered_passes() -> dict[str, PassInfo]:
+    """A copy of the registry, by name."""
+    importlib.import_module("fxfusion.builtin")
+    with _lock:
+        return dict(_passes)
+
+
+def lookup(wanted: Any, known: dict[str, PassInfo]) -> PassInfo:
+    """Finds a pass by its name or its class."""
+    if isinstance(wanted, str):
+        if wanted not in known:
+            raise ConfigError(f"There is no pass named {wanted!r}.{did_you_mean(wanted, known)}")
+        return known[wanted]
+    if not isinstance(wanted, type):
+        raise ConfigError(f"A pass is given by its class or its name, not as {wanted!r}")
+    if "pass_info" not in vars(wanted):
+        raise ConfigError(
+            f"{wanted.__name__} is not a registered pass: decorate it with @REG_FUSION_PASS or @REG_DECOMPOSE_PASS"
+        )
+    return vars(wanted)["pass_info"]
+
+
+def REG_FUSION_PASS(
+    stage: CustomPassStage = CustomPassStage.AFTER_INFER_SHAPE,
+    *,
+    name: str | None = None,
+    after: Names = (),
+    before: Names = (),
+    default: bool = True,
+    tolerance: float | None = None,
+) -> Callable[[P], P]:
+    """Registers a PatternFusionPass or a FusionBasePass.
+
+    ``after`` and ``before`` order it among the passes of its stage. With ``default=False`` it runs only when
+    asked for. ``tolerance`` is the error, relative to the largest value, that verify allows a lossy pass.
+    """
+    if isinstance(stage, type):
+        return REG_FUSION_PASS()(stage)  # used without parentheses
+
+    def register(cls: P) -> P:
+        if isinstance(cls, type) and issubclass(cls, DecomposePass):
+            raise ConfigError(
+                f"{cls.__name__} is a DecomposePass: register it with @REG_DECOMPOSE_PASS([op names])"
+            )
+        _register(cls, stage, name, after, before, default, tolerance)
+        return cls
+
+    return register
+
+
+def REG_DECOMPOSE_PASS(
+    op_types: Any,
+    stage: CustomPassStage = CustomPassStage.AFTER_INFER_SHAPE,
+    *,
+    name: str | None = None,
+    after: Names = (),
+    before: Names = (),
+    default: bool = True,
+    tolerance: float | None = None,
+) -> Callable[[P], P]:
+    """Registers a DecomposePass for these ops, given by name or as ops. The rest is as for REG_FUSION_PASS."""
+    ops: Sequence[Any] = (
+        tuple(op_types) if isinstance(op_types, (list, tuple, set, frozenset)) else (op_types,)
+    )
+    if not ops or isinstance(op_types, type):
+        raise ConfigError(
+            'REG_DECOMPOSE_PASS needs the ops to decompose, as in @REG_DECOMPOSE_PASS(["conv2d"])'
+        )
+    for op in ops:
+        op_type(op)
+
+    def register(cls: P) -> P:
+        if not (isinstance(cls, type) and issubclass(cls, DecomposePass)):
+            raise ConfigError(f"@REG_DECOMPOSE_PASS takes a subclass of DecomposePass, which {cls!r} is not")
+        _register(cls, stage, name, after, before, default, tolerance)
+        cls.op_types = ops
+        return cls
+
+    return register
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    items = [given] if isinstance(given, (str, type)) else list(given or ())
+    return tuple(item if isinstance(item, str) else lookup(item, {}).name for item in items)
+
+
+def _register(
+    cls: Any, stage: Any, name: str | None, after: Names, before: Names, default: bool, tolerance: Any
+) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, FusionBasePass)):
+        raise ConfigError(f"{cls!r} must be a subclass of PatternFusionPass, DecomposePass or FusionBasePass")
+    if not isinstance(stage, CustomPassStage):
+        stages = ", ".join(each.name for each in CustomPassStage)
+        raise ConfigError(f"The stage of {cls.__name__} must be a CustomPassStage ({stages}), not {stage!r}")
+    name = cls.__name__ if name is None else name
+    if not isinstance(name, str) or not name or name.upper() == "ALL":
+        raise ConfigError(f"{cls.__name__} cannot be named {name!r}")
+    if name.startswith(BUILTIN_PREFIX) and not cls.__module__.startswith("fxfusion."):
+        raise ConfigError(
+            f"{cls.__name__} cannot be named {name!r}: names that start with {BUILTIN_PREFIX!r} are reserved"
+        )
+    if tolerance is not None and not (isinstance(tolerance, (int, float)) and tolerance >= 0):
+        raise ConfigError(f"The tolerance of {name} must be a number from 0 up, not {tolerance!r}")
+    _check_hooks(cls)
+    info = PassInfo(name, cls, stage, _names(after), _names(before), default, tolerance)
+    with _lock:
+        other = _passes[name].cls if name in _passes else cls
+        # The same definition, run again, replaces itself.
+        if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise ConfigError(
+                f"The name {name!r} is taken by {other.__module__}.{other.__qualname__}; choose another with name="
+            )
+        _passes[name] = info
+    cls.pass_info = info  # type: ignore[attr-defined]
+
+
+def _check_hooks(cls: type[FusionBasePass]) -> None:
+    hooks = ("meet_requirements", "replacement") if hasattr(cls, "replacement") else ("run",)
+    for attribute, held in vars(cls).items():
+        # A misspelt meet_requirements would silently let every match through.
+        if (
+            callable(held)
+            and attribute not in hooks
+            and difflib.get_close_matches(
+                attribute.lower().replace("_", ""), ["meetrequirements"], cutoff=0.9
+            )
+        ):
+            raise ConfigError(
+                f"{cls.__name__} defines {attribute}, which is never called. Did you mean 'meet_requirements'?"
+            )
+    cls.check_definition()
+    for hook in hooks:
+        try:
+            static = isinstance(inspect.getattr_static(cls, hook), (staticmethod, classmethod))
+            inspect.signature(getattr(cls, hook)).bind(*[None] * (1 if static else 2))
+        except TypeError:
+            raise ConfigError(f"{cls.__name__}.{hook} must take self and one argument") from None

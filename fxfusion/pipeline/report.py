@@ -1,0 +1,81 @@
+"""What each pass matched, rewrote and refused."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from tabulate import tabulate
+
+from fxfusion.errors import ConfigError, did_you_mean
+from fxfusion.rewriting.records import AppliedRewrite, PassReport
+
+_REASONS_SHOWN = 3
+
+
+class UnknownPass(ConfigError, KeyError):
+    __str__ = Exception.__str__
+
+
+class Report(Mapping[str, PassReport]):
+    """Maps the name of each pass to its part of the report. Prints as a table."""
+
+    def __init__(self) -> None:
+        self.passes: dict[str, PassReport] = {}
+        self.nodes_before = 0
+        self.nodes_after = 0
+        self.notes: list[str] = []
+
+    def __getitem__(self, name: str) -> PassReport:
+        if name not in self.passes:
+            raise UnknownPass(f"The report has no pass named {name!r}.{did_you_mean(str(name), self.passes)}")
+        return self.passes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.passes)
+
+    def __len__(self) -> int:
+        return len(self.passes)
+
+    @property
+    def rewrites(self) -> list[AppliedRewrite]:
+        """Every rewrite, in the order in which they were made."""
+        return sorted(
+            (rewrite for entry in self.values() for rewrite in entry.rewrites), key=lambda r: r.number
+        )
+
+    def __str__(self) -> str:
+        idle = [
+            e.name for e in self.values() if e.name.startswith("builtin.") and not e.matched and not e.skipped
+        ]
+        rows = [
+            (
+                entry.name,
+                entry.stage,
+                entry.match_times,
+                entry.effect_times,
+                f"{entry.seconds * 1e3:.0f}",
+                _remarks(entry),
+            )
+            for entry in self.values()
+            if entry.name not in idle
+        ]
+        headers = ("pass", "stage", "matched", "rewritten", "ms", "remarks")
+        lines = [tabulate(rows, headers)] if rows else []
+        lines += [f"{len(idle)} other built-in passes found nothing to match."] if idle else []
+        return "\n".join(
+            [*lines, f"Calls: {self.nodes_before} before, {self.nodes_after} after.", *self.notes]
+        )
+
+    __repr__ = __str__
+
+
+def _remarks(entry: PassReport) -> str:
+    remarks = [f"skipped: {entry.skipped}"] if entry.skipped else []
+    remarks += [f"{entry.unchecked} unchecked: no shapes"] if entry.unchecked else []
+    reasons = Counter(rejection.reason for rejection in entry.rejections)
+    shown = reasons.most_common(1 if entry.name.startswith("builtin.") else _REASONS_SHOWN)
+    remarks += [f"{count} refused: {reason}" for reason, count in shown]
+    if hidden := reasons.total() - sum(count for _, count in shown):
+        remarks.append(f"{hidden} refused for other reasons")
+    return "\n".join(remarks)

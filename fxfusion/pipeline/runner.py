@@ -1,0 +1,157 @@
+"""Captures a model, runs the passes on it stage by stage, and builds the result."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from torch import fx
+
+from fxfusion.errors import ConfigError, did_you_mean
+from fxfusion.frontend.model import Captured, capture_model
+from fxfusion.pipeline.loading import load_configured_passes
+from fxfusion.pipeline.passes import CustomPassStage, PassContext
+from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
+from fxfusion.pipeline.report import Report
+from fxfusion.pipeline.schedule import choose
+from fxfusion.pipeline.stages import ActivePass, run_until_stable
+from fxfusion.pipeline.switches import read_switches
+from fxfusion.rewriting.records import PassReport
+from fxfusion.rewriting.session import BudgetSpent, Ledger
+from fxfusion.runtime.build import build_module
+from fxfusion.shapes.propagation import complete
+
+TARGETS = ("portable", "native", "inductor", "onnxruntime", "auto")
+
+
+@dataclass(frozen=True)
+class RunResult:
+    module: fx.GraphModule
+    report: Report
+
+
+class PassRunner:
+    """Holds the settings of a run. One runner can run many models, from any thread."""
+
+    def __init__(
+        self,
+        *,
+        passes: Sequence[Any] | None = None,
+        switches: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        target: str = "native",
+        freeze: bool | None = None,
+        verify: bool = False,
+        tune: bool = False,
+        max_rewrites: int | None = None,
+        dump_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if target not in TARGETS:
+            raise ConfigError(
+                f"The target must be one of {', '.join(TARGETS)}, not {target!r}.{did_you_mean(str(target), TARGETS)}"
+            )
+        if max_rewrites is not None and (type(max_rewrites) is not int or max_rewrites < 0):
+            raise ConfigError(f"max_rewrites must be a whole number from 0 up, not {max_rewrites!r}")
+        if options is not None and not isinstance(options, Mapping):
+            raise ConfigError(f"options must be a dict, not {type(options).__name__}")
+        self.passes = (
+            [passes] if isinstance(passes, (str, type)) else passes if passes is None else list(passes)
+        )
+        self.switches = switches
+        self.options = dict(options or {})
+        self.target = target
+        self.freeze = freeze
+        self.verify = verify
+        self.tune = tune
+        self.max_rewrites = max_rewrites
+        self.dump_dir = dump_dir
+        self.schedule(frozen=True)  # a wrong name or order is reported before the model is captured
+
+    def schedule(self, frozen: bool) -> list[tuple[PassInfo, str | None]]:
+        """The passes in order, each with the reason for which it is skipped, if it is."""
+        load_configured_passes()
+        known = registered_passes()
+        given = [lookup(item, known).name for item in self.passes or ()]
+        return choose(known, self.passes, read_switches(self.switches, [*known, *given]), self.target, frozen)
+
+    def run(
+        self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
+    ) -> RunResult:
+        captured = capture_model(model, example_inputs, example_kwargs, dynamic_shapes, self.freeze)
+        report = self.rewrite(captured)
+        return RunResult(build_module(captured), report)
+
+    def rewrite(self, captured: Captured, ledger: Ledger | None = None) -> Report:
+        """Runs the stages on a captured graph, in place."""
+        graph, report = captured.graph, Report()
+        ledger = ledger or Ledger(self.max_rewrites)
+        context = PassContext(
+            MappingProxyType(self.options), target=self.target, frozen=graph.frozen, tune=self.tune
+        )
+        passes = []
+        for info, skipped in self.schedule(graph.frozen):
+            if skipped is None and graph.engine is None and info.stage > CustomPassStage.BEFORE_INFER_SHAPE:
+                skipped = _NO_EXAMPLES
+            report.passes[info.name] = PassReport(info.name, info.stage.name, skipped)
+            if skipped is None:
+                passes.append(ActivePass(info, report[info.name], ledger, context))
+        _warn_of_skipped(report)
+        report.nodes_before = graph.call_count()
+        try:
+            for stage in CustomPassStage:
+                self._run_stage(stage, captured, passes)
+        except BudgetSpent:
+            report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
+        report.nodes_after = graph.call_count()
+        return report
+
+    def _run_stage(self, stage: CustomPassStage, captured: Captured, passes: list[ActivePass]) -> None:
+        graph = captured.graph
+
+        def after_change(active: ActivePass) -> None:
+            pass
+
+        clean_up = [
+            active
+            for active in passes
+            if self.passes is None and getattr(active.info.cls, "cleans_up", False)
+        ]
+        own = [active for active in passes if active.info.stage is stage and active not in clean_up]
+        if stage is CustomPassStage.BUILTIN_FUSION:
+            own += clean_up  # each fusion leaves things behind that would hide the next
+        run_until_stable(graph, own, after_change)
+        if stage is CustomPassStage.BEFORE_INFER_SHAPE:
+            for part in graph.with_bodies():
+                complete(part)
+        run_until_stable(graph, clean_up, after_change)
+
+
+_NO_EXAMPLES = "it needs shapes, and there are no example inputs"
+
+
+def _warn_of_skipped(report: Report) -> None:
+    names = [
+        name
+        for name, entry in report.items()
+        if entry.skipped == _NO_EXAMPLES and not name.startswith("builtin.")
+    ]
+    if names:
+        warnings.warn(
+            f"Without example inputs only the first stage runs, so these passes were skipped: {', '.join(names)}",
+            stacklevel=4,
+        )
+
+
+def optimize(
+    model: Any,
+    example_inputs: Any = None,
+    example_kwargs: Any = None,
+    dynamic_shapes: Any = None,
+    **settings: Any,
+) -> fx.GraphModule:
+    """The model with the passes applied. Takes the keywords of PassRunner too."""
+    return PassRunner(**settings).run(model, example_inputs, example_kwargs, dynamic_shapes).module

@@ -1,0 +1,81 @@
+"""Chooses the passes of a run, and orders them."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from fxfusion.errors import ConfigError, did_you_mean
+from fxfusion.pipeline.passes import CustomPassStage
+from fxfusion.pipeline.registry import PassInfo, lookup
+from fxfusion.pipeline.switches import ALL
+
+
+def choose(
+    known: dict[str, PassInfo],
+    wanted: Sequence[Any] | None,
+    switches: dict[str, bool],
+    target: str,
+    frozen: bool,
+) -> list[tuple[PassInfo, str | None]]:
+    """The passes to report on, in order, each with the reason for which it is skipped, if it is."""
+    if wanted is None:
+        # Users' passes go by name, so that the order of imports does not matter. Ours go as they are defined.
+        infos = sorted(known.values(), key=lambda info: (info.builtin, "" if info.builtin else info.name))
+    else:
+        infos = list({info.name: info for info in (lookup(item, known) for item in wanted)}.values())
+        infos.sort(key=lambda info: info.builtin)
+    skipped = {info.name: _why_skipped(info, wanted is not None, switches, target, frozen) for info in infos}
+    active = [info for info in infos if skipped[info.name] is None]
+    ordered = _order(active, known | {info.name: info for info in infos})
+    idle = [info for info in infos if skipped[info.name] is not None]
+    return [(info, skipped[info.name]) for info in sorted(ordered + idle, key=lambda info: info.stage)]
+
+
+def _why_skipped(
+    info: PassInfo, asked_for: bool, switches: dict[str, bool], target: str, frozen: bool
+) -> str | None:
+    if not switches.get(info.name, switches.get(ALL, True)):
+        return "switched off"
+    if not (asked_for or info.default or switches.get(info.name)):
+        return "off by default"
+    if info.builtin and info.stage is CustomPassStage.AFTER_GRAPH_OPTIMIZE:
+        if target != "native" and not asked_for:
+            return f"the target is {target}"
+        if not frozen:
+            return "only frozen graphs are lowered"
+    return None
+
+
+def _order(infos: list[PassInfo], known: dict[str, PassInfo]) -> list[PassInfo]:
+    position = {info.name: index for index, info in enumerate(infos)}
+    sorter: TopologicalSorter[str] = TopologicalSorter({info.name: () for info in infos})
+    for info in infos:
+        for first, second in [(name, info.name) for name in info.after] + [
+            (info.name, name) for name in info.before
+        ]:
+            for name in (first, second):
+                if name not in known:
+                    raise ConfigError(
+                        f"{info.name} is ordered against {name!r}, which is not a pass.{did_you_mean(name, known)}"
+                    )
+            if first in position and second in position:
+                if known[first].stage > known[second].stage:
+                    raise ConfigError(
+                        f"{first} cannot run before {second}: its stage, {known[first].stage.name}, comes later"
+                    )
+                sorter.add(second, first)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise ConfigError(f"The ordering of these passes is a cycle: {' -> '.join(error.args[1])}") from None
+    ready: list[tuple[int, int]] = []
+    ordered = []
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, (known[name].stage, position[name]))
+        ordered.append(infos[heapq.heappop(ready)[1]])
+        sorter.done(ordered[-1].name)
+    return ordered

@@ -1,0 +1,1 @@
+"""The one checked splice that every change to a graph goes through."""

@@ -1,0 +1,90 @@
+"""A set of nodes, and the values that cross its edge."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+
+from torch import fx
+
+from fxfusion.errors import ConfigError, Refused
+from fxfusion.ir import effects
+from fxfusion.ir.value import Value
+
+
+class SubgraphBoundary:
+    """``inputs`` are the values that the nodes read from outside, in the order of first use. ``outputs`` are the
+    nodes that are read from outside, in the order given. A node with several results stands for all of them.
+
+    Either list can be given instead, to choose its order.
+    """
+
+    def __init__(
+        self,
+        nodes: Iterable[Value],
+        inputs: Sequence[Value] | None = None,
+        outputs: Sequence[Value] | None = None,
+    ) -> None:
+        given = list(dict.fromkeys([nodes] if isinstance(nodes, Value) else nodes))
+        if not given or not all(isinstance(value, Value) and effects.is_call(value.node) for value in given):
+            raise ConfigError(
+                "A SubgraphBoundary takes one or more calls, as graph.nodes and graph.find() give them"
+            )
+        self.graph = graph = given[0].graph
+        members = {part: None for value in given for part in (value.node, *result_items(value.node))}
+        self.members = sorted(members)
+        if inputs is None:
+            read = {
+                source: None
+                for node in self.members
+                for source in node.all_input_nodes
+                if source not in members
+            }
+            inputs = [graph.value(source) for source in read]
+        if outputs is None:
+            outputs = [
+                graph.value(node) for node in members if any(user not in members for user in node.users)
+            ]
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
+
+    @property
+    def nodes(self) -> list[Value]:
+        return [self.graph.value(node) for node in self.members]
+
+    @property
+    def root(self) -> fx.Node:
+        """The node that reports and errors name."""
+        last = self.outputs[-1].node if self.outputs else self.members[-1]
+        is_item = last.target is operator.getitem and last.args and last.args[0] in self.members
+        return last.args[0] if is_item else last  # type: ignore[return-value]
+
+    def pair_with(self, results: list[object]) -> list[tuple[fx.Node, object]]:
+        """Each output node with its new value. An output with several results takes as many of them."""
+        pairs: list[tuple[fx.Node, object]] = []
+        taken = 0
+        for output in self.outputs:
+            items = result_items(output.node)
+            if not items:
+                pairs += [(output.node, result) for result in results[taken : taken + 1]]
+                taken += 1
+                continue
+            val = output.node.meta.get("val")
+            count = len(val) if val is not None else len(results) - taken
+            mine = results[taken : taken + count]
+            if len(mine) == count:
+                pairs += [(item, mine[item.args[1]]) for item in items]  # type: ignore[index]
+            taken += count
+        if taken != len(results):
+            raise Refused(
+                f"the replacement gives {len(results)} outputs where the matched nodes give {taken}"
+            )
+        return pairs
+
+
+def result_items(node: fx.Node) -> list[fx.Node]:
+    """The nodes that pick out the results of a call that has several."""
+    if node.meta.get("kind") != "tensors" and not isinstance(node.meta.get("val"), (tuple, list)):
+        return []
+    items = [user for user in node.users if user.target is operator.getitem and type(user.args[1]) is int]
+    return sorted(items, key=lambda item: item.args[1]) if len(items) == len(node.users) else []  # type: ignore[arg-type,return-value]

@@ -1,0 +1,167 @@
+"""One pass at work on a graph: every rewrite is built, checked, spliced and recorded here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from fxfusion._torch import GuardOnDataDependentSymNode, NewGuardError
+from fxfusion.errors import ConfigError, InferShapeError, PassError, Refused
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.provenance import origin_of, source_line
+from fxfusion.ir.value import Value
+from fxfusion.rewriting import ownership, safety
+from fxfusion.rewriting.boundary import SubgraphBoundary
+from fxfusion.rewriting.records import AppliedRewrite, PassReport, Rejection, snapshot, source_meta
+from fxfusion.rewriting.reject import Reject
+from fxfusion.rewriting.replacement import Rewrite, build
+from fxfusion.rewriting.splice import splice
+
+
+class BudgetSpent(BaseException):
+    """max_rewrites has been reached. Not an Exception, so that no hook's handler stops it."""
+
+
+@dataclass
+class Ledger:
+    """What all the passes of one run share."""
+
+    limit: int | None = None
+    count: int = 0
+    # Each is called with a rewrite that has passed the engine's checks. It may raise Refused or PassError.
+    inspectors: list[Callable[[Session, Rewrite], None]] = field(default_factory=list)
+
+
+class Replaced(tuple[Value, ...]):
+    """The new outputs of a rewrite. True even if there are none."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+@dataclass
+class Session:
+    report: PassReport
+    ledger: Ledger
+    builtin: bool = False
+    fusing: bool = False
+    shapes_visible: bool = True
+    recursive: bool = False
+    optional: bool = False  # the rewrite is a bet on speed, which tune=True may call off
+    tolerance: Any = None
+    keeps_values: bool = True  # False for an edit, which may change what the graph computes and its types
+    current: fx.Node | None = None
+
+    @contextmanager
+    def working_on(self, graph: Graph) -> Iterator[None]:
+        graph.session = self
+        try:
+            if graph.engine is None:
+                yield
+            else:
+                with graph.engine.symbols.proofs_only():
+                    yield
+        finally:
+            graph.session = None
+
+    def attempt(self, graph: Graph, root: fx.Node, action: Callable[[], Any]) -> Any:
+        """Runs hooks for the match at ``root``. A refusal is recorded and returned. Other errors name the pass."""
+        self.current = root
+        key = id(graph), root.name
+        self.report.matched.add(key)
+        try:
+            result = action()
+        except (Refused, InferShapeError) as refusal:
+            reason = str(refusal)
+        except (NewGuardError, GuardOnDataDependentSymNode) as error:
+            assert graph.engine is not None
+            reason = graph.engine.symbols.unproven(error)
+        except PassError:
+            raise
+        except Exception as error:
+            raise self.failure(f"{type(error).__name__}: {error}", root) from error
+        else:
+            self.report.refused.pop(key, None)
+            return result
+        self.report.refused.setdefault(key, {})[reason] = Rejection(root.name, source_meta(root), reason)
+        return Reject(reason)
+
+    def failure(self, problem: str, node: fx.Node | None, reproducer: str | None = None) -> PassError:
+        where = (node.name, source_line(node)) if node is not None else (None, None)
+        return PassError(problem, self.report.name, *where, reproducer)
+
+    def made(self, nodes: Sequence[fx.Node]) -> bool:
+        """True if one rewrite of this pass made all these nodes, so that matching them would be recursion."""
+        maker = nodes[0].meta.get("made_by")
+        if maker is None or self.recursive or maker[0] != self.report.name:
+            return False
+        return all(node.meta.get("made_by") == maker for node in nodes)
+
+    def rewrite(self, boundary: SubgraphBoundary, make: Callable[[], Any]) -> Replaced:
+        """Call within ``attempt``."""
+        graph, ledger = boundary.graph, self.ledger
+        safety.check_region(boundary)
+        rewrite = build(boundary, make)
+        if rewrite.pairs and all(rewrite.inputs.get(new) is old for old, new in rewrite.pairs):
+            raise Refused("the replacement is the matched value itself")
+        if self.builtin:
+            ownership.check_builtin(rewrite, self.fusing)
+        if self.keeps_values:
+            safety.check_types(rewrite)
+            safety.check_aliasing(rewrite)
+        placement = safety.place(rewrite)
+        if ledger.count == ledger.limit:
+            raise BudgetSpent
+        for inspect in ledger.inspectors:
+            inspect(self, rewrite)
+        ledger.count += 1
+        name, root = self.report.name, boundary.root
+        marks: dict[str, Any] = {"origin": origin_of(boundary.members, name), "made_by": (name, ledger.count)}
+        if mark := ownership.mark_for(rewrite, name, self.builtin):
+            marks["user_rewrite"] = mark
+        before = snapshot(boundary.members)
+        checked = graph.engine is not None and all("val" in old.meta for old, _ in rewrite.pairs)
+        results, made = splice(rewrite, placement, marks)
+        outputs = [(old.name, new.name) for (old, _), new in zip(rewrite.pairs, results)]
+        self.report.rewrites.append(
+            AppliedRewrite(
+                root.name, source_meta(root), ledger.count, name, checked, before, snapshot(made), outputs
+            )
+        )
+        return Replaced(map(graph.value, results))
+
+
+class SubgraphRewriter:
+    """The only way for a whole-graph pass to change the graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        if not isinstance(graph, Graph) or graph.session is None:
+            raise ConfigError("SubgraphRewriter takes the graph that the runner passes to FusionBasePass.run")
+        self._graph = graph
+        self._session = graph.session
+
+    def replace(
+        self, boundary: SubgraphBoundary, fn: Callable[..., Any] | fx.GraphModule
+    ) -> Replaced | Reject:
+        """Replaces the boundary's outputs with ``fn(*boundary.inputs)``.
+
+        Gives the new outputs, which are true, or a Reject, which is false and is also in the report.
+        """
+        if self._session.made(boundary.members):
+            return Reject("this pass made these nodes, and is not marked recursive")
+        make = (lambda: fn) if isinstance(fn, fx.GraphModule) else lambda: fn(*boundary.inputs)
+        return self._session.attempt(
+            self._graph, boundary.root, lambda: self._session.rewrite(boundary, make)
+        )
+
+    def reject(self, node: Value, reason: str) -> Reject:
+        """Says in the report why a node that the pass looked at stays as it is."""
+
+        def refuse() -> None:
+            raise Refused(reason)
+
+        return self._session.attempt(self._graph, node.node, refuse)

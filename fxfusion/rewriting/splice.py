@@ -1,0 +1,116 @@
+"""Puts a checked replacement into the graph. Nothing here can fail."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion.frontend.sealing import pin_operands
+from fxfusion.ir import aliasing, effects
+from fxfusion.ir.constants import mark_if_computable
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.provenance import SOURCE_KEYS
+from fxfusion.rewriting.replacement import Rewrite
+from fxfusion.rewriting.safety import Placement
+from fxfusion.shapes.desc import same_strides
+
+
+def splice(
+    rewrite: Rewrite, placement: Placement, marks: dict[str, Any]
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """Gives the new outputs and all the new nodes. ``marks`` go into the meta of every new node."""
+    graph, boundary = rewrite.graph, rewrite.boundary
+    root = boundary.root
+    marks = {key: root.meta[key] for key in SOURCE_KEYS if key in root.meta} | marks
+    for node in placement.hoisted:
+        placement.anchor.prepend(node)
+    users = [list(old.users) for old, _ in rewrite.pairs]
+    copied = dict(rewrite.inputs)
+    with graph.fx.inserting_before(placement.anchor):
+        for node in rewrite.new_nodes:
+            copied[node] = _copy(graph, node, copied, marks, root.name)
+        results = _separate(graph, [(old, copied[new]) for old, new in rewrite.pairs], marks)
+    graph.written |= aliasing.written_buffers(copied[node] for node in rewrite.body.barriers)
+    if rewrite.body.barriers:
+        graph.pinned |= graph.written
+    inside = set(boundary.members)
+    for (old, _), new, old_users in zip(rewrite.pairs, results, users):
+        if new is old:
+            continue
+        for user in old_users:
+            if user not in inside:
+                user.replace_input_with(old, new)
+        _carry_layout(graph, old, new)
+    sources = [source for node in boundary.members for source in node.all_input_nodes if source not in inside]
+    for node in reversed(boundary.members):
+        if not node.users:
+            graph.erase(node)
+    graph.erase_unused(sources)
+    return results, [copied[node] for node in rewrite.new_nodes]
+
+
+def _copy(
+    graph: Graph, node: fx.Node, copied: dict[fx.Node, fx.Node], marks: dict[str, Any], name: str
+) -> fx.Node:
+    if node.op == "get_attr":
+        new = graph.attribute(node.meta["attribute"], f"{name}_constant", "fixed" in node.meta)
+        if new.users:
+            _move_to_front(graph, new)
+        else:
+            new.meta |= marks
+        return new
+    args, kwargs = fx.map_arg((node.args, node.kwargs), copied.__getitem__)
+    target = graph.unique_name(str(node.target)) if node.op == "call_module" else node.target
+    meta = {key: item for key, item in node.meta.items() if key not in ("fixed", "computed")} | marks
+    new = graph.create(node.op, target, tuple(args), dict(kwargs), meta)
+    pin_operands(new)
+    mark_if_computable(new)
+    return new
+
+
+def _move_to_front(graph: Graph, attribute: fx.Node) -> None:
+    """The graph already reads this tensor, but perhaps only later on."""
+    first = next(node for node in graph.fx.nodes if node.op != "placeholder")
+    if first is not attribute:
+        first.prepend(attribute)
+
+
+def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[str, Any]) -> list[fx.Node]:
+    """Copies an output whose memory is watched, if the replacement cut it from a buffer that holds another."""
+    if not graph.pinned or len(pairs) < 2:
+        return [new for _, new in pairs]
+    owners = Counter(buffer for _, new in pairs for buffer in aliasing.buffers(new))
+    results = []
+    for old, new in pairs:
+        if not graph.pinned.isdisjoint(aliasing.buffers(old)) and any(
+            owners[b] > 1 for b in aliasing.buffers(new)
+        ):
+            meta = marks | {"kind": "tensor"}
+            if graph.engine and "val" in new.meta:
+                meta["val"], _ = graph.engine.infer(
+                    torch.ops.aten.clone.default, (new.meta["val"],), {}, {}, False
+                )
+            new = graph.create("call_function", torch.ops.aten.clone.default, (new,), {}, meta)
+        results.append(new)
+    return results
+
+
+def _carry_layout(graph: Graph, old: fx.Node, new: fx.Node) -> None:
+    before, after = old.meta.get("val"), new.meta.get("val")
+    moved = isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor) and before is not after
+    moved = moved and (before.ndim != after.ndim or not same_strides(before, after))  # type: ignore[union-attr]
+    watched = aliasing.buffers(old) & graph.pinned if graph.pinned else set()
+    if not watched:
+        if moved:
+            graph.stale.add(new)
+        return
+    buffers = aliasing.buffers(new)
+    graph.pinned |= buffers
+    if not graph.written.isdisjoint(watched):
+        graph.written |= buffers
+    new.meta["keeps_layout"] = "restore" if moved or old.meta.get("keeps_layout") == "restore" else "same"
+    if moved:
+        new.meta["val"] = before

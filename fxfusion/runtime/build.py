@@ -1,0 +1,134 @@
+"""Builds the finished module from a captured graph."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxfusion._torch import storage_id
+from fxfusion.frontend.model import Captured
+from fxfusion.frontend.modules import structural_copy
+from fxfusion.ir.constants import has_data
+from fxfusion.ir.effects import LOWERED_NAMESPACES
+from fxfusion.ir.graph import create_node
+from fxfusion.ir.ops import op_name
+from fxfusion.runtime.codegen import has_plain_output
+from fxfusion.runtime.emit import Emitter
+from fxfusion.runtime.guards import input_checks
+from fxfusion.runtime.interface import Interface
+from fxfusion.runtime.module import OptimizedModule
+from fxfusion.runtime.packing import PACKING_OPS, Packing
+from fxfusion.shapes.propagation import refresh_strides
+
+_RESERVED = frozenset(dir(OptimizedModule({}, fx.Graph())))
+
+
+def build_module(captured: Captured) -> OptimizedModule:
+    graph = captured.graph
+    for part in graph.with_bodies():
+        refresh_strides(part)
+    lowered = any(getattr(node.target, "namespace", None) in LOWERED_NAMESPACES for node in graph.calls(None))
+    checks, size_rules = input_checks(graph, captured.leaves, allows_grad=not lowered)
+    interface = Interface(captured.arguments, checks, size_rules, captured.output_spec)
+    emitter = Emitter(graph)
+    outputs = emitter.whole()
+    result = interface.leave(outputs) if has_plain_output(interface) else outputs
+    create_node(emitter.fx, "output", "output", (result,), {}, None)
+    attributes = emitter.attributes
+    if graph.frozen:
+        _pack(emitter.fx, attributes)
+        attributes = _snapshot(attributes, captured.state.values(), graph.written)
+    else:
+        attributes = _share(attributes, captured.state)
+    renamed = _rename(emitter.fx, attributes, flat=graph.frozen)
+    unsaved = () if graph.frozen else {renamed[path] for path in attributes.keys() - captured.saved_names}
+    attributes = {renamed[path]: held for path, held in attributes.items()}
+    return OptimizedModule(attributes, emitter.fx, interface, unsaved, captured.training)
+
+
+def _pack(graph: fx.Graph, attributes: dict[str, Any]) -> None:
+    """Replaces each call that packs a weight with the packed weight."""
+    for node in list(graph.nodes):
+        weight = node.args[0] if node.op == "call_function" and op_name(node) in PACKING_OPS else None
+        if isinstance(weight, fx.Node) and weight.op == "get_attr" and len(node.all_input_nodes) == 1:
+            name = f"packed_{node.name.lstrip('_')}"
+            attributes[name] = Packing(op_name(node), attributes[str(weight.target)], node.args[1:])
+            with graph.inserting_before(node):
+                packed = graph.create_node("get_attr", name)
+            packed.meta = node.meta
+            node.replace_all_uses_with(packed)
+            graph.erase_node(node)
+            if not weight.users:
+                del attributes[str(weight.target)]
+                graph.erase_node(weight)
+
+
+def _snapshot(
+    attributes: dict[str, Any], model_tensors: Iterable[torch.Tensor], written: set[Any]
+) -> dict[str, Any]:
+    """Copies what still shares memory with the model."""
+    shared = {storage_id(tensor) for tensor in model_tensors}
+    memo: dict[Any, Any] = {}
+    copies: dict[int, torch.Tensor] = {}
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in copies:
+            detached = tensor.detach()
+            if storage_id(tensor) not in shared or not has_data(tensor):
+                copies[id(tensor)] = detached
+            elif storage_id(tensor) in written or 0 in tensor.stride():
+                # Unlike a clone, this keeps views of one buffer together, and an expanded tensor small.
+                copies[id(tensor)] = copy.deepcopy(detached, memo)
+            else:
+                copies[id(tensor)] = detached.clone()
+        return copies[id(tensor)]
+
+    def own_keeping_class(tensor: torch.Tensor) -> torch.Tensor:
+        return (
+            nn.Parameter(own(tensor), requires_grad=False)
+            if isinstance(tensor, nn.Parameter)
+            else own(tensor)
+        )
+
+    def snapshot(held: Any) -> Any:
+        if isinstance(held, Packing) and held.op.startswith("mkl::"):
+            return Packing(held.op, own(held.weight), held.options)
+        if isinstance(held, nn.Module):
+            return structural_copy(held, own_keeping_class)
+        return own(held) if isinstance(held, torch.Tensor) else held
+
+    return {path: snapshot(held) for path, held in attributes.items()}
+
+
+def _share(attributes: dict[str, Any], state: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """The model's own tensors under the model's names and in its order, so that optimisers and checkpoints fit."""
+    modules = {
+        path: structural_copy(held, lambda x: x)
+        for path, held in attributes.items()
+        if isinstance(held, nn.Module)
+    }
+    merged: dict[str, Any] = {}
+    for path, tensor in state.items():
+        owner = next((name for name in modules if path.startswith(f"{name}.")), None)
+        merged[owner or path] = modules[owner] if owner else tensor
+    return merged | attributes | modules
+
+
+def _rename(graph: fx.Graph, attributes: dict[str, Any], flat: bool) -> dict[str, str]:
+    """Frozen tensors move to the top level, where reading them costs one lookup."""
+    renamed: dict[str, str] = {}
+    taken = set(_RESERVED) | {path.partition(".")[0] for path in attributes if not flat or "." not in path}
+    for path in attributes:
+        first, dot, rest = (path.replace(".", "_") if flat else path).partition(".")
+        while first in _RESERVED or (flat and first != path and first in taken):
+            first += "_"
+        taken.add(first)
+        renamed[path] = first + dot + rest
+    for node in graph.nodes:
+        if node.op in ("get_attr", "call_module"):
+            node.target = renamed[node.target]
+    return renamed

@@ -1,0 +1,149 @@
+"""The saved form of a built module: plain data, so that it outlives changes to our classes and to torch's."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from fxfusion._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
+from fxfusion.errors import ConfigError
+from fxfusion.ir.graph import create_node
+from fxfusion.ir.literals import map_leaves
+from fxfusion.ir.provenance import Origin
+from fxfusion.runtime import interface as calling
+from fxfusion.runtime.packing import Packing
+
+if TYPE_CHECKING:
+    from fxfusion.runtime.module import OptimizedModule
+
+FORMAT_VERSION = 1
+_CHECKS = {kind.__name__: kind for kind in (calling.Check, calling.LiteralCheck, calling.TensorCheck)}
+
+
+def dump_module(module: OptimizedModule) -> dict[str, Any]:
+    read = [str(node.target) for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
+    paths = dict.fromkeys([*module.attribute_paths, *read])
+    attributes = {
+        path: ("packed", *vars(module.packed.recipe(path)).values())
+        if path in module.packed
+        else ("plain", operator.attrgetter(path)(module))
+        for path in paths
+    }
+    return {
+        "version": FORMAT_VERSION,
+        "nodes": [_dump_node(node) for node in module.graph.nodes],
+        "attributes": attributes,
+        "unsaved": sorted(paths.keys() - module.state_dict().keys()),
+        "interface": module.interface and _dump_interface(module.interface),
+        "training": module.training,
+    }
+
+
+def load_module(saved: dict[str, Any]) -> OptimizedModule:
+    """Saved files refer to this function by its name."""
+    from fxfusion.runtime.module import OptimizedModule
+
+    if saved["version"] > FORMAT_VERSION:
+        raise ConfigError(
+            f"This module was saved in format {saved['version']}, by a newer fxfusion. Upgrade fxfusion to load it."
+        )
+    graph = fx.Graph()
+    nodes: dict[str, fx.Node] = {}
+    for name, op, target, arguments, origin in saved["nodes"]:
+        args, kwargs = map_leaves(arguments, lambda leaf: _load_leaf(leaf, nodes))
+        nodes[name] = create_node(graph, op, _load_target(*target), args, kwargs, name)
+        if origin:
+            nodes[name].meta["origin"] = Origin(*origin)
+    attributes = {
+        path: Packing(*held) if kind == "packed" else held[0]
+        for path, (kind, *held) in saved["attributes"].items()
+    }
+    interface = saved["interface"] and _load_interface(saved["interface"])
+    return OptimizedModule(attributes, graph, interface, set(saved["unsaved"]), saved["training"])
+
+
+def _dump_node(node: fx.Node) -> tuple[Any, ...]:
+    target = node.target
+    if isinstance(target, HigherOrderOperator):
+        saved_target: tuple[str, Any] = "op", f"higher_order.{target.name()}"
+    else:
+        saved_target = (
+            ("op", str(target)) if isinstance(target, (OpOverload, OpOverloadPacket)) else ("object", target)
+        )
+    origin = node.meta.get("origin")
+    return (
+        node.name,
+        node.op,
+        saved_target,
+        map_leaves((node.args, node.kwargs), _dump_leaf),
+        origin and (origin.passes, origin.nodes),
+    )
+
+
+# A set is never an argument, so it can mark the leaves that are not saved as they are.
+def _dump_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, fx.Node):
+        return {("node", leaf.name)}
+    return (
+        {("torch", str(leaf).removeprefix("torch."))}
+        if isinstance(leaf, (torch.memory_format, torch.layout))
+        else leaf
+    )
+
+
+def _load_leaf(leaf: Any, nodes: dict[str, fx.Node]) -> Any:
+    if not isinstance(leaf, set):
+        return leaf
+    ((kind, name),) = leaf
+    return nodes[name] if kind == "node" else getattr(torch, name)
+
+
+def _load_target(kind: str, target: Any) -> Any:
+    try:
+        return operator.attrgetter(target)(torch.ops) if kind == "op" else target
+    except AttributeError:
+        raise ConfigError(
+            f"The saved module calls the op {target}. Import the code that registers it before loading."
+        ) from None
+
+
+def _dump_spec(spec: pytree.TreeSpec | None) -> Any:
+    return (
+        None if spec is None else (spec.type, spec.context, [_dump_spec(child) for child in spec.children()])
+    )
+
+
+def _load_spec(saved: Any) -> Any:
+    if saved is None:
+        return None
+    kind, context, children = saved
+    return (
+        pytree.treespec_leaf()
+        if kind is None
+        else pytree.TreeSpec(kind, context, [*map(_load_spec, children)])
+    )
+
+
+def _dump_interface(interface: calling.Interface) -> dict[str, Any]:
+    return {
+        "arguments": [(a.name, a.kind, a.default, _dump_spec(a.spec)) for a in interface.arguments],
+        "checks": [(type(check).__name__, dict(vars(check))) for check in interface.checks],
+        "size_rules": dataclasses.asdict(interface.size_rules),
+        "output": _dump_spec(interface.output_spec),
+    }
+
+
+def _load_interface(saved: dict[str, Any]) -> calling.Interface:
+    return calling.Interface(
+        [
+            calling.Argument(name, kind, default, _load_spec(spec))
+            for name, kind, default, spec in saved["arguments"]
+        ],
+        [_CHECKS[kind](**fields) for kind, fields in saved["checks"]],
+        calling.SizeRules(**saved["size_rules"]),
+        _load_spec(saved["output"]),
+    )

@@ -1,0 +1,1 @@
+"""Shapes and dtypes, inferred on fake tensors."""

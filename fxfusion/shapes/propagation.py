@@ -1,0 +1,104 @@
+"""Keeps ``meta["val"]`` true across a graph."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from fxfusion._torch import HigherOrderOperator, OpOverload
+from fxfusion.errors import InferShapeError
+from fxfusion.frontend.modules import structural_copy
+from fxfusion.ir import effects
+from fxfusion.ir.literals import leaves
+from fxfusion.ir.provenance import source_line
+from fxfusion.shapes.desc import same_shape, same_strides
+from fxfusion.shapes.engine import CannotInfer, ShapeEngine
+
+if TYPE_CHECKING:
+    from fxfusion.ir.graph import Graph
+
+
+def infer_node(graph: Graph, node: fx.Node, may_guard: bool) -> None:
+    """Writes the node's ``meta["val"]``, unless an operand has none. Raises InferShapeError."""
+    if graph.engine is None:
+        return
+    if isinstance(node.target, HigherOrderOperator) and (bodies := node.meta.get("bodies")):
+        _infer_from_bodies(node, bodies)
+        return
+    if any(_val(source) is None for source in node.all_input_nodes):
+        return
+    args, kwargs = fx.map_arg((node.args, node.kwargs), _val)
+    if effects.is_opaque(node) and not node.all_input_nodes:
+        return  # calling it would do for real whatever it does
+    if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and type(args[1]) is int:
+        val, aliases = args[0][args[1]], False
+    else:
+        val, aliases = graph.engine.infer(
+            _callable(graph.engine, node), tuple(args), dict(kwargs), graph.autocast, may_guard
+        )
+    if val is not None:
+        node.meta["val"] = val
+    if aliases and isinstance(node.target, OpOverload):
+        node.meta["aliases"] = True
+
+
+def _val(node: fx.Node) -> Any:
+    held = node.meta.get("attribute")
+    return node.meta.get("val") if held is None or torch.is_tensor(held) or node.op != "get_attr" else held
+
+
+def _callable(engine: ShapeEngine, node: fx.Node) -> Any:
+    if node.op == "call_method":
+        return lambda owner, *args, **kwargs: getattr(owner, str(node.target))(*args, **kwargs)
+    if node.op == "call_module":
+        return structural_copy(node.meta["attribute"], engine.mode.from_tensor)
+    return node.target
+
+
+def _infer_from_bodies(node: fx.Node, bodies: list[Graph]) -> None:
+    results = [fx.map_arg(body.output.args[0], lambda n: n.meta.get("val")) for body in bodies]
+    for alternatives in zip(*map(leaves, results)):
+        if not all(
+            torch.is_tensor(val) and same_shape(val.shape, alternatives[0].shape) for val in alternatives
+        ):
+            return
+    node.meta["val"] = tuple(results[0])
+
+
+def complete(graph: Graph) -> None:
+    """The InferShape step: infers what capture could not, and fails on an op that rejects its operands."""
+    for node in graph.calls(None):
+        if "val" in node.meta or effects.is_opaque(node):
+            continue
+        try:
+            infer_node(graph, node, may_guard=True)
+        except CannotInfer:
+            pass
+        except InferShapeError as error:
+            raise InferShapeError(f"Node {node.name} ({source_line(node)}): {error}") from error
+
+
+def refresh_strides(graph: Graph) -> None:
+    """Carries changed strides downstream. Nodes that observe layouts will get their old ones back."""
+    if not graph.stale:
+        return
+    changed, graph.stale = graph.stale, set()
+    for node in graph.fx.nodes:
+        if (
+            changed.isdisjoint(node.all_input_nodes)
+            or "val" not in node.meta
+            or effects.observes_layout(node)
+        ):
+            continue
+        before = node.meta["val"]
+        infer_node(graph, node, may_guard=False)
+        pairs = zip(leaves(before), leaves(node.meta["val"]))
+        if all(same_strides(old, new) for old, new in pairs if torch.is_tensor(old)):
+            continue
+        if "keeps_layout" in node.meta:
+            node.meta |= {"val": before, "keeps_layout": "restore"}
+        else:
+            changed.add(node)

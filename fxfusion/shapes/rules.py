@@ -1,0 +1,96 @@
+"""Where torch's fake kernels are missing, or accept what the real kernels reject."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxfusion._torch import OpOverload
+from fxfusion.ir.ops import target_name
+from fxfusion.shapes.desc import same_size
+
+CONVOLUTIONS = frozenset(
+    {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
+)
+_ONE_DTYPE = CONVOLUTIONS | {
+    "matmul",
+    "linear",
+    "addmm",
+    "baddbmm",
+    "addbmm",
+    "addmv",
+    "mv",
+    "dot",
+    "bilinear",
+}
+_NORMS = frozenset({"layer_norm", "batch_norm", "group_norm"})
+_FLOATING = _NORMS | {"gelu", "silu", "softmax", "log_softmax", "hardswish", "leaky_relu", "rms_norm"}
+
+
+def check_operands(op: OpOverload, args: tuple[Any, ...], autocast: bool) -> None:
+    name = target_name(op)
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    dtypes = {tensor.dtype for tensor in tensors}
+    if name in _ONE_DTYPE and len(dtypes) > 1 and not autocast:
+        raise RuntimeError("its operands must have one dtype")
+    if name in _NORMS and len(dtypes) > 1 and not autocast:
+        rest = {tensor.dtype for tensor in tensors[1:]}
+        if tensors[0].element_size() != 2 or rest != {torch.float32}:
+            raise RuntimeError("its parameters must have the input's dtype, or be float32 for a 16-bit input")
+    if name in _FLOATING and not tensors[0].is_floating_point() and not isinstance(args[-1], torch.dtype):
+        raise RuntimeError("it takes floating-point tensors")
+    if name in ("addmm", "baddbmm") and args[1].ndim > 1 and args[2].ndim > 1:
+        _check_addend(args[0], (*args[1].shape[:-1], args[2].shape[-1]))
+    if name == "linear" and args[2] is not None and args[1].ndim == 2:
+        _check_addend(args[2], (*args[0].shape[:-1], args[1].shape[0]))
+    if name in CONVOLUTIONS - {"convolution"}:
+        _check_channels(args, transposed="transpose" in name)
+
+
+def _check_addend(addend: torch.Tensor, product: tuple[Any, ...]) -> None:
+    sizes = zip(reversed(addend.shape), reversed(product))
+    if addend.ndim > len(product) or not all(same_size(a, 1) or a == b for a, b in sizes):
+        raise RuntimeError(f"the addend cannot be broadcast to the shape of the product, {list(product)}")
+
+
+def _check_channels(args: tuple[Any, ...], transposed: bool) -> None:
+    x, weight, bias, groups = *args[:3], args[6]
+    taken, given = (
+        (weight.shape[0], weight.shape[1] * groups)
+        if transposed
+        else (weight.shape[1] * groups, weight.shape[0])
+    )
+    if x.ndim >= weight.ndim - 1 and x.shape[1 - weight.ndim] != taken:
+        raise RuntimeError(f"the weight takes {taken} channels")
+    if bias is not None and (bias.ndim != 1 or bias.shape[0] != given):
+        raise RuntimeError(f"the bias must have the shape [{given}]")
+
+
+def _onednn_conv(x: torch.Tensor, weight: torch.Tensor, bias: Any, *options: Any) -> torch.Tensor:
+    padding, stride, dilation = options[:3]
+    window = zip(x.shape[2:], weight.shape[2:], padding, stride, dilation)
+    sizes = [(size + 2 * pad - gap * (kernel - 1) - 1) // step + 1 for size, kernel, pad, step, gap in window]
+    # With a packed weight the result is channels-last, whatever the input is.
+    return x.new_empty((x.shape[0], *sizes, weight.shape[0])).movedim(-1, 1)
+
+
+def _onednn_linear(x: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+_KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "mkldnn::_convolution_pointwise": _onednn_conv,
+    "mkldnn::_convolution_pointwise.binary": lambda x, other, *rest: _onednn_conv(x, *rest),
+    "mkldnn::_linear_pointwise": _onednn_linear,
+    "mkldnn::_linear_pointwise.binary": lambda x, other, *rest: _onednn_linear(x, *rest),
+    "mkl::_mkl_linear": lambda x, packed, *rest: _onednn_linear(x, *rest),
+    "mkldnn::_reorder_convolution_weight": lambda weight, *rest: weight.new_empty(weight.shape),
+    "mkldnn::_reorder_linear_weight": lambda weight, *rest: weight.new_empty(weight.shape),
+    "mkl::_mkl_reorder_linear_weight": lambda weight, *rest: weight.new_empty(weight.shape),
+}
+
+
+def fake_kernel(op: OpOverload) -> Callable[..., Any]:
+    return _KERNELS.get(op.name(), op)

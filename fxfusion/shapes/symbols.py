@@ -1,0 +1,116 @@
+"""Dynamic sizes: making them, naming them and reasoning about them without new guards."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fxfusion._torch import PythonReferenceAnalysis, symbol_source, sympy_interp
+from fxfusion.ir.literals import SYMBOLIC
+
+_quiet = ContextVar("quiet", default=False)
+# torch logs a stack trace for every failure that it also raises, and here failures are routine.
+for _logger in (
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+    "torch._subclasses.fake_tensor",
+):
+    logging.getLogger(_logger).addFilter(lambda record: not _quiet.get())
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def evaluate(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
+    """Computes a size expression from numbers, SymInts or fx proxies."""
+    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
+
+
+def example_value(size: Any) -> Any:
+    """What a size is for the example inputs. None if it depends on data."""
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+def solve_linear(expression: sympy.Expr) -> tuple[sympy.Symbol, int, int] | None:
+    """Reads ``scale * symbol + offset`` as its three parts."""
+    if len(expression.free_symbols) != 1:
+        return None
+    (symbol,) = expression.free_symbols
+    scale = expression.coeff(symbol)
+    offset = expression - scale * symbol
+    return (symbol, int(scale), int(offset)) if scale.is_Integer and scale and offset.is_Integer else None
+
+
+class Symbols:
+    def __init__(self, env: ShapeEnv) -> None:
+        self.env = env
+        self.names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self.sizes: dict[str, torch.SymInt] = {}
+
+    def declare(self, name: str, example: int, low: int = 1, high: int | None = None) -> torch.SymInt:
+        """The dynamic size with this name, made on first use."""
+        if name not in self.sizes:
+            source = symbol_source(name)
+            symbol = self.env.create_symbol(
+                example, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True
+            )
+            size = self.env.create_symintnode(symbol, hint=example, source=source)
+            assert isinstance(size, torch.SymInt)
+            torch._check(size >= min(low, example))
+            if high is not None:
+                torch._check(size <= high)
+            self.names[symbol] = sympy.Symbol(name, integer=True, positive=True)
+            self.sizes[name] = size
+        return self.sizes[name]
+
+    @contextmanager
+    def proofs_only(self) -> Iterator[None]:
+        """Inside, a branch on a size that does not go one way for every input raises NewGuardError."""
+        with self.env.error_on_new_guards(), quietly():
+            yield
+
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Inside, a branch on a size goes the example's way and leaves no guard."""
+        env = self.env
+        saved = env.frozen, env._error_on_new_guards
+        env.frozen = env._error_on_new_guards = False
+        try:
+            with env.suppress_guards():
+                yield
+        finally:
+            env.frozen, env._error_on_new_guards = saved
+
+    def unproven(self, error: Exception) -> str:
+        """Words a NewGuardError, or a guard on a data-dependent size, as the reason for a refusal."""
+        condition = getattr(error, "cond", None) or str(error).partition("frozen: ")[2].rpartition(" == ")[0]
+        text = str(condition)
+        for symbol, name in sorted(self.names.items(), key=lambda item: -len(str(item[0]))):
+            text = text.replace(str(symbol), str(name))
+        return f"it depends on a dynamic size: {text} does not go the same way for every input"
+
+    def other_examples(self, symbols: set[sympy.Symbol]) -> Iterator[dict[sympy.Symbol, int]]:
+        """Valid values for these symbols that lie near their limits and away from the example."""
+        examples = {symbol: int(value) for symbol, value in self.env.backed_var_to_val.items()}
+        for symbol in sorted(symbols & examples.keys(), key=str):
+            example, limits = examples[symbol], self.env.var_to_range[symbol]
+            low, high = int(max(limits.lower, 1)), int(min(limits.upper, example * 4099))
+            for size in sorted({low, example + 1, 2 * example, 3 * example, high} - {example}):
+                values = examples | {symbol: size}
+                if low <= size <= high and all(
+                    g.expr.xreplace(values) is not sympy.false for g in self.env.guards
+                ):
+                    yield values

@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from fxfusion.pipeline import loading, registry
+
+
+@pytest.fixture(autouse=True)
+def isolated_registry(monkeypatch):
+    """Each test starts with the built-in passes alone. A class from elsewhere still works in passes=[...]."""
+    builtin = {name: info for name, info in registry.registered_passes().items() if info.builtin}
+    monkeypatch.setattr(registry, "_passes", builtin)
+    monkeypatch.setattr(loading, "_loaded", {})
+    monkeypatch.delenv(loading.PATH_VARIABLE, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,46 @@
+"""Small helpers that many tests share."""
+
+from collections import Counter
+
+import torch
+from torch import nn
+
+from fxfusion.ir.ops import op_name
+
+
+class Fn(nn.Module):
+    """A module in eval mode whose forward is ``function(self, x, ...)``, with these layers and weights."""
+
+    def __new__(cls, function, **parts):
+        return super().__new__(type("Model", (Fn,), {"forward": function}) if cls is Fn else cls)
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        for name, part in parts.items():
+            if isinstance(part, torch.Tensor) and not isinstance(part, nn.Parameter):
+                self.register_buffer(name, part)
+            else:
+                setattr(self, name, part)
+        self.eval()
+
+    def __reduce_ex__(self, protocol):
+        return object.__new__, (type(self),), vars(self)
+
+
+def weight(*shape, dtype=torch.float32):
+    return nn.Parameter(torch.randn(*shape, dtype=dtype))
+
+
+def randomized(model):
+    """Gives every norm non-trivial statistics, gains and shifts."""
+    for layer in model.modules():
+        if "Norm" in type(layer).__name__:
+            for name, tensor in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)):
+                if tensor.is_floating_point():
+                    tensor.data.uniform_(*((0.5, 1.5) if name in ("weight", "running_var") else (-0.5, 0.5)))
+    return model
+
+
+def ops(module):
+    """How many calls to each op a built module makes."""
+    return Counter(op_name(node) for node in module.graph.nodes if node.op.startswith("call_"))
