@@ -27,7 +27,7 @@ from fxfusion.shapes.propagation import refresh_strides
 _RESERVED = frozenset(dir(OptimizedModule({}, fx.Graph())))
 
 
-def build_module(captured: Captured) -> OptimizedModule:
+def build_module(captured: Captured, reuse_buffers: bool = False) -> OptimizedModule:
     graph = captured.graph
     for part in graph.with_bodies():
         refresh_strides(part)

@@ -1,0 +1,1 @@
+"""Models, peers and the scripts behind every published figure."""
