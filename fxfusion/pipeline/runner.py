@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -25,13 +25,15 @@ from fxfusion.rewriting.session import BudgetSpent, Ledger
 from fxfusion.runtime.build import build_module
 from fxfusion.shapes.propagation import complete
 
-TARGETS = ("portable", "native", "inductor", "onnxruntime", "auto")
+ENGINES = ("inductor", "onnxruntime", "auto")
+TARGETS = ("portable", "native", *ENGINES)
 
 
 @dataclass(frozen=True)
 class RunResult:
     module: fx.GraphModule
     report: Report
+    examples: Sequence[Any] | None = field(default=None, repr=False)  # one for each placeholder
 
 
 class PassRunner:
@@ -81,14 +83,23 @@ class PassRunner:
     def run(
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:
+        if self.passes is None and self.target in ENGINES:
+            from fxfusion.engines import run_on_engine
+
+            return run_on_engine(self, model, example_inputs, example_kwargs, dynamic_shapes)
         captured = capture_model(model, example_inputs, example_kwargs, dynamic_shapes, self.freeze)
         report = self.rewrite(captured)
-        return RunResult(build_module(captured), report)
+        module = build_module(captured, reuse_buffers=self.passes is None and self.target == "native")
+        return RunResult(module, report, captured.examples)
 
     def rewrite(self, captured: Captured, ledger: Ledger | None = None) -> Report:
         """Runs the stages on a captured graph, in place."""
         graph, report = captured.graph, Report()
         ledger = ledger or Ledger(self.max_rewrites)
+        if self.tune:
+            from fxfusion.tuning import Tuner
+
+            ledger.inspectors.append(Tuner(captured))
         context = PassContext(
             MappingProxyType(self.options), target=self.target, frozen=graph.frozen, tune=self.tune
         )

@@ -1,0 +1,1 @@
+"""Verifying, explaining and bisecting rewrites, and showing them to a person."""
