@@ -1,0 +1,1 @@
+"""Measures a rewritten model against the original."""

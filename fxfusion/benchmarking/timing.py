@@ -1,0 +1,61 @@
+"""Times several functions so that a drift in the machine's speed falls on all of them alike."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter, sleep
+
+MIN_ROUNDS = 3
+PLANNED_ROUNDS = 10
+MIN_CALLS_IN_TURN = 2
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float  # seconds for one call
+    spread: float  # the interquartile range, in seconds too
+    calls: int  # how many calls were timed
+
+
+def time_interleaved(
+    candidates: Mapping[str, Callable[[], object]], seconds: float, pause: float = 0.0
+) -> dict[str, Timing]:
+    """Times the candidates in turns, in rotating order, for about ``seconds`` in all; longer if they are slow.
+
+    Each turn starts with ``pause`` idle seconds, in which the last candidate's threads stop spinning, and a
+    call that is not timed. A candidate that only queues work, as on a GPU, must wait for it itself.
+    """
+    order = list(candidates)
+    if not order:
+        return {}
+    for call in candidates.values():
+        call()  # the first call may compile or allocate, so it is left out of the budget
+    samples: dict[str, list[float]] = {name: [] for name in order}
+    turn = seconds / (PLANNED_ROUNDS * len(order))
+    deadline, rounds = perf_counter() + seconds, 0
+    while rounds < MIN_ROUNDS or perf_counter() < deadline:
+        for name in order:
+            if pause:
+                sleep(pause)
+            samples[name] += _time_turn(candidates[name], turn)
+        order.append(order.pop(0))
+        rounds += 1
+    return {name: _summarise(times) for name, times in samples.items()}
+
+
+def _time_turn(call: Callable[[], object], seconds: float) -> list[float]:
+    call()  # wakes the thread pool and fills the caches
+    times: list[float] = []
+    deadline = perf_counter() + seconds
+    while len(times) < MIN_CALLS_IN_TURN or perf_counter() < deadline:
+        started = perf_counter()
+        call()
+        times.append(perf_counter() - started)
+    return times
+
+
+def _summarise(times: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    return Timing(median, high - low, len(times))
