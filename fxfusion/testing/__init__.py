@@ -1,0 +1,5 @@
+"""Assertions for the tests of a pass. They raise AssertionError, so they suit any test framework."""
+
+from fxfusion.testing.assertions import assert_fires, assert_refused
+
+__all__ = ["assert_fires", "assert_refused"]
