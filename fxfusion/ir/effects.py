@@ -132,6 +132,8 @@ def _declares_alias(op: OpOverload) -> bool:
 def aliased_operands(node: fx.Node) -> list[fx.Node]:
     """The operands whose memory the result may share."""
     target = node.target
+    if "allocates" in node.meta:
+        return []
     if not is_call(node) or isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return []
     if target is operator.getitem:
@@ -155,7 +157,7 @@ def aliased_operands(node: fx.Node) -> list[fx.Node]:
 
 
 def allocates(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and not aliased_operands(node)
+    return (isinstance(node.target, OpOverload) or "allocates" in node.meta) and not aliased_operands(node)
 
 
 def _converts(cast: fx.Node) -> bool:

@@ -15,13 +15,13 @@ from fxfusion.frontend.modules import structural_copy
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.effects import LOWERED_NAMESPACES
 from fxfusion.ir.graph import create_node
-from fxfusion.ir.ops import op_name
 from fxfusion.runtime.codegen import has_plain_output
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.guards import input_checks
 from fxfusion.runtime.interface import Interface
 from fxfusion.runtime.module import OptimizedModule
-from fxfusion.runtime.packing import PACKING_OPS, Packing
+from fxfusion.runtime.packing import Packing, pack_weights
+from fxfusion.runtime.reuse import reuse_dead_buffers
 from fxfusion.shapes.propagation import refresh_strides
 
 _RESERVED = frozenset(dir(OptimizedModule({}, fx.Graph())))
@@ -31,7 +31,9 @@ def build_module(captured: Captured, reuse_buffers: bool = False) -> OptimizedMo
     graph = captured.graph
     for part in graph.with_bodies():
         refresh_strides(part)
-    lowered = any(getattr(node.target, "namespace", None) in LOWERED_NAMESPACES for node in graph.calls(None))
+    lowered = any(_is_lowered(node) for part in graph.with_bodies() for node in part.calls(None))
+    if reuse_buffers and graph.frozen and graph.engine is not None:
+        lowered |= reuse_dead_buffers(graph)
     checks, size_rules = input_checks(graph, captured.leaves, allows_grad=not lowered)
     interface = Interface(captured.arguments, checks, size_rules, captured.output_spec)
     emitter = Emitter(graph)
@@ -40,7 +42,7 @@ def build_module(captured: Captured, reuse_buffers: bool = False) -> OptimizedMo
     create_node(emitter.fx, "output", "output", (result,), {}, None)
     attributes = emitter.attributes
     if graph.frozen:
-        _pack(emitter.fx, attributes)
+        pack_weights(emitter.fx, attributes)
         attributes = _snapshot(attributes, captured.state.values(), graph.written)
     else:
         attributes = _share(attributes, captured.state)
@@ -50,21 +52,8 @@ def build_module(captured: Captured, reuse_buffers: bool = False) -> OptimizedMo
     return OptimizedModule(attributes, emitter.fx, interface, unsaved, captured.training)
 
 
-def _pack(graph: fx.Graph, attributes: dict[str, Any]) -> None:
-    """Replaces each call that packs a weight with the packed weight."""
-    for node in list(graph.nodes):
-        weight = node.args[0] if node.op == "call_function" and op_name(node) in PACKING_OPS else None
-        if isinstance(weight, fx.Node) and weight.op == "get_attr" and len(node.all_input_nodes) == 1:
-            name = f"packed_{node.name.lstrip('_')}"
-            attributes[name] = Packing(op_name(node), attributes[str(weight.target)], node.args[1:])
-            with graph.inserting_before(node):
-                packed = graph.create_node("get_attr", name)
-            packed.meta = node.meta
-            node.replace_all_uses_with(packed)
-            graph.erase_node(node)
-            if not weight.users:
-                del attributes[str(weight.target)]
-                graph.erase_node(weight)
+def _is_lowered(node: fx.Node) -> bool:
+    return "allocates" in node.meta or getattr(node.target, "namespace", None) in LOWERED_NAMESPACES
 
 
 def _snapshot(
@@ -97,6 +86,8 @@ def _snapshot(
     def snapshot(held: Any) -> Any:
         if isinstance(held, Packing) and held.op.startswith("mkl::"):
             return Packing(held.op, own(held.weight), held.options)
+        if isinstance(held, OptimizedModule):
+            return held  # a branch or a region, whose tensors come in as operands
         if isinstance(held, nn.Module):
             return structural_copy(held, own_keeping_class)
         return own(held) if isinstance(held, torch.Tensor) else held

@@ -82,10 +82,9 @@ class ForwardWriter:
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         if node.op == "call_function":
-            function, keywords = cheapest_callable(node)
+            function = cheapest_callable(node)
             callee = self._global(function, getattr(function, "__name__", "function"))
         else:
-            keywords = dict(node.kwargs)
             callee = (
                 self._attribute(str(node.target))
                 if node.op == "call_module"
@@ -93,7 +92,7 @@ class ForwardWriter:
             )
         args += [
             f"{key}={self._literal(item)}" if _is_name(key) else f"**{self._literal({key: item})}"
-            for key, item in keywords.items()
+            for key, item in node.kwargs.items()
         ]
         return f"{callee}({', '.join(args)})"
 

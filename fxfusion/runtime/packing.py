@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
+
+from fxfusion.ir.literals import exact_key
+from fxfusion.ir.ops import op_name
 
 PACKING_OPS = frozenset(
     {
@@ -46,3 +51,26 @@ class PackedWeights(dict[str, torch.Tensor]):
     def recipe(self, name: str) -> Packing:
         op, weight, options = self._recipes[name]
         return Packing(op, self[name].to_dense() if weight is None else weight, options)
+
+
+def pack_weights(graph: fx.Graph, attributes: dict[str, Any]) -> None:
+    """Replaces each call that packs a weight with the packed weight."""
+    done: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        weight = node.args[0] if node.op == "call_function" and op_name(node) in PACKING_OPS else None
+        if not (isinstance(weight, fx.Node) and weight.op == "get_attr" and len(node.all_input_nodes) == 1):
+            continue
+        # A layer that is called on several sizes keeps the packing for the first, so its weight is held once.
+        is_mkl = op_name(node).startswith("mkl::")
+        key = node.target, weight, exact_key(node.args[1:] if is_mkl else node.args[4:5])
+        if key not in done:
+            name = f"packed_{weight.name}_{len(done)}"
+            attributes[name] = Packing(op_name(node), attributes[str(weight.target)], node.args[1:])
+            with graph.inserting_before(node):
+                done[key] = graph.create_node("get_attr", name)
+            done[key].meta = node.meta
+        node.replace_all_uses_with(done[key])
+        graph.erase_node(node)
+        if not weight.users:
+            del attributes[str(weight.target)]
+            graph.erase_node(weight)

@@ -72,7 +72,7 @@ class Symbols:
             torch._check(size >= min(low, example))
             if high is not None:
                 torch._check(size <= high)
-            self.names[symbol] = sympy.Symbol(name, integer=True, positive=True)
+            self.names[symbol] = sympy.Symbol(name, integer=True)
             self.sizes[name] = size
         return self.sizes[name]
 

@@ -1,0 +1,106 @@
+"""What oneDNN can run, and what it can do to a result before storing it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxfusion import Graph, Value, same_shape
+
+mkldnn = torch.ops.mkldnn
+
+_PLAIN_ACTIVATIONS = {
+    "relu": "relu",
+    "sigmoid": "sigmoid",
+    "tanh": "tanh",
+    "silu": "swish",
+    "hardswish": "hardswish",
+    "hardsigmoid": "hardsigmoid",
+}
+
+
+def unsupported(layer: Value, weight: Value, bias: Value | None) -> str | None:
+    """Why oneDNN cannot run this layer, or None if it can."""
+    if not all(value.is_tensor for value in (layer, *layer.inputs)):
+        return "its shapes are not known"
+    if layer.device.type != "cpu":
+        return f"oneDNN runs on the CPU, and this is on {layer.device}"
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return "oneDNN is not available, or is disabled, in this build of torch"
+    narrow = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
+    if layer.dtype != torch.float32 and not (
+        layer.dtype in narrow and getattr(mkldnn, narrow[layer.dtype])()
+    ):
+        return f"oneDNN does not support {layer.dtype} on this CPU"
+    if layer.graph.parent is not None:
+        return "it is inside a branch or a region, where its weight is an operand and cannot be packed once"
+    if weight.constant is None or (bias is not None and bias.constant is None):
+        return "its weights are not frozen constants"
+    if any(0 in example_shape(value) for value in (layer, *layer.inputs)):
+        return "it has an empty operand"
+    return None
+
+
+def example_shape(value: Value) -> list[int]:
+    """The shape for the example inputs, which weights are packed for. Other sizes still work."""
+    return [size if isinstance(size, int) else size.node.hint or 1 for size in value.shape]
+
+
+@dataclass
+class Epilogue:
+    """The calls after a layer that its kernel can take in."""
+
+    nodes: list[Value]  # the layer, and those calls
+    residual: Value | None = None
+    activation: tuple[str, list[float], str] = ("none", [], "")  # oneDNN's name, scalars and algorithm
+
+
+def looks_for_nan(graph: Graph) -> bool:
+    """oneDNN's activations turn NaN into a number, which such a graph would notice."""
+    return bool(graph.find("isnan", "nan_to_num", "isfinite", "nansum", "nanmean", "fmax", "fmin"))
+
+
+def epilogue_of(layer: Value, activations: bool, relu_after_residual: bool) -> Epilogue:
+    epilogue = Epilogue([layer])
+    user = _only_user(layer)
+    if user is not None and (residual := _residual(layer, user)) is not None:
+        epilogue = Epilogue([layer, user], residual)
+        user = _only_user(user)
+        if user is None or user.op != "relu" or not relu_after_residual:
+            return epilogue
+    if user is not None and activations and (activation := _activation(user)):
+        epilogue.nodes.append(user)
+        epilogue.activation = activation
+    return epilogue
+
+
+def _only_user(value: Value) -> Value | None:
+    users = value.users
+    return users[0] if len(users) == 1 and users[0].is_pure and users[0].is_tensor else None
+
+
+def _residual(layer: Value, add: Value) -> Value | None:
+    if add.op != "add" or add["alpha"] != 1:
+        return None
+    other = add["other"] if add["input"] is layer else add["input"]
+    fits = isinstance(other, Value) and other is not layer and other.is_tensor and other.dtype == layer.dtype
+    return other if fits and same_shape(other.shape, layer.shape) else None
+
+
+def _activation(node: Value) -> tuple[str, list[float], str] | None:
+    def numbers(*names: str) -> Any:
+        given = [node[name] for name in names]
+        return [float(x) for x in given] if all(type(x) in (int, float) for x in given) else None
+
+    if node.op in _PLAIN_ACTIVATIONS:
+        return _PLAIN_ACTIVATIONS[node.op], [], ""
+    if node.op == "gelu":
+        return "gelu", [], node["approximate"]
+    if node.op == "leaky_relu" and (slope := numbers("negative_slope")):
+        return "leaky_relu", slope, ""
+    if node.op in ("hardtanh", "clamp"):
+        bounds = numbers("min_val", "max_val") if node.op == "hardtanh" else numbers("min", "max")
+        return ("hardtanh", bounds, "") if bounds and bounds[0] < bounds[1] else None
+    return None

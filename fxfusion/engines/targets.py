@@ -1,0 +1,137 @@
+"""Runs the portable pipeline and then an engine, or tries every target and keeps the fastest."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib.util
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from fxfusion._torch import pytree
+from fxfusion.benchmarking.timing import time_interleaved
+from fxfusion.diagnostics.comparison import difference
+from fxfusion.engines.regions import Engine, hand_over
+from fxfusion.errors import ConfigError
+from fxfusion.frontend.inputs import nest
+from fxfusion.frontend.model import Captured, capture_model
+from fxfusion.ir.constants import has_data
+from fxfusion.pipeline.passes import CustomPassStage
+from fxfusion.pipeline.runner import PassRunner, RunResult
+from fxfusion.rewriting.records import PassReport
+from fxfusion.rewriting.session import BudgetSpent, Ledger, Session
+from fxfusion.runtime.build import build_module
+
+ONNX_PACKAGES = ("onnxruntime", "onnx", "onnxscript")
+SECONDS_FOR_EACH_TARGET = 0.7
+IDLE_SECONDS = 0.02  # lets one target's threads stop spinning before the next is timed
+
+
+def run_on_engine(runner: PassRunner, model: Any, *inputs: Any) -> RunResult:
+    if runner.target == "auto":
+        return _fastest(runner, model, inputs)
+    if missing := _missing_packages(runner.target):
+        raise ConfigError(f"target={runner.target!r} needs more packages: pip install {' '.join(missing)}")
+    return _build(runner, runner.target, model, inputs)[0]
+
+
+def _missing_packages(target: str) -> list[str]:
+    return [
+        name for name in ONNX_PACKAGES if target == "onnxruntime" and importlib.util.find_spec(name) is None
+    ]
+
+
+def _engine(target: str) -> Engine:
+    # Each takes seconds to import.
+    if target == "inductor":
+        from fxfusion.engines.inductor import Inductor
+
+        return Inductor()
+    from fxfusion.engines.onnx_runtime import OnnxRuntime
+
+    return OnnxRuntime()
+
+
+def _build(runner: PassRunner, target: str, model: Any, inputs: Any) -> tuple[RunResult, Captured]:
+    runner = copy.copy(runner)
+    runner.target = target
+    captured = capture_model(model, *inputs, freeze=runner.freeze)
+    report = runner.rewrite(captured)
+    if target != "native":
+        entry = report.passes[f"engine.{target}"] = PassReport(
+            f"engine.{target}", CustomPassStage.AFTER_GRAPH_OPTIMIZE.name
+        )
+        started = time.perf_counter()
+        _lower(captured, target, Session(entry, Ledger(runner.max_rewrites, len(report.rewrites))))
+        entry.seconds = time.perf_counter() - started
+        report.nodes_after = captured.graph.call_count()
+    return RunResult(
+        build_module(captured, reuse_buffers=target == "native"), report, captured.examples
+    ), captured
+
+
+def _lower(captured: Captured, target: str, session: Session) -> None:
+    if not captured.graph.frozen or captured.graph.engine is None:
+        session.report.skipped = "only frozen graphs with example inputs are lowered"
+    elif session.ledger.count != session.ledger.limit:
+        with contextlib.suppress(BudgetSpent):
+            hand_over(captured.graph, _engine(target), session)
+
+
+def _fastest(runner: PassRunner, model: Any, inputs: Any) -> RunResult:
+    native, captured = _build(runner, "native", model, inputs)
+    tensors = [
+        leaf.example for leaf in captured.leaves if leaf.is_input and not isinstance(leaf.example, int)
+    ]
+    if not captured.graph.frozen or not all(has_data(x) and x.is_cpu for x in tensors):
+        native.report.notes.append(
+            "auto chose native: only a frozen graph with real example inputs on the CPU can be measured."
+        )
+        return native
+    results, notes = {"native": native}, []
+    for target in tqdm(("onnxruntime", "inductor"), desc="building targets", delay=1, leave=False):
+        if missing := _missing_packages(target):
+            notes.append(f"auto left out {target}: {', '.join(missing)} not installed.")
+            continue
+        result, _ = _build(runner, target, model, inputs)
+        entry = result.report[f"engine.{target}"]
+        if entry.effect_times:
+            results[target] = result
+        else:
+            reason = next(
+                (rejection.reason for rejection in entry.rejections), "it can take no part of the graph"
+            )
+            notes.append(f"auto left out {target}: {reason}.")
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        calls = {target: _trial(result, captured) for target, result in results.items()}
+        answers = {target: _seeded(call) for target, call in calls.items()}
+        for target, answer in answers.items():
+            if problem := difference(answers["native"], answer):
+                notes.append(f"auto left out {target}, whose answer differs: {problem}.")
+                del calls[target]
+        timings = time_interleaved(calls, SECONDS_FOR_EACH_TARGET * len(calls), IDLE_SECONDS)
+    best = min(timings, key=lambda target: timings[target].median)
+    measured = ", ".join(f"{target} {timing.median * 1e3:.3g} ms" for target, timing in timings.items())
+    results[best].report.notes += [f"auto chose {best}: {measured}.", *notes]
+    return results[best]
+
+
+def _seeded(call: Any) -> Any:
+    torch.default_generator.manual_seed(0)
+    return pytree.tree_map_only(torch.Tensor, torch.clone, call())
+
+
+def _trial(result: RunResult, captured: Captured) -> Any:
+    """A call on the examples that leaves them, and the state of the module, as they are."""
+    module: Any = copy.deepcopy(result.module) if captured.graph.written else result.module
+    flat = [
+        leaf.example.detach().clone() if torch.is_tensor(leaf.example) else leaf.example
+        for leaf in captured.leaves
+    ]
+    bound = module.interface.signature.bind_partial()
+    bound.arguments = nest(captured.arguments, flat)
+    return partial(module, *bound.args, **bound.kwargs)
