@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxfusion._torch import pytree, storage_id
-from fxfusion.diagnostics.comparison import difference
+from fxfusion.diagnostics.comparison import difference, largest_error
 from fxfusion.frontend.modules import named_tensors, structural_copy
 from fxfusion.runtime.layouts import axis_order
 from fxfusion.shapes.desc import has_order, same_strides
@@ -55,13 +55,7 @@ def difference_from_eager(
         return f"{pair} {'no longer' if pair in expected.overlaps else 'now'} share memory"
     if strides and (found := _stride_difference(expected.outputs[0], actual.outputs[0])):
         return found
-    if gradients:
-        wanted = _gradients(structural_copy(eager, lambda tensor: tensor), inputs, _trained(module))
-        if not wanted:
-            return "there is no gradient to compare"
-        if found := _named_difference(wanted, _gradients(module, inputs, _trained(module)), tolerance):
-            return f"the gradients differ: {found}"
-    return None
+    return _gradient_difference(eager, module, inputs, tolerance) if gradients else None
 
 
 def observe(module: nn.Module, inputs: Any, calls: int | None = None) -> Observation:
@@ -121,7 +115,7 @@ def _named_difference(
     expected: dict[str, Any], actual: dict[str, Any], tolerance: float | None
 ) -> str | None:
     for name, tensor in expected.items():
-        if found := difference(tensor, actual.get(name, torch.zeros_like(tensor)), tolerance):
+        if found := difference(tensor, actual[name], tolerance):
             return f"{name}: {found}"
     return None
 
@@ -138,7 +132,7 @@ def _overlaps(inputs: Any, outputs: Any) -> set[str]:
 def _places(tensor: torch.Tensor) -> torch.Tensor:
     """The byte at which each element starts. Two slices of one buffer need not overlap."""
     starts = torch.arange(0, tensor.untyped_storage().nbytes(), tensor.element_size())
-    return starts.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return starts.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).flatten()
 
 
 def _stride_difference(expected: Any, actual: Any) -> str | None:
@@ -148,8 +142,24 @@ def _stride_difference(expected: Any, actual: Any) -> str | None:
     return None
 
 
-def _trained(module: nn.Module) -> list[str]:
-    return [name for name, held in module.named_parameters(remove_duplicate=False) if held.requires_grad]
+def _gradient_difference(
+    eager: nn.Module, module: nn.Module, inputs: Any, tolerance: float | None
+) -> str | None:
+    trained = [name for name, held in module.named_parameters(remove_duplicate=False) if held.requires_grad]
+    expected = _gradients(structural_copy(eager, lambda tensor: tensor), inputs, trained)
+    if not expected:
+        return "there is no gradient to compare"
+    actual = _gradients(module, inputs, trained)
+    largest = max(largest_error(gradient, gradient)[1] for gradient in expected.values())
+    for name, wanted in expected.items():
+        # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding errors.
+        own = largest_error(wanted, wanted)[1]
+        noise = 4 * torch.finfo(wanted.dtype).eps * largest / max(own, torch.finfo(wanted.dtype).tiny)
+        if found := difference(
+            wanted, actual.get(name, torch.zeros_like(wanted)), max(tolerance or 0, noise)
+        ):
+            return f"the gradient of {name} differs: {found}"
+    return None
 
 
 def _gradients(module: nn.Module, inputs: Any, parameters: list[str]) -> dict[str, torch.Tensor]:
