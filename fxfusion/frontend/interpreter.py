@@ -13,12 +13,11 @@ from torch import fx, nn
 
 from fxfusion._torch import HigherOrderOperator, OpOverload
 from fxfusion.errors import CaptureError
-from fxfusion.frontend import raising, spellings
+from fxfusion.frontend import raising, regions, spellings
+from fxfusion.frontend.binding import kind_of
+from fxfusion.frontend.bodies import Body, call_bodies
 from fxfusion.frontend.modules import has_hooks, structural_copy
 from fxfusion.frontend.recorder import Recorder, is_harmless, is_torch_code
-from fxfusion.frontend.sealing import seal
-from fxfusion.ir import effects
-from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.ir.value import Value
@@ -43,8 +42,17 @@ class Interpreter:
 
     def run(self, inputs: Sequence[Any]) -> Any:
         """Takes one item for each placeholder, and gives what the graph returns."""
-        recorder, results = self.recorder, self.results
-        remaining = iter(inputs)
+        graph = self.module.graph
+        if not (outputs := graph.find_nodes(op="output")):
+            raise CaptureError("The graph has no output node")
+        self.results |= zip(graph.find_nodes(op="placeholder"), inputs)
+        self.replay([node for node in graph.nodes if node.op not in ("placeholder", "output")])
+        self.results[outputs[0]] = self._load(outputs[0].args[0])
+        return self.results[outputs[0]]
+
+    def replay(self, nodes: Sequence[fx.Node]) -> None:
+        """Records these nodes. What they read from elsewhere must be in ``results``."""
+        recorder = self.recorder
         code = getattr(self.module.graph, "_co_fields", {})
         forward = (
             {"forward_source": f"{code['co_filename']}:{code['co_firstlineno']}"}
@@ -52,22 +60,23 @@ class Interpreter:
             else {}
         )
         outer = recorder.name, recorder.source
-        for node in self.module.graph.nodes:
-            if node.op == "placeholder":
-                results[node] = next(remaining)
-                continue
-            args, kwargs = map_leaves(
-                (node.args, node.kwargs), lambda x: results[x] if isinstance(x, fx.Node) else x
-            )
+        for item in regions.nested(nodes):
+            node = item if isinstance(item, fx.Node) else item.entry
             recorder.name = node.name
             recorder.source = (
                 forward | outer[1] | {key: node.meta[key] for key in _KEPT_META if key in node.meta}
             )
-            results[node] = args[0] if node.op == "output" else getattr(self, node.op)(node, args, kwargs)
-            if node.op == "output":
-                recorder.name, recorder.source = outer
-                return results[node]
-        raise CaptureError("The graph has no output node")
+            if isinstance(item, fx.Node):
+                self.step(item)
+            else:
+                self._flat_region(item)
+        recorder.name, recorder.source = outer
+
+    def step(self, node: fx.Node) -> None:
+        self.results[node] = getattr(self, node.op)(node, *self._load((node.args, node.kwargs)))
+
+    def _load(self, tree: Any) -> Any:
+        return map_leaves(tree, lambda x: self.results[x] if isinstance(x, fx.Node) else x)
 
     def get_attr(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         held = operator.attrgetter(str(node.target))(self.module)
@@ -103,10 +112,8 @@ class Interpreter:
                 return (_ON_SIZES.get(function, function) if symbolic else function)(*args, **kwargs)
         if function is torch._assert and not isinstance(args[0], Value):
             return function(*args, **kwargs)
-        if function is torch.amp.autocast_mode._enter_autocast:
-            raise CaptureError(
-                "The graph switches autocast on or off; give the nn.Module instead of its graph"
-            )
+        if regions.is_switch(node):
+            return recorder.foreign("call_function", function, args, kwargs)
         if is_torch_code(function) and hasattr(function, "__code__"):
             # Called directly, it either comes back to the recorder or runs through to calls that do.
             return self._follow(lambda: function(*args, **kwargs), "call_function", function, args, kwargs)
@@ -161,58 +168,77 @@ class Interpreter:
 
     def _region(self, function: Any, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder
-        autocast = dict(recorder.graph.autocast)
+        autocast = recorder.graph.autocast
         if function is higher_order.cond:
-            positions, operands = [1, 2], args[3]
+            before, modules, operands = args[:1], args[1:3], args[3]
         elif function is higher_order.wrap_with_set_grad_enabled:
-            positions, operands = [1], args[2:]
+            before, modules, operands = args[:1], args[1:2], args[2:]
             if not args[0] and not _writes(args[1]):
                 # Without writes, computing under no_grad is computing on detached operands.
                 return type(self)(recorder, args[1]).run([_detached(operand) for operand in operands])
         elif function is higher_order.wrap_with_autocast:
-            positions, operands = [4], args[5:]
-            device_type, dtype, enabled = args[:3]
-            if not enabled and device_type not in autocast:
+            before, modules, operands = args[:4], args[4:5], args[5:]
+            autocast = regions.autocast_within(autocast, *args[:3])
+            if autocast == recorder.graph.autocast:
                 return type(self)(recorder, args[4]).run(operands)
-            autocast = {
-                device: low
-                for device, low in (autocast | {device_type: dtype}).items()
-                if enabled or device != device_type
-            }
         else:
             return recorder.foreign("call_function", function, *self._held((args, kwargs)))
-        args = list(args)
-        bodies = [self._body(args[position], operands, autocast) for position in positions]
-        for position, body in zip(positions, bodies):
-            args[position] = recorder.graph.value(recorder.graph.attribute(body, "body", False))
-        barriers = [barrier for body in bodies for barrier in body.barriers]
-        meta: dict[str, Any] = {"bodies": bodies, "kind": "tensors"}
-        if barriers:
-            meta["opaque" if any(map(effects.has_side_effect, barriers)) else "random"] = True
-        return recorder.add("call_function", function, map_leaves(tuple(args), recorder.unwrap), {}, meta)
+        bodies = []
+        for module in modules:
+            body = Body(recorder, operands, autocast)
+            with body.recorder.active():
+                body.finish(leaves(type(self)(body.recorder, module).run(body.inputs)))
+            bodies.append(body)
+        return call_bodies(function, before, bodies)
 
-    def _body(
-        self, module: fx.GraphModule, operands: Sequence[Any], autocast: dict[str, torch.dtype]
-    ) -> Graph:
-        outer = self.recorder
-        body = Graph(outer.graph.engine, outer.graph.frozen, parent=outer.graph)
-        body.autocast = autocast
-        recorder = Recorder(body, "model")
-        recorder.state = outer.state
-        inputs = []
-        for operand, declared in zip(operands, module.graph.find_nodes(op="placeholder")):
-            if not isinstance(operand, Value):
-                recorder.placeholder(declared.name, operand)
-                inputs.append(operand)
-                continue
-            source = outer.unwrap(operand)
-            inputs.append(recorder.placeholder(declared.name, source.meta.get("val")))
-            if source.op in ("get_attr", "placeholder") and "fixed" in source.meta:
-                inputs[-1].node.meta |= {"fixed": True, "outer": outer.graph.value(source)}
-        with recorder.active():
-            recorder.finish(leaves(type(self)(recorder, module).run(inputs)))
-        seal(body)
-        return body
+    def _flat_region(self, region: regions.Region) -> None:
+        recorder, around = self.recorder, self.recorder.graph.autocast
+        if region.is_autocast:
+            function, settings = higher_order.wrap_with_autocast, regions.autocast_settings(region.entry, around)
+            autocast = regions.autocast_within(around, *settings[:3])
+            if autocast == around and region.exit:
+                return self.replay(region.nodes)
+        else:
+            function, settings, autocast = higher_order.wrap_with_set_grad_enabled, (region.grad_enabled,), around
+        for node in region.nodes:
+            if node.op == "get_attr":
+                self.step(node)
+        calls = dict.fromkeys(node for node in region.nodes if node.op != "get_attr")
+        read = {s: self.results[s] for node in calls for s in node.all_input_nodes if s not in calls}
+        given = [node for node in calls if any(user not in calls for user in node.users)]
+        body = Body(recorder, list({id(x): x for x in leaves(read) if isinstance(x, Value)}.values()), autocast)
+        with body.recorder.active():
+            results = self._apart(body.recorder, list(calls), map_leaves(read, body.inner), given)
+            made = [x for x in leaves(results) if isinstance(x, Value) and body.outer(x) is None]
+            body.finish(made := list({id(x): x for x in made}.values()))
+        if region.exit and not (region.is_autocast or region.grad_enabled or region.switches_again):
+            if body.is_functional:
+                detached = {id(x): _detached(x) for x in body.operands}
+                read = map_leaves(read, lambda x: detached.get(id(x), x))
+                originals = {id(new): old for old, new in zip(body.operands, detached.values())}
+                results = self._apart(recorder, list(calls), read, given)
+                self.results |= map_leaves(results, lambda x: originals.get(id(x), x))
+                return None
+        # Inference mode has no higher-order op, and a setting that outlasts its region has to be made for real.
+        keeps_switches = region.is_inference_mode or region.exit is None
+        if keeps_switches:
+            self.step(region.entry)
+        outputs = dict(zip(map(id, made), call_bodies(function, settings, [body], len(made))))
+        self.results |= map_leaves(
+            results, lambda x: outputs.get(id(x), body.outer(x)) if isinstance(x, Value) else x
+        )
+        if keeps_switches and region.exit:
+            self.step(region.exit)
+        return None
+
+    def _apart(
+        self, recorder: Recorder, nodes: list[fx.Node], read: dict[fx.Node, Any], wanted: list[fx.Node]
+    ) -> dict[fx.Node, Any]:
+        """Records nodes of this graph on other operands than those in ``results``."""
+        inner = type(self)(recorder, self.module, self.dispatched, self.path)
+        inner.results = dict(read)
+        inner.replay(nodes)
+        return {node: inner.results[node] for node in wanted}
 
 
 def _writes(module: fx.GraphModule) -> bool:
@@ -230,6 +256,8 @@ def _writes(module: fx.GraphModule) -> bool:
 
 def _detached(operand: Any) -> Any:
     if not isinstance(operand, Value) or "fixed" in operand.node.meta:
+        return operand
+    if kind_of(operand.node) not in ("tensor", "any"):
         return operand
     exact = operand.is_tensor and not (operand.is_floating_point() or operand.is_complex())
     return operand if exact else operand.detach()
