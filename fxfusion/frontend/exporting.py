@@ -12,12 +12,13 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from fxfusion._torch import pytree, shape_config
+from fxfusion._torch import pytree
 from fxfusion.errors import CaptureError, InputError, first_line
 from fxfusion.frontend.inputs import Leaf, fake_like, identifier
 from fxfusion.frontend.interpreter import Interpreter
 from fxfusion.frontend.modules import named_tensors, structural_copy
 from fxfusion.frontend.recorder import Recorder
+from fxfusion.frontend.size_one import declared_inputs
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.engine import ShapeEngine
 from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
@@ -44,9 +45,8 @@ def export_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
     if isinstance(twin, torch.fx.GraphModule):
         # Export would run the graph itself and skip the module's hooks.
         twin.__class__ = type(type(model).__name__, (nn.Module,), {"forward": type(model).forward})
-    oblivious = shape_config.patch(backed_size_oblivious=dynamic_shapes is not None)  # type: ignore[attr-defined]
     try:
-        with TRACING_LOCK, torch.inference_mode(False), torch.enable_grad(), oblivious, quietly():
+        with TRACING_LOCK, torch.inference_mode(False), torch.enable_grad(), quietly():
             program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise _explain(model, args, kwargs, error) from error
@@ -104,17 +104,14 @@ def order_as_exported(program: ExportedProgram, args: Any, kwargs: Any) -> list[
         ) from None
 
 
-def infer_leaves(engine: ShapeEngine, program: ExportedProgram, found: list[Leaf], allow_one: bool) -> None:
+def infer_leaves(
+    engine: ShapeEngine, program: ExportedProgram, found: list[Leaf], never_one: set[Any]
+) -> None:
     """Gives each leaf, in the program's order, the shape that the program declares, in symbols of our own.
 
-    torch's own checks let a size of 1 into a range that starts at 2, and with ``allow_one`` so do ours.
+    torch's own checks let a size of 1 into a range that starts at 2, and so do ours, but for ``never_one``.
     """
-    specs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"))
-    declared = [
-        getattr(spec.arg, "value", node.meta.get("val"))
-        for spec, node in specs
-        if spec.kind == InputKind.USER_INPUT
-    ]
+    declared = declared_inputs(program)
     sizes: dict[Any, Any] = {}
 
     def own(size: Any, example: int, leaf: Leaf, axis: int) -> Any:
@@ -124,8 +121,13 @@ def infer_leaves(engine: ShapeEngine, program: ExportedProgram, found: list[Leaf
         if (linear := solve_linear(expression)) and linear[0] not in sizes:
             symbol, scale, offset = linear
             limits = program.range_constraints.get(symbol, size.node.shape_env.var_to_range[symbol])
-            low = 1 if allow_one and limits.lower <= 2 else max(int(limits.lower), 1)
+            low = 1 if symbol not in never_one and limits.lower <= 2 else max(int(limits.lower), 2)
             high = int(limits.upper) if limits.upper.is_Integer else None
+            if symbol in never_one and example == scale + offset:
+                raise CaptureError(
+                    f"The model does something else when axis {axis} of {leaf.label} is 1, so that size cannot be "
+                    "both 1 and dynamic. Optimise it once with a static size of 1, and once with a larger example."
+                )
             hint = max(low, min((example - offset) // scale, high or example))
             sizes[symbol] = engine.symbols.declare(_size_name(leaf, axis), hint, low, high)
         return evaluate(expression, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 
 from fxfusion._torch import PyTreeCodeGen, any_autocast_enabled, pytree
 from fxfusion.errors import CaptureError, FxFusionError, InputError, first_line
-from fxfusion.frontend import exporting, inputs, raising
+from fxfusion.frontend import exporting, inputs, raising, size_one
 from fxfusion.frontend.inputs import UNKNOWN, Leaf
 from fxfusion.frontend.interpreter import Interpreter
 from fxfusion.frontend.modules import has_hooks, named_tensors
@@ -83,9 +84,32 @@ def capture_model(
         raise InputError(
             f"{type(model).__name__} needs example inputs; only a GraphModule without hooks can come without"
         )
-    inputs.bind_examples(inspect.signature(model.forward), args, kwargs)
-    program = exporting.export_module(model, args, kwargs, dynamic_shapes)
-    return _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
+    return _from_program(
+        _export(model, args, kwargs, dynamic_shapes), model, args, kwargs, dynamic_shapes, frozen
+    )
+
+
+def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any) -> ExportedProgram:
+    _, found = _flatten(inspect.signature(model.forward), args, kwargs, dims)
+    wider = {id(leaf.example): wide for leaf in found if (wide := size_one.widened(leaf)) is not leaf.example}
+    if wider:
+        # If the model takes no other size, the plain export below says so.
+        with contextlib.suppress(InputError):
+            return exporting.export_module(
+                model, *pytree.tree_map(lambda x: wider.get(id(x), x), (args, kwargs)), dims
+            )
+    return exporting.export_module(model, args, kwargs, dims)
+
+
+def _flatten(
+    signature: inspect.Signature, args: Any, kwargs: Any, dims: Any
+) -> tuple[list[Argument], list[Leaf]]:
+    given = inputs.bind_examples(signature, args, kwargs).arguments
+    try:
+        return inputs.flatten_examples(signature, given, dims)
+    except (InputError, LookupError):
+        # It is for export to judge dynamic_shapes, which may also name the items of **kwargs.
+        return inputs.flatten_examples(signature, given)
 
 
 def _recorder(engine: ShapeEngine | None, frozen: bool, state: dict[str, torch.Tensor]) -> Recorder:
@@ -104,11 +128,7 @@ def _from_program(
 ) -> Captured:
     signature = exporting.program_signature(program) if model is None else inspect.signature(model.forward)
     bound = inputs.bind_examples(signature, args, kwargs)
-    try:
-        arguments, found = inputs.flatten_examples(signature, bound.arguments, dims)
-    except (InputError, LookupError):
-        # Export has accepted dynamic_shapes. Here it only lends its names.
-        arguments, found = inputs.flatten_examples(signature, bound.arguments)
+    arguments, found = _flatten(signature, args, kwargs, dims)
 
     def as_exported(flat: list[Any]) -> list[Any]:
         named = inputs.nest(arguments, flat)
@@ -122,7 +142,8 @@ def _from_program(
     state = exporting.program_state(program) if model is None else dict(named_tensors(model))
     recorder = _recorder(engine := ShapeEngine(), frozen, state)
     in_program_order = [found[index] for index in as_exported(list(range(len(found))))]
-    exporting.infer_leaves(engine, program, in_program_order, allow_one=model is None)
+    never_one = set() if model is None else size_one.symbols_that_cannot_be_one(model, program)
+    exporting.infer_leaves(engine, program, in_program_order, never_one)
     seen = inputs.add_placeholders(recorder, found)
     _check_examples(recorder.graph, arguments, found)
     if engine.is_dynamic:

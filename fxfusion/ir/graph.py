@@ -119,7 +119,7 @@ class Graph:
         if name is None and op == "call_function":
             name = target_name(target).rpartition(":")[2].rpartition(".")[2]
         node = create_node(self.fx, op, target, args, kwargs, name)
-        node.meta = meta
+        node.meta.update(meta)
         self._by_op[op_name(node)][node] = None
         if op == "placeholder":
             self.placeholders.append(node)
@@ -163,6 +163,12 @@ class Graph:
         node.meta.pop("attribute", None)
         node.meta.pop("computed", None)
 
+    def release(self) -> None:
+        """Lets go of the tensors of a graph that is done with. Its nodes form cycles, and would linger."""
+        for node in self.fx.nodes:
+            node.meta.pop("attribute", None)
+            node.meta.pop("computed", None)
+
     def erase_unused(self, candidates: list[fx.Node]) -> None:
         """Erases those of the candidates that nothing needs, and in turn what only they needed."""
         pending = list(candidates)
@@ -193,10 +199,8 @@ def create_node(
 ) -> fx.Node:
     # Given to create_node, the arguments would be searched for SymInts, slowly, and warned about.
     node = graph.create_node(op, target, name=name)
-    if args:
-        node.args = args
-    if kwargs:
-        node.kwargs = kwargs
+    if args or kwargs:
+        node._update_args_kwargs(args, kwargs)
     return node
 
 

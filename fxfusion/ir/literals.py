@@ -8,20 +8,21 @@ from typing import Any
 import torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONTAINERS = (tuple, list, dict, slice)
 
 
 def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
     """Like fx's map_aggregate, but gives plain lists and dicts, and turns torch.Size into a tuple."""
+    if not isinstance(tree, _CONTAINERS):
+        return convert(tree)
     if isinstance(tree, tuple):
-        items = [map_leaves(item, convert) for item in tree]
+        items = [map_leaves(x, convert) if isinstance(x, _CONTAINERS) else convert(x) for x in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
     if isinstance(tree, list):
         return [map_leaves(item, convert) for item in tree]
     if isinstance(tree, dict):
         return {key: map_leaves(item, convert) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*(map_leaves(item, convert) for item in (tree.start, tree.stop, tree.step)))
-    return convert(tree)
+    return slice(*(map_leaves(item, convert) for item in (tree.start, tree.stop, tree.step)))
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -29,14 +30,14 @@ def leaves(tree: Any) -> list[Any]:
     pending = [tree]
     while pending:
         item = pending.pop()
-        if isinstance(item, (tuple, list)):
+        if not isinstance(item, _CONTAINERS):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
             pending.extend(reversed(item))
         elif isinstance(item, dict):
             pending.extend(reversed(item.values()))
-        elif isinstance(item, slice):
-            pending.extend((item.step, item.stop, item.start))
         else:
-            found.append(item)
+            pending.extend((item.step, item.stop, item.start))
     return found
 
 

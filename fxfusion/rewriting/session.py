@@ -132,6 +132,7 @@ class Session:
                 root.name, source_meta(root), ledger.count, name, checked, before, snapshot(made), outputs
             )
         )
+        rewrite.body.release()
         return Replaced(map(graph.value, results))
 
 
@@ -157,6 +158,22 @@ class SubgraphRewriter:
         return self._session.attempt(
             self._graph, boundary.root, lambda: self._session.rewrite(boundary, make)
         )
+
+    def allows(self, boundary: SubgraphBoundary) -> bool | Reject:
+        """Whether these nodes could be replaced together, as far as that can be told without a replacement.
+
+        Nothing is changed or reported, so a pass can use it to choose which nodes to group.
+        """
+        unchanged = [(value.node, value.node) for value in boundary.outputs]
+        trial = Rewrite(boundary, Graph(None), {}, unchanged)
+        try:
+            safety.check_region(boundary)
+            if self._session.builtin:
+                ownership.check_builtin(trial, self._session.fusing)
+            safety.place(trial)
+        except Refused as refusal:
+            return Reject(str(refusal))
+        return True
 
     def reject(self, node: Value, reason: str) -> Reject:
         """Says in the report why a node that the pass looked at stays as it is."""

@@ -71,7 +71,7 @@ class Emitter:
     def _create(self, source: fx.Node, op: str, target: Any, args: Any, kwargs: Any) -> fx.Node:
         node = create_node(self.fx, op, target, tuple(args), kwargs, source.name)
         meta = source.meta
-        node.meta = {key: meta[key] for key in _KEPT_META if key in meta}
+        node.meta.update({key: meta[key] for key in _KEPT_META if key in meta})
         return node
 
     def _call(self, op: Any, operand: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:

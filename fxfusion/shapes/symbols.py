@@ -41,7 +41,12 @@ def evaluate(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
 
 def example_value(size: Any) -> Any:
     """What a size is for the example inputs. None if it depends on data."""
-    return size.node.hint if isinstance(size, SYMBOLIC) else size
+    if not isinstance(size, SYMBOLIC):
+        return size
+    examples = getattr(size.node.shape_env, "fxfusion_examples", None)
+    if examples is None or size.node.hint is None:
+        return size.node.hint
+    return size.node.pytype(size.node.expr.xreplace(examples))
 
 
 def solve_linear(expression: sympy.Expr) -> tuple[sympy.Symbol, int, int] | None:
@@ -64,16 +69,19 @@ class Symbols:
         """The dynamic size with this name, made on first use."""
         if name not in self.sizes:
             source = symbol_source(name)
+            # torch branches on the hint, and its branches for a size of 1 hold for no other size.
+            hint = max(example, min(2, high or 2))
             symbol = self.env.create_symbol(
-                example, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True
+                hint, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True
             )
-            size = self.env.create_symintnode(symbol, hint=example, source=source)
+            size = self.env.create_symintnode(symbol, hint=hint, source=source)
             assert isinstance(size, torch.SymInt)
             torch._check(size >= min(low, example))
             if high is not None:
                 torch._check(size <= high)
             self.names[symbol] = sympy.Symbol(name, integer=True)
             self.sizes[name] = size
+            vars(self.env).setdefault("fxfusion_examples", {})[symbol] = example
         return self.sizes[name]
 
     @contextmanager

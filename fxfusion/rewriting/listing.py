@@ -1,0 +1,46 @@
+"""Recorded steps as lines of code, for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from fxfusion.ir.literals import SYMBOLIC
+from fxfusion.shapes.desc import describe
+
+if TYPE_CHECKING:
+    from fxfusion.rewriting.records import Step
+
+
+class Text(str):
+    """An argument of which only the spelling is kept."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Lister:
+    """``names`` has the user's name for each dynamic size."""
+
+    def __init__(self, names: Mapping[Any, Any]) -> None:
+        self.names = names
+
+    def type(self, val: Any) -> str | None:
+        if isinstance(val, SYMBOLIC):
+            return self.argument(val)
+        return None if val is None else describe(val, self.names)
+
+    def typed(self, name: str, val: Any) -> str:
+        return name if val is None else f"{name}: {self.type(val)}"
+
+    def line(self, step: Step) -> str:
+        arguments = [*map(self.argument, step.args)]
+        arguments += [f"{key}={self.argument(item)}" for key, item in step.kwargs.items()]
+        return f"{self.typed(step.name, step.val)} = {step.op}({', '.join(arguments)})"
+
+    def argument(self, item: Any) -> str:
+        if isinstance(item, SYMBOLIC):
+            return str(item.node.expr.xreplace(self.names))
+        if isinstance(item, (tuple, list)):
+            return f"[{', '.join(map(self.argument, item))}]"
+        return repr(item)
