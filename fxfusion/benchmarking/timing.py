@@ -22,7 +22,7 @@ class Timing:
 def time_interleaved(
     candidates: Mapping[str, Callable[[], object]], seconds: float, pause: float = 0.0
 ) -> dict[str, Timing]:
-    """Times the candidates in turns, in rotating order, for about ``seconds`` in all; longer if they are slow.
+    """Times the candidates in turns, in rotating order, for about ``seconds``; longer if they are slow.
 
     Each turn starts with ``pause`` idle seconds, in which the last candidate's threads stop spinning, and a
     call that is not timed. A candidate that only queues work, as on a GPU, must wait for it itself.

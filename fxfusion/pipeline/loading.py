@@ -1,75 +1,157 @@
-"""Imports users' pass files."""
+"""Imports users' pass files and the plug-ins that are installed."""
 
 from __future__ import annotations
 
 import hashlib
+import inspect
 import os
 import sys
 import threading
 import traceback
 import types
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from fxfusion.errors import ConfigError, first_line
-from fxfusion.pipeline.registry import registered_passes
+from fxfusion.pipeline.registry import registered_passes, replace_passes
 
 PATH_VARIABLE = "FXFUSION_PASS_PATH"
-_loaded: dict[Path, bytes] = {}
+PLUGIN_GROUP = "fxfusion.passes"
+_loaded: dict[Path, bytes] = {}  # the source that each file had when it ran
+_plugin_failures: list[ConfigError] | None = None  # None until the plug-ins have been loaded
 _lock = threading.RLock()
 
 
 def load_passes(path: str | os.PathLike[str]) -> list[str]:
-    """Imports a Python file, or those in a folder, and gives the names of the passes that they register.
+    """Imports a Python file, or those in a folder, and gives the names of the passes that they define.
 
     A file runs again only if it has changed. Files whose names start with ``_`` or ``.`` are left out.
+    If one fails, the registry stays as it was.
     """
+    if not isinstance(path, (str, os.PathLike)):
+        raise ConfigError(f"load_passes takes the path of a file or a folder, not {path!r}")
     location = Path(path).expanduser().resolve()
-    if location.is_dir():
-        files = sorted(
-            f
-            for f in location.iterdir()
-            if f.suffix.lower() == ".py" and f.name[0] not in "_." and f.is_file()
-        )
-    elif location.is_file():
-        files = [location]
-    else:
-        raise ConfigError(f"There is no pass file or folder at {path}")
+    try:
+        sources = {file.resolve(): file.read_bytes() for file in _pass_files(location)}
+    except FileNotFoundError:
+        raise ConfigError(f"There is no pass file or folder at {path}") from None
+    except OSError as error:
+        raise ConfigError(f"{error.filename} cannot be read: {error.strerror}") from None
     with _lock:
-        modules = {_load(file) for file in files}
-    return [name for name, info in registered_passes().items() if info.cls.__module__ in modules]
+        _refresh(sources, [file for file in _loaded if file.parent == location and not file.exists()])
+    return [name for name, info in registered_passes().items() if info.file in sources]
+
+
+def import_file(file: Path, kind: str) -> types.ModuleType:
+    """The module of any user's file. A file that holds passes as well still runs only once."""
+    file = file.resolve()
+    with _lock:
+        source = file.read_bytes()
+        if _loaded.get(file) != source:
+            _run(file, source, kind)
+            _loaded[file] = source
+        return sys.modules[_module_name(file)]
 
 
 def load_configured_passes() -> None:
-    for entry in os.environ.get(PATH_VARIABLE, "").split(os.pathsep):
-        if entry.strip():
-            load_passes(entry.strip())
+    """Loads the plug-ins, and what FXFUSION_PASS_PATH names."""
+    _load_plugins()
+    for entry in filter(None, map(str.strip, os.environ.get(PATH_VARIABLE, "").split(os.pathsep))):
+        try:
+            load_passes(entry)
+        except ConfigError as error:
+            raise ConfigError(f"{PATH_VARIABLE}: {error}") from error.__cause__
 
 
-def _load(file: Path) -> str:
-    """Gives the name of the file's module."""
-    for info in registered_passes().values():
-        module = sys.modules.get(info.cls.__module__)
-        if (
-            file not in _loaded
-            and getattr(module, "__file__", None)
-            and Path(str(module and module.__file__)).resolve() == file
-        ):
-            return info.cls.__module__  # an ordinary import has run it already
-    name = f"fxfusion_passes_{file.stem}_{hashlib.sha256(os.fsencode(file)).hexdigest()[:8]}"
-    source = file.read_bytes()
-    if _loaded.get(file) == source:
-        return name
-    module = sys.modules[name] = types.ModuleType(name)
+def describe_failure(error: BaseException, file: Path) -> tuple[str, str]:
+    """The last line of the file that the error passed through, and the error in one line."""
+    lines = [
+        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
+    ]
+    if isinstance(error, SyntaxError) and error.filename == str(file) and error.lineno:
+        return f"{file}:{error.lineno}", f"{type(error).__name__}: {error.msg}"
+    return f"{file}:{lines[-1]}" if lines else str(file), f"{type(error).__name__}: {first_line(error)}"
+
+
+def _pass_files(location: Path) -> list[Path]:
+    if not location.is_dir():
+        return [location]
+    return sorted(
+        file
+        for file in location.iterdir()
+        if file.suffix.lower() == ".py" and file.name[0] not in "_." and file.is_file()
+    )
+
+
+def _refresh(sources: dict[Path, bytes], deleted: list[Path]) -> None:
+    imported = {info.file for info in registered_passes().values()} - _loaded.keys()  # by an import statement
+    changed = {
+        file: source
+        for file, source in sources.items()
+        if _loaded.get(file) != source and file not in imported
+    }
+    stale = {*changed, *deleted}
+    # All old passes go before any file runs, so that a class can move from one file to another.
+    old_passes = replace_passes(lambda info: info.file in stale)
+    old_sources = {file: _loaded.pop(file) for file in stale & _loaded.keys()}
+    try:
+        for file, source in changed.items():
+            if file not in _loaded:  # an earlier file may have loaded it
+                _loaded[file] = source  # set first, because the file itself may start a run
+                _run(file, source, "pass file")
+    except BaseException:
+        replace_passes(lambda info: info.file in stale, by=old_passes)
+        for file in changed:
+            _loaded.pop(file, None)
+        _loaded.update(old_sources)
+        raise
+
+
+def _module_name(file: Path) -> str:
+    return (
+        f"fxfusion_passes_{file.stem.replace('.', '_')}_{hashlib.sha256(os.fsencode(file)).hexdigest()[:8]}"
+    )
+
+
+def _run(file: Path, source: bytes, kind: str) -> None:
+    # An import would trust cached bytecode, which misses an edit made within the same second.
+    module = sys.modules[_module_name(file)] = types.ModuleType(_module_name(file))
     module.__file__ = str(file)
     try:
         exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))
-    except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
-        where = f"{file}:{lines[-1]}" if lines else file
-        raise ConfigError(
-            f"The pass file {where} failed to load: {type(error).__name__}: {first_line(error)}"
-        ) from error
-    _loaded[file] = source
-    return name
+    except (Exception, SystemExit) as error:
+        where, problem = describe_failure(error, file)
+        raise ConfigError(f"The {kind} {where} failed to load: {problem}") from error
+
+
+def _load_plugins() -> None:
+    global _plugin_failures
+    with _lock:
+        if _plugin_failures is None:
+            _plugin_failures = failures = []  # set first, because a plug-in itself may start a run
+            try:
+                for plugin in sorted(entry_points(group=PLUGIN_GROUP), key=lambda each: each.name):
+                    failures += _load_plugin(plugin)
+            except BaseException:
+                _plugin_failures = None
+                raise
+        for failure in _plugin_failures:
+            raise failure.with_traceback(None)
+
+
+def _load_plugin(plugin: EntryPoint) -> list[ConfigError]:
+    """An entry point names a module or a class, whose import registers passes, or a function that does."""
+    before = registered_passes()
+    try:
+        if inspect.isfunction(loaded := plugin.load()):
+            loaded()
+    except (Exception, SystemExit) as error:
+        replace_passes(lambda info: before.get(info.name) is not info, by=before.values())
+        package = plugin.dist.name if plugin.dist else plugin.module
+        failure = ConfigError(
+            f"The plug-in {plugin.name} ({plugin.value}) failed to load: {type(error).__name__}: "
+            f"{first_line(error)}. Mend or uninstall the package {package}."
+        )
+        failure.__cause__ = error
+        return [failure]
+    return []

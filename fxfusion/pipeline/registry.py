@@ -5,9 +5,11 @@ from __future__ import annotations
 import difflib
 import importlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fxfusion.errors import ConfigError, did_you_mean
@@ -28,6 +30,7 @@ class PassInfo:
     before: tuple[str, ...] = ()
     default: bool = True
     tolerance: Any = None
+    file: Path | None = None  # where the class is defined; None for a notebook
 
     @property
     def builtin(self) -> bool:
@@ -45,6 +48,14 @@ def registered_passes() -> dict[str, PassInfo]:
         return dict(_passes)
 
 
+def replace_passes(doomed: Callable[[PassInfo], bool], by: Iterable[PassInfo] = ()) -> list[PassInfo]:
+    """Takes the doomed passes out of the registry and gives them, and puts others in."""
+    with _lock:
+        removed = [_passes.pop(name) for name, info in list(_passes.items()) if doomed(info)]
+        _passes.update({info.name: info for info in by})
+    return removed
+
+
 def lookup(wanted: Any, known: dict[str, PassInfo]) -> PassInfo:
     """Finds a pass by its name or its class."""
     if isinstance(wanted, str):
@@ -55,7 +66,8 @@ def lookup(wanted: Any, known: dict[str, PassInfo]) -> PassInfo:
         raise ConfigError(f"A pass is given by its class or its name, not as {wanted!r}")
     if "pass_info" not in vars(wanted):
         raise ConfigError(
-            f"{wanted.__name__} is not a registered pass: decorate it with @REG_FUSION_PASS or @REG_DECOMPOSE_PASS"
+            f"{wanted.__name__} is not a registered pass: "
+            "decorate it with @REG_FUSION_PASS or @REG_DECOMPOSE_PASS"
         )
     return vars(wanted)["pass_info"]
 
@@ -98,7 +110,7 @@ def REG_DECOMPOSE_PASS(
     default: bool = True,
     tolerance: float | None = None,
 ) -> Callable[[P], P]:
-    """Registers a DecomposePass for these ops, given by name or as ops. The rest is as for REG_FUSION_PASS."""
+    """Registers a DecomposePass for these ops, given by name or as ops. Otherwise as REG_FUSION_PASS."""
     ops: Sequence[Any] = (
         tuple(op_types) if isinstance(op_types, (list, tuple, set, frozenset)) else (op_types,)
     )
@@ -120,8 +132,10 @@ def REG_DECOMPOSE_PASS(
 
 
 def _names(given: Any) -> tuple[str, ...]:
-    items = [given] if isinstance(given, (str, type)) else list(given or ())
-    return tuple(item if isinstance(item, str) else lookup(item, {}).name for item in items)
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return tuple(
+        item if isinstance(item, str) else lookup(item, {}).name for item in items if item is not None
+    )
 
 
 def _register(
@@ -142,16 +156,27 @@ def _register(
     if tolerance is not None and not (isinstance(tolerance, (int, float)) and tolerance >= 0):
         raise ConfigError(f"The tolerance of {name} must be a number from 0 up, not {tolerance!r}")
     _check_hooks(cls)
-    info = PassInfo(name, cls, stage, _names(after), _names(before), default, tolerance)
+    if not isinstance(default, bool):
+        raise ConfigError(f"default= of {name} must be True or False, not {default!r}")
+    source = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    file = Path(source).resolve() if source else None
+    info = PassInfo(name, cls, stage, _names(after), _names(before), default, tolerance, file)
     with _lock:
-        other = _passes[name].cls if name in _passes else cls
-        # The same definition, run again, replaces itself.
-        if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
+        other = _passes.get(name, info)
+        if not _same_definition(info, other):
+            where = f"in {other.file}" if other.file else f"of {other.cls.__module__}"
             raise ConfigError(
-                f"The name {name!r} is taken by {other.__module__}.{other.__qualname__}; choose another with name="
+                f"The name {name!r} is taken by the class {other.cls.__qualname__} {where}; "
+                "choose another with name="
             )
         _passes[name] = info
     cls.pass_info = info  # type: ignore[attr-defined]
+
+
+def _same_definition(a: PassInfo, b: PassInfo) -> bool:
+    """True for a cell that ran again, and for a file that was both loaded and imported."""
+    same_place = a.cls.__module__ == b.cls.__module__ or (a.file is not None and a.file == b.file)
+    return same_place and a.cls.__qualname__ == b.cls.__qualname__
 
 
 def _check_hooks(cls: type[FusionBasePass]) -> None:
@@ -166,7 +191,8 @@ def _check_hooks(cls: type[FusionBasePass]) -> None:
             )
         ):
             raise ConfigError(
-                f"{cls.__name__} defines {attribute}, which is never called. Did you mean 'meet_requirements'?"
+                f"{cls.__name__} defines {attribute}, which is never called. "
+                "Did you mean 'meet_requirements'?"
             )
     cls.check_definition()
     for hook in hooks:

@@ -1,0 +1,168 @@
+"""Measures a model against its optimised form: speed, size and error."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch import nn
+from torch.export import ExportedProgram
+
+from fxfusion._torch import pytree
+from fxfusion.benchmarking.timing import Timing, time_interleaved
+from fxfusion.diagnostics.comparison import difference, largest_error
+from fxfusion.errors import ConfigError, InputError
+from fxfusion.frontend.exporting import program_state
+from fxfusion.frontend.inputs import as_arguments
+from fxfusion.frontend.modules import named_tensors, structural_copy
+from fxfusion.pipeline.report import Report
+from fxfusion.pipeline.runner import PassRunner
+from fxfusion.shapes.desc import TensorDesc
+
+# ONNX Runtime and torch each have a pool of threads, which spin for a while after a call.
+_TWO_THREAD_POOLS = ("onnxruntime", "auto")
+_POOL_IDLE_SECONDS = 0.05
+
+
+@dataclass(frozen=True, repr=False)
+class Benchmark:
+    """What ``benchmark`` measured. Prints as tables."""
+
+    original: Timing
+    optimized: Timing
+    largest_error: float  # over all outputs, each as a share of its largest reference magnitude
+    mismatch: str | None  # how the outputs differ, if by more than the tolerance
+    optimize_seconds: float
+    threads: int
+    report: Report
+
+    @property
+    def speedup(self) -> float:
+        return self.original.median / self.optimized.median
+
+    def __str__(self) -> str:
+        rows = [
+            (name, f"{timing.median * 1e3:.3f}", f"{timing.spread * 1e3:.3f}", timing.calls, nodes)
+            for name, timing, nodes in (
+                ("original", self.original, self.report.nodes_before),
+                ("optimized", self.optimized, self.report.nodes_after),
+            )
+        ]
+        lines = [
+            tabulate(rows, ("", "median ms", "spread ms", "runs", "nodes"), floatfmt=".3f"),
+            f"Speed-up: {self.speedup:.2f}x (threads: {self.threads}; "
+            f"optimised in {self.optimize_seconds:.1f} s)",
+            f"Largest error: {self.largest_error:.1e} of the largest reference magnitude",
+            *([f"THE OUTPUTS DISAGREE: {self.mismatch}"] if self.mismatch else []),
+        ]
+        return "\n".join([*lines, "", str(self.report)])
+
+    __repr__ = __str__
+
+
+def benchmark(
+    model: Any,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    seconds: float = 2.0,
+    **settings: Any,
+) -> Benchmark:
+    """Optimises the model, compares the two on the examples and times them in turns for about ``seconds``.
+
+    Takes the keywords of PassRunner too. Both run without gradients, on copies of the state and the inputs.
+    """
+    if not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
+        raise ConfigError(f"seconds must be a number from 0 up, not {seconds!r}")
+    runner = PassRunner(**settings)
+    args, kwargs = _real_examples(model, example_inputs, example_kwargs)
+    started = time.perf_counter()
+    result = runner.run(model, args, kwargs, dynamic_shapes)
+    optimize_seconds = time.perf_counter() - started
+
+    is_program = isinstance(model, ExportedProgram)
+    state = list((program_state(model) if is_program else dict(named_tensors(model))).values())
+    devices = {leaf.device for leaf in pytree.tree_leaves((state, args, kwargs)) if torch.is_tensor(leaf)}
+    if torch.device("meta") in devices:
+        raise InputError("A model on the meta device cannot be timed, because it computes nothing")
+    accelerators = [device for device in devices if device.type != "cpu"]
+    # A call may update the state, which an unfrozen result shares with the model.
+    original, optimized = structural_copy(model.module() if is_program else model, _copier()), result.module
+    if {*map(id, state)} & {id(tensor) for _, tensor in named_tensors(optimized)}:
+        optimized = structural_copy(optimized, _copier())
+    calls = {
+        "original": _caller(original, args, kwargs, accelerators),
+        "optimized": _caller(optimized, args, kwargs, accelerators),
+    }
+
+    def undisturbed(work: Callable[[], Any]) -> Any:
+        """Each piece of work starts from the caller's random state, so dropout draws the same masks."""
+        with torch.no_grad(), torch.random.fork_rng(devices=accelerators):
+            return work()
+
+    expected, actual = (undisturbed(call) for call in calls.values())
+    lossy = [
+        info.tolerance
+        for info, _ in runner.schedule(frozen=True)
+        if info.tolerance and info.name in result.report and result.report[info.name].effect_times
+    ]
+    error, mismatch = (
+        _relative_error(expected, actual),
+        difference(expected, actual, max(lossy, default=None)),
+    )
+    pause = _POOL_IDLE_SECONDS if runner.target in _TWO_THREAD_POOLS else 0.0
+    timings = undisturbed(lambda: time_interleaved(calls, seconds, pause))
+    return Benchmark(
+        timings["original"],
+        timings["optimized"],
+        error,
+        mismatch,
+        optimize_seconds,
+        torch.get_num_threads(),
+        result.report,
+    )
+
+
+def _real_examples(model: Any, example_inputs: Any, example_kwargs: Any) -> tuple[Any, Any]:
+    if example_inputs is None and example_kwargs is None:
+        if isinstance(model, ExportedProgram) and model.example_inputs is not None:
+            return model.example_inputs
+        raise InputError("benchmark needs example inputs to run the model on")
+    examples = as_arguments(example_inputs), dict(example_kwargs or {})
+    if any(isinstance(leaf, TensorDesc) for leaf in pytree.tree_leaves(examples)):
+        raise InputError("benchmark needs real tensors to run the model on, not TensorDescs")
+    return examples
+
+
+def _copier() -> Callable[[torch.Tensor], torch.Tensor]:
+    """Unlike clone, it keeps strides, and keeps views of one buffer together."""
+    memo: dict[int, Any] = {}
+    return lambda tensor: copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), memo)
+
+
+def _caller(module: nn.Module, args: Any, kwargs: Any, accelerators: list[torch.device]) -> Callable[[], Any]:
+    args, kwargs = pytree.tree_map_only(torch.Tensor, _copier(), (args, kwargs))
+
+    def call() -> Any:
+        outputs = module(*args, **kwargs)
+        for device in accelerators:
+            torch.accelerator.synchronize(device)
+        return outputs
+
+    return call
+
+
+def _relative_error(expected: Any, actual: Any) -> float:
+    errors = [
+        largest_error(reference, result)
+        for reference, result in zip(pytree.tree_leaves(expected), pytree.tree_leaves(actual))
+        if torch.is_tensor(reference) and torch.is_tensor(result) and reference.shape == result.shape
+    ]
+    return max((error / scale if scale else math.inf for error, scale in errors if error), default=0.0)

@@ -1,0 +1,224 @@
+"""What each command does, given its options by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from tabulate import tabulate
+from torch.export import Dim
+
+import fxfusion
+from fxfusion.benchmarking.measure import Benchmark, benchmark
+from fxfusion.benchmarking.models import EMBEDDED
+from fxfusion.cli import examples
+from fxfusion.cli.console import progress
+from fxfusion.cli.files import STDOUT, replacing, write_text
+from fxfusion.cli.sources import Workload, load_model
+from fxfusion.errors import ConfigError, FxFusionError, first_line
+from fxfusion.frontend.exporting import export_module
+from fxfusion.pipeline.loading import load_configured_passes, load_passes
+from fxfusion.pipeline.registry import lookup, registered_passes
+from fxfusion.pipeline.runner import PassRunner
+from fxfusion.pipeline.switches import read_switches
+
+JSON_VERSION = 1
+SUMMARY_WIDTH = 70
+Given = dict[str, Any]
+
+
+def list_passes(given: Given, json_file: Path | None) -> None:
+    entries = [
+        {
+            "name": info.name,
+            "stage": info.stage.name,
+            "skipped": skipped,
+            "summary": " ".join(inspect.cleandoc(info.cls.__doc__ or "").partition("\n\n")[0].split()),
+        }
+        for info, skipped in PassRunner(**_settings(given)).schedule(frozen=given["freeze"] is not False)
+    ]
+    rows = [
+        (e["name"], e["stage"], e["skipped"] or "on", textwrap.shorten(str(e["summary"]), SUMMARY_WIDTH))
+        for e in entries
+    ]
+    _print(tabulate(rows, ("pass", "stage", "state", "summary"), disable_numparse=True), json_file)
+    _write_json(json_file, {"passes": entries})
+
+
+def optimize(
+    source: str, given: Given, output: Path | None, json_file: Path | None, html_file: Path | None
+) -> None:
+    runner = PassRunner(**_settings(given))
+    workload = _prepare(source, given)
+    with progress(f"Optimising {source}"):
+        result = runner.run(workload.model, workload.args, workload.kwargs, workload.dynamic_shapes)
+    result.report.notes += [workload.note] if workload.note else []
+    if output:
+        with progress(f"Saving {output}"):
+            _save(result.module, workload, output)
+    _print(
+        f"{result.report}\n" + (f"Saved {output}." if output else "Nothing was saved; -o FILE does that."),
+        json_file,
+    )
+    if json_file:
+        write_text(json_file, result.report.to_json())
+    if html_file:
+        write_text(html_file, result.report.to_html())
+
+
+def bench(sources: Sequence[str], given: Given, json_file: Path | None, html_file: Path | None) -> None:
+    settings = _settings(given)
+    if given["threads"]:
+        torch.set_num_threads(given["threads"])
+    results: dict[str, Benchmark] = {}
+    for source in dict.fromkeys(sources or EMBEDDED):
+        workload = _prepare(source, given)
+        with progress(f"Optimising and timing {source}"):
+            result = results[source] = benchmark(
+                workload.model,
+                workload.args,
+                workload.kwargs,
+                workload.dynamic_shapes,
+                seconds=given["seconds"],
+                **settings,
+            )
+        result.report.notes += [workload.note] if workload.note else []
+        _print(f"== {source} ==\n{result}\n", json_file)
+        if html_file:
+            write_text(html_file, result.report.to_html())
+    if len(results) > 1:
+        _print(_summary(results), json_file)
+    if json_file:
+        _write_json(json_file, {"models": [_measured(source, result) for source, result in results.items()]})
+    for source, result in results.items():
+        if result.mismatch:
+            raise FxFusionError(
+                f"The outputs of {source} disagree: {result.mismatch}. --verify finds the pass."
+            )
+
+
+def explain(pass_name: str, source: str, given: Given, json_file: Path | None) -> None:
+    settings = _settings(given)
+    lookup(pass_name, registered_passes())
+    workload = _prepare(source, given)
+    with progress(f"Searching {source}"):
+        explanation = fxfusion.explain(
+            pass_name, workload.model, workload.args, workload.kwargs, workload.dynamic_shapes, **settings
+        )
+    _print(str(explanation), json_file)
+    _write_json(json_file, {"pass": pass_name, "text": str(explanation)})
+
+
+def _settings(given: Given) -> dict[str, Any]:
+    """The keywords for PassRunner, checked before any model is loaded."""
+    for path in given["pass_path"]:
+        count = len(registered_passes())
+        if not load_passes(path) and len(registered_passes()) == count:
+            raise ConfigError(f"{path} defines no pass. A pass has @REG_FUSION_PASS or @REG_DECOMPOSE_PASS.")
+    load_configured_passes()
+    known = registered_passes()
+    on, off = (
+        read_switches(dict.fromkeys(given[flag], flag == "enable"), known, f"--{flag}")
+        for flag in ("enable", "disable")
+    )
+    if both := sorted(on.keys() & off.keys()):
+        raise ConfigError(f"{both[0]} is given to both --enable and --disable")
+    from_file = read_switches(given["switches"], known)
+    settings = {
+        key: given[key] for key in ("freeze", "verify", "tune", "max_rewrites", "dump_dir") if key in given
+    }
+    settings |= {
+        "switches": from_file | on | off,
+        "target": given["target"] or "native",
+        "options": dict(given.get("options", ())),
+    }
+    PassRunner(**settings)
+    return settings
+
+
+def _prepare(source: str, given: Given) -> Workload:
+    torch.manual_seed(0)  # the same command gives the same inputs and random weights
+    with progress(f"Loading {source}"):
+        workload = load_model(source, given["random_weights"])
+    if given["dtype"]:
+        examples.convert(workload, given["dtype"])
+    if given["inputs"]:
+        examples.set_inputs(workload, given["inputs"])
+    examples.check_complete(workload)
+    if given["dynamic"]:
+        examples.set_dynamic(workload, given["dynamic"])
+    return workload
+
+
+def _save(module: Any, workload: Workload, output: Path) -> None:
+    is_program = output.suffix.lower() == ".pt2"
+    saved = _exported(module, workload) if is_program else module
+    with replacing(output) as draft:
+        try:
+            (torch.export.save if is_program else torch.save)(saved, draft)
+        except Exception as error:
+            raise FxFusionError(f"The result cannot be saved as {output}: {first_line(error)}") from error
+
+
+def _exported(module: Any, workload: Workload) -> torch.export.ExportedProgram:
+    """Dynamic in the axes in which the module is, whether --dynamic or an exported program made them so."""
+    bound = module.interface.signature.bind(*workload.args, **workload.kwargs)
+    bound.apply_defaults()
+    marked = {}
+    for example, check in zip(
+        module.interface.flatten(list(bound.arguments.values())), module.interface.checks
+    ):
+        sizes = enumerate(getattr(check, "shape", ()))
+        if dims := {axis: Dim.DYNAMIC for axis, size in sizes if isinstance(size, str)}:
+            marked[example] = dims
+    return export_module(
+        module, workload.args, workload.kwargs, examples.shapes_for(module, workload, marked)
+    )
+
+
+def _summary(results: dict[str, Benchmark]) -> str:
+    rows = [
+        (
+            source,
+            result.original.median * 1e3,
+            result.optimized.median * 1e3,
+            f"{result.speedup:.2f}x",
+            f"{result.report.nodes_before} -> {result.report.nodes_after}",
+            result.largest_error,
+        )
+        for source, result in results.items()
+    ]
+    headers = "model", "original ms", "optimized ms", "speed-up", "nodes", "largest error"
+    return tabulate(rows, headers, floatfmt=("", ".3f", ".3f", "", "", ".1e"))
+
+
+def _measured(source: str, result: Benchmark) -> dict[str, Any]:
+    return {
+        "model": source,
+        "speedup": result.speedup,
+        "original": dataclasses.asdict(result.original),
+        "optimized": dataclasses.asdict(result.optimized),
+        "largest_error": min(result.largest_error, sys.float_info.max),  # JSON has no infinity
+        "mismatch": result.mismatch,
+        "optimize_seconds": result.optimize_seconds,
+        "threads": result.threads,
+        "report": json.loads(result.report.to_json()),
+    }
+
+
+def _print(text: str, json_file: Path | None) -> None:
+    if json_file != STDOUT:
+        click.echo(text)
+
+
+def _write_json(json_file: Path | None, content: dict[str, Any]) -> None:
+    if json_file:
+        write_text(json_file, json.dumps({"version": JSON_VERSION, **content}, indent=2))

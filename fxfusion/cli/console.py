@@ -1,0 +1,88 @@
+"""What the command writes to the terminal: progress, and one line for a mistake."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from fxfusion.errors import FxFusionError
+
+TRACEBACK_VARIABLE = "FXFUSION_TRACEBACK"
+TERMINAL_TICK_SECONDS = 0.5
+LOG_TICK_SECONDS = 15.0
+
+
+class OneLineGroup(click.Group):
+    """Ends in one line and a non-zero status for a user's mistake. Anything else keeps its traceback."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            sys.exit(super().main(*args, **kwargs | {"standalone_mode": False}) or 0)
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            status = error.exit_code
+        except click.ClickException as error:
+            status = _say(error.format_message(), error.exit_code)
+        except click.Abort:
+            status = _say("Interrupted.", 130)
+        except (FxFusionError, ModuleNotFoundError) as error:
+            if os.environ.get(TRACEBACK_VARIABLE):
+                raise
+            status = _say(f"{error}{_install_hint(error)}", 1)
+        sys.exit(status)
+
+
+def _say(problem: str, status: int) -> int:
+    click.echo(f"Error: {' '.join(line.strip() for line in problem.splitlines())}", err=True)
+    return status
+
+
+def _install_hint(error: BaseException) -> str:
+    """Only for the extras: a module's name is not always that of its package."""
+    cause = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+    package = (cause.name or "").partition(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+    if "pip install" in str(error):
+        return ""
+    if package in ("onnx", "onnxruntime", "onnxscript"):
+        return ". Run: pip install onnxruntime onnx onnxscript"
+    return f". Run: pip install {package}" if package in ("timm", "torchvision", "transformers") else ""
+
+
+@contextmanager
+def progress(doing: str) -> Iterator[None]:
+    """Shows a running clock on a terminal. A log gets a line now and then, and none for quick work."""
+    if sys.stderr.isatty():
+        bar = tqdm(desc=doing, bar_format="{desc} [{elapsed}]", leave=False)
+        with bar, _every(TERMINAL_TICK_SECONDS, bar.refresh):
+            yield
+    else:
+        started, log = time.monotonic(), sys.stderr
+        with _every(
+            LOG_TICK_SECONDS, lambda: click.echo(f"{doing} [{time.monotonic() - started:.0f} s]", log)
+        ):
+            yield
+
+
+@contextmanager
+def _every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
+    finished = threading.Event()
+
+    def repeat() -> None:
+        while not finished.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()

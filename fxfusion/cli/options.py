@@ -1,0 +1,151 @@
+"""The options that several commands share, and how their text is read."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from fxfusion.cli.files import OutputFile
+
+FLOAT_DTYPES = ("float32", "float64", "bfloat16", "float16")
+DTYPES = (*FLOAT_DTYPES, "int64", "int32", "int16", "int8", "uint8", "bool")
+TARGETS = ("portable", "native", "inductor", "onnxruntime", "auto")
+Decorator = Callable[[Any], Any]
+
+
+class InputSpec(NamedTuple):
+    name: str | None
+    shape: tuple[int, ...]
+    dtype: str | None
+
+
+class DynamicAxis(NamedTuple):
+    name: str | None
+    axis: int
+
+
+def read_input(text: str) -> InputSpec:
+    found = re.fullmatch(
+        r"(?:(\w+)=)?[\[(]?((?:\d+[x,])*\d*)[\])]?(?::(?:torch\.)?(\w+))?", _squeezed(text), re.I
+    )
+    if not found or not text.strip():
+        raise ValueError(f"{text!r} is not [NAME=]SHAPE[:DTYPE], such as 1x3x224x224 or input_ids=1x64:int64")
+    name, sizes, dtype = found.groups()
+    if dtype is not None and dtype not in DTYPES:
+        raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return InputSpec(name, tuple(map(int, re.findall(r"\d+", sizes))), dtype)
+
+
+def _squeezed(text: str) -> str:
+    """Spaces may stand around a separator, but never in place of one."""
+    return re.sub(r"\s*([x,=:])\s*", r"\1", text.strip())
+
+
+def read_axis(text: str) -> DynamicAxis:
+    found = re.fullmatch(r"(?:(\w+)[:=])?(-?\d+)", text.strip())
+    if not found:
+        raise ValueError(f"{text!r} is not [NAME:]AXIS, such as 0 or input_ids:1")
+    return DynamicAxis(found[1], int(found[2]))
+
+
+def read_option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise ValueError(f"{text!r} is not KEY=VALUE")
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return key, value
+
+
+def _together(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _repeated(*names: str, metavar: str, help: str, type: Any = str) -> Decorator:
+    return click.option(*names, multiple=True, metavar=metavar, type=type, help=f"{help} Repeatable.")
+
+
+model_options = _together(
+    _repeated(
+        "-i",
+        "--input",
+        "inputs",
+        type=read_input,
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="A random example input, such as 1x3x224x224 or input_ids=1x64:int64.",
+    ),
+    _repeated(
+        "--dynamic",
+        type=read_axis,
+        metavar="[NAME:]AXIS",
+        help="An axis whose size may vary, in one input or in all.",
+    ),
+    click.option(
+        "--dtype", type=click.Choice(FLOAT_DTYPES), help="Convert the model and its inputs to this."
+    ),
+    click.option(
+        "--random-weights", is_flag=True, help="Build an hf: or timm: model without its checkpoint."
+    ),
+)
+
+pass_options = _together(
+    _repeated("--pass-path", metavar="PATH", help="A file or a folder of passes to load."),
+    _repeated("--enable", metavar="PASS", help="Switch on a pass, or ALL."),
+    _repeated("--disable", metavar="PASS", help="Switch off a pass, or ALL."),
+    click.option(
+        "--switches", metavar="FILE", help="A JSON switch file. --enable and --disable override it."
+    ),
+    click.option(
+        "--target",
+        type=click.Choice(TARGETS),
+        help="What to lower the graph for. Default: native, or portable for a .pt2 output.",
+    ),
+    click.option(
+        "--freeze/--no-freeze", default=None, help="Whether weights are constants. Default: they are."
+    ),
+)
+
+run_options = _together(
+    _repeated(
+        "--option",
+        "options",
+        type=read_option,
+        metavar="KEY=VALUE",
+        help="An entry of self.context.options. VALUE is JSON, or else text.",
+    ),
+    click.option(
+        "--verify", is_flag=True, help="Compare each rewrite with what it replaces, on real values."
+    ),
+    click.option("--tune", is_flag=True, help="Keep an optional rewrite only where it measures faster."),
+    click.option("--max-rewrites", type=click.IntRange(min=0), metavar="N", help="Stop after N rewrites."),
+    click.option(
+        "--dump-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Write the graph here after each pass that changes it.",
+    ),
+)
+
+json_option = click.option(
+    "--json",
+    "json_file",
+    type=OutputFile(".json", allow_stdout=True),
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+    help="Write the result as JSON. Without FILE, print it in place of the tables.",
+)
+
+html_option = click.option(
+    "--html", "html_file", type=OutputFile(".html", ".htm"), help="Write the report as one HTML page."
+)
