@@ -9,7 +9,10 @@ from fxfusion import REG_FUSION_PASS, FusionBasePass, Graph, SubgraphBoundary, S
 
 @REG_FUSION_PASS(name="builtin.DeadCode")
 class DeadCode(FusionBasePass):
-    """A pure call whose result nobody reads is removed."""
+    """A pure call whose result nobody reads is removed.
+
+    The call is an ATen op that writes nothing, draws no random numbers and asserts nothing.
+    """
 
     cleans_up = True
 
@@ -22,7 +25,11 @@ class DeadCode(FusionBasePass):
 
 @REG_FUSION_PASS(name="builtin.FoldConstants")
 class FoldConstants(FusionBasePass):
-    """A pure call on constants is computed once, unless its result is over 4 MiB larger than its operands."""
+    """A pure call on constants is computed once, and its result is stored.
+
+    Weights count as constants only when frozen. Nothing writes to the operands or the result, the caller does not
+    get the result, and it is at most 4 MiB larger than the operands.
+    """
 
     cleans_up = True
 
@@ -36,7 +43,11 @@ class FoldConstants(FusionBasePass):
 
 @REG_FUSION_PASS(name="builtin.CommonSubexpressions")
 class CommonSubexpressions(FusionBasePass):
-    """A pure call that repeats an earlier one, on operands that nothing writes to, reuses its result."""
+    """A pure call that repeats an earlier one reuses its result.
+
+    Operands and literals are exactly the same, so 2 is not 2.0. Nothing writes to the operands or to either
+    result, and the caller does not get both results.
+    """
 
     cleans_up = True
 
@@ -52,7 +63,9 @@ class CommonSubexpressions(FusionBasePass):
             ):
                 continue
             first = earlier.setdefault(node.call_key, node)
-            if first is node or first.erased or "empty" in node.op:
+            if first.erased:
+                first = earlier[node.call_key] = node
+            if first is node or "empty" in node.op:
                 continue
             if node.is_tensor:
                 rewriter.replace(SubgraphBoundary([node]), lambda *inputs, first=first: first)

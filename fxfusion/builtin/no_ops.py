@@ -29,9 +29,40 @@ _KEEP_ORDER = (
 )
 
 
+_FILLS = {0: ("zeros", "zeros_like", "new_zeros"), 1: ("ones", "ones_like", "new_ones")}
+# Adding zero turns -0.0 into 0.0. These operands tell the two apart, and these ops hand the difference on.
+_READS_ZERO_SIGN = {
+    "div": ("other",), "reciprocal": ("input",), "rsqrt": ("input",), "pow": ("input",), "signbit": ("input",),
+    "atan2": ("input", "other"), "arctan2": ("input", "other"), "copysign": ("other",), "angle": ("input",),
+    "view_as_dtype": ("input",),
+}  # fmt: skip
+_KEEPS_ZERO_SIGN = {
+    *_KEEP_ORDER, *_DROPOUTS, "permute", "transpose", "t", "unsqueeze", "select", "contiguous", "cat", "stack",
+    "split", "chunk", "getitem", "where", "neg", "mul", "div", "relu", "leaky_relu", "tanh", "sin", "sqrt",
+}  # fmt: skip
+
+
+def _zero_sign_matters(graph: Graph) -> set[Value]:
+    pending = [
+        node[name]
+        for node in graph.find(*_READS_ZERO_SIGN)
+        for name in _READS_ZERO_SIGN.get(node.op, ())
+        if not (node.op == "pow" and isinstance(node["exponent"], (int, float)) and node["exponent"] >= 0)
+    ]
+    found = set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Value) and value not in found:
+            found.add(value)
+            pending += value.inputs if value.op in _KEEPS_ZERO_SIGN else []
+    return found
+
+
 def _is_all(operand: Any, number: int) -> bool:
     if not isinstance(operand, Value):
         return type(operand) in (int, float) and operand == number
+    if operand.op in _FILLS[number]:
+        return not operand.is_written
     known = operand.constant
     # The first element rules out nearly every real weight without reading the rest.
     return (
@@ -69,20 +100,28 @@ def _unchanged_operand(node: Value) -> Any:
 
 @REG_FUSION_PASS(name="builtin.RemoveNoOps")
 class RemoveNoOps(FusionBasePass):
-    """x + 0, x - 0, x * 1, x / 1, x ** 1, dropout in eval mode, and views, casts and copies that change nothing are x."""
+    """x + 0, x - 0, x * 1, x / 1, x ** 1, dropout in eval mode, and views, pads, casts and copies that change
+    nothing are x.
+
+    The result has the shape, dtype and device of x. A copy stays if it or x is written to, or if the caller would
+    get memory that something else holds. An added zero stays in front of an op that tells -0.0 from 0.0.
+    """
 
     cleans_up = True
 
     def run(self, graph: Graph) -> None:
         rewriter = SubgraphRewriter(graph)
         others = ("add", "sub", "mul", "div", "pow", "permute", "transpose", "cat", "pad", "constant_pad_nd")
+        signed = _zero_sign_matters(graph)
         for node in graph.find(*others, *_DROPOUTS, *_KEEP_ORDER):
             if node.erased or not node.users or not all(value.is_tensor for value in (node, *node.inputs)):
                 continue
             x = _unchanged_operand(node)
             if not isinstance(x, Value):
                 continue
-            if same_shape(x.shape, node.shape) and (x.dtype, x.device) == (node.dtype, node.device):
+            if node.op in ("add", "sub") and node in signed and node.dtype.is_floating_point:
+                rewriter.reject(node, "a later op tells -0.0 from 0.0")
+            elif same_shape(x.shape, node.shape) and (x.dtype, x.device) == (node.dtype, node.device):
                 rewriter.replace(SubgraphBoundary([node]), lambda *inputs, x=x: x)
             elif node.op not in _KEEP_ORDER:
                 rewriter.reject(node, "the other operand changes the result's shape or dtype")

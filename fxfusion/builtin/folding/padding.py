@@ -1,0 +1,69 @@
+"""conv(pad(x, p), w, padding=q) = conv(x, w, padding=p + q)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fxfusion import REG_FUSION_PASS, CustomPassStage, SubgraphBoundary, Value
+from fxfusion.builtin.folding.base import FoldingPass
+from fxfusion.builtin.folding.layers import CONVS
+from fxfusion.builtin.folding.numerics import CannotFold
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldPadding")
+class FoldPadding(FoldingPass):
+    """Zero padding in front of a conv becomes the conv's own: conv(pad(x, p), w, padding=q) is
+    conv(x, w, padding=p + q).
+
+    The padding is a fixed number of zeros, equal on both sides of each spatial axis, and none on any other axis.
+    The conv is not transposed, and its own padding is equal on both sides too. The weights need not be frozen.
+    """
+
+    roots = CONVS
+    recursive = True
+
+    def fold(self, node: Value) -> None:
+        pad = node["input"]
+        if pad.op not in ("pad", "constant_pad_nd") or not node["weight"].is_tensor:
+            return
+        rank = node["weight"].ndim - 2
+        padding = [own + added for own, added in zip(_own_padding(node, rank), _zeros_added(pad, rank))]
+        options = node["stride"], padding, node["dilation"], node["groups"]
+        conv = getattr(torch, node.op)
+        self.rewriter.replace(
+            SubgraphBoundary([pad, node] if len(pad.users) == 1 else [node]),
+            lambda *inputs: conv(pad["input"], node["weight"], node["bias"], *options),
+        )
+
+
+def _zeros_added(pad: Value, rank: int) -> list[int]:
+    fill, widths = pad["value"], list(pad["pad"])
+    zero = fill is None or (isinstance(fill, (int, float)) and fill == 0)
+    if not zero or pad.arguments.get("mode", "constant") != "constant":
+        raise CannotFold("the padding is not zeros")
+    if not all(type(width) is int and width >= 0 for width in widths):
+        raise CannotFold("the padding crops, or depends on a dynamic size")
+    if any(widths[2 * rank :]):
+        raise CannotFold("an axis that is not spatial is padded")
+    if widths[::2] != widths[1::2]:
+        raise CannotFold("the padding differs between the two sides")
+    return (widths[::2] + [0] * rank)[:rank][::-1]
+
+
+def _own_padding(conv: Value, rank: int) -> list[Any]:
+    padding = conv["padding"]
+    if not isinstance(padding, str):
+        return _for_each_axis(padding, rank)
+    if padding == "valid":
+        return [0] * rank
+    steps = _for_each_axis(conv["dilation"], rank)
+    totals = [step * (size - 1) for step, size in zip(steps, conv["weight"].shape[2:])]
+    if any(type(total) is not int or total % 2 for total in totals):
+        raise CannotFold('the conv\'s own padding="same" differs between the two sides')
+    return [total // 2 for total in totals]
+
+
+def _for_each_axis(given: Any, rank: int) -> list[Any]:
+    return list(given) * (rank // len(given))

@@ -1,0 +1,160 @@
+"""Finds the values that all change by one factor when a scale moves into weights."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxfusion import Value, same_shape
+from fxfusion.builtin.folding.carriers import called_on, carried, carries_scale, only_picks
+from fxfusion.builtin.folding.channels import PerChannel, as_scale, known_operand
+from fxfusion.builtin.folding.layers import Layer
+from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
+
+# How much larger a float16 value may get in front of an op that could have shrunk it.
+FLOAT16_HEADROOM = 16
+
+
+class Region:
+    """Backward, the scale's operand and all that is tied to it are multiplied by the scale. Forward, its result
+    and all that is tied to that are divided by it. The layers at the region's edge make up for the change.
+    """
+
+    def __init__(self, start: Value, operand: Value, scale: PerChannel, forward: bool) -> None:
+        self.start, self.forward = start, forward
+        self.scales: dict[Value, PerChannel] = {}  # of the values that change
+        self.removed = {start: operand}  # the multiplies that go, with their operands
+        self.links: set[Value] = set()  # the ops that the scale passes through
+        self.layers: dict[Value, Layer] = {}
+        self._pending: deque[Value] = deque()
+        self._join(start if forward else operand, scale)
+
+    @property
+    def nodes(self) -> list[Value]:
+        return [*self.removed, *self.links, *self.layers]
+
+    def grow(self) -> None:
+        """Raises CannotFold at the first node that can neither pass the scale on nor absorb it."""
+        while self._pending:
+            value = self._pending.popleft()
+            self._meet_producer(value)
+            for user in value.users:
+                if user is not self.start or self.forward:
+                    self._meet_user(value, user)
+        if not self.layers:
+            raise CannotFold("the scale reaches no conv or linear")
+        if self.start.dtype == torch.float16 and not all(map(only_picks, self.links)):
+            gain = self._gain(next(iter(self.scales))).values.abs()
+            if (gain > FLOAT16_HEADROOM).any():
+                raise CannotFold("the values on the way would grow, and could overflow torch.float16")
+
+    def _join(self, value: Value, scale: PerChannel) -> None:
+        if value in self.scales:
+            if not self.scales[value].equals(scale):
+                raise CannotFold(f"`{value.name}` would need two different scales")
+            return
+        if value.is_tensor:
+            if value.dtype != self.start.dtype or value.device != self.start.device:
+                raise CannotFold(f"`{value.name}` has another dtype or device")
+            axis = scale.axis
+            if axis is not None and not (
+                value.ndim >= -axis and same_shape([value.shape[axis]], scale.values.shape)
+            ):
+                raise CannotFold(f"`{value.name}` is broadcast along the axis of the scale")
+        self.scales[value] = scale
+        self._pending.append(value)
+
+    def _meet_producer(self, value: Value) -> None:
+        scale = self.scales[value]
+        if value in self.links or (self.forward and value is self.start):
+            return
+        if layer := Layer.of(value):
+            self._absorb(layer, scale)
+            if layer.bias is not None and layer.bias.constant is None:
+                if layer.is_conv or layer.bias.op == "get_attr":
+                    frozen(layer.bias)
+                self._join(layer.bias, scale)
+        elif self.forward and (found := as_scale(value)):
+            if not found[1].equals(scale):
+                raise CannotFold(f"`{value.name}` applies a different scale")
+            self.removed[value] = found[0]
+        elif value.op in ("add", "sub") and value.is_tensor:
+            self._link_sum(value, scale)
+        elif carries_scale(value):
+            self.links.add(value)
+            self._join(value["input"], carried(value, scale, forward=False))
+        else:
+            raise CannotFold(f"the scale can neither pass nor enter `{value.name}`")
+
+    def _meet_user(self, value: Value, user: Value) -> None:
+        scale = self.scales[value]
+        layer = Layer.of(user)
+        if layer and layer.weight is not value and not (layer.is_conv and layer.bias is value):
+            if layer.input is value:
+                self._absorb(layer, scale)
+            if layer.bias is value:
+                self._join(user, scale)
+        elif user.op in ("add", "sub") and user.is_tensor:
+            self._link_sum(user, scale)
+        elif carries_scale(user) and all(operand is not value for operand in user.args[1:]):
+            if user not in self.links:
+                self.links.add(user)
+                self._join(user, carried(user, scale, forward=True))
+        elif user.op == "output":
+            raise CannotFold(f"the graph's output is an outside user of `{value.name}`")
+        elif user.users or not user.is_pure or user.op != "getitem":
+            raise CannotFold(f"the scale can neither pass nor enter `{user.name}`, a user of `{value.name}`")
+
+    def _absorb(self, layer: Layer, scale: PerChannel) -> None:
+        frozen(layer.weight)
+        scale.along(layer.axis, layer.node)
+        self.layers[layer.node] = layer
+
+    def _link_sum(self, node: Value, scale: PerChannel) -> None:
+        self.links.add(node)
+        self._join(node, scale)
+        for arm in (node["input"], node["other"]):
+            if isinstance(arm, Value) and arm.is_tensor and arm.constant is None:
+                if arm.op == "get_attr":
+                    frozen(arm)
+                self._join(arm, scale)
+            elif known_operand(arm) is None:
+                raise CannotFold(f"`{node.name}` adds a number that is not known yet")
+
+    def _gain(self, value: Value) -> PerChannel:
+        return self.scales[value].inverse() if self.forward else self.scales[value]
+
+    def constants(self) -> list[tuple[Value, list[Value]]]:
+        """The stored tensors that get new versions, each with the node that reads it."""
+        weights = [(layer.weight, [node]) for node, layer in self.layers.items()]
+        sums = [node for node in self.links if node.op in ("add", "sub")]
+        return weights + [(arm, [node]) for node in sums for arm in node.inputs if arm.constant is not None]
+
+    def remake(self, node: Value, new: Callable[[Any], Any]) -> Any:
+        if node in self.removed:
+            return new(self.removed[node])
+        if node in self.layers:
+            return self._remake_layer(self.layers[node], new)
+        if node.op in ("add", "sub"):
+            arms = [self._term(arm, node, new) for arm in (node["input"], node["other"])]
+            return (torch.add if node.op == "add" else torch.sub)(*arms, alpha=node["alpha"])
+        return called_on(node, new(node["input"]))
+
+    def _term(self, term: Any, node: Value, new: Callable[[Any], Any]) -> Any:
+        known = known_operand(term)
+        return new(term) if known is None else stored(exact(known) * self._gain(node).broadcast, node)
+
+    def _remake_layer(self, layer: Layer, new: Callable[[Any], Any]) -> Any:
+        weight, bias = frozen(layer.weight), new(layer.bias)
+        if layer.input in self.scales:
+            scale = self.scales[layer.input]
+            weight = layer.scale_inputs(weight, (scale if self.forward else scale.inverse()).values)
+        if layer.node in self.scales:
+            gain = self._gain(layer.node).values
+            weight = layer.scale_outputs(weight, gain)
+            if layer.bias is not None and (known := layer.bias.constant) is not None:
+                bias = stored(exact(known) * gain, layer.node)
+        return layer.call(new(layer.input), weight, bias)

@@ -1,0 +1,52 @@
+"""relu(conv(x, w) + b) * s = relu(conv(x, w * s) + b * s), and conv(relu(x * s + b), w) = conv(relu(x + b / s), w * s)."""
+
+from __future__ import annotations
+
+from fxfusion import REG_FUSION_PASS, CustomPassStage, Graph, Value
+from fxfusion.builtin.folding.base import FoldingPass
+from fxfusion.builtin.folding.channels import as_scale
+from fxfusion.builtin.folding.numerics import CannotFold
+from fxfusion.builtin.folding.region import Region
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldScale")
+class FoldScale(FoldingPass):
+    """A multiply or divide by a scalar or per-channel constant moves backward, or else forward, through adds,
+    ReLU, leaky ReLU, pooling, zero padding, reshapes and transposes into the weights of convs, transposed convs,
+    linears and matrix products: relu(conv(x, w) + b) * s is relu(conv(x, w * s) + b * s).
+
+    The weights are frozen, and every arm and user on the way passes the scale on or absorbs it. A scale that
+    crosses ReLU, leaky ReLU or max pooling is not negative, and a per-channel scale varies along the layers'
+    channel axis. The new weights neither overflow nor underflow their dtype, and no big shared weight is copied.
+    """
+
+    roots = ("mul", "div")
+
+    def run(self, graph: Graph) -> None:
+        # Equal scales that meet in a sum share one forward region, so one walk answers for them all.
+        self.blocked: dict[Value, str] = {}
+        super().run(graph)
+
+    def fold(self, node: Value) -> None:
+        if (found := as_scale(node)) is None:
+            return
+        try:
+            if self._apply(Region(node, *found, forward=False)):
+                return
+        except CannotFold as refusal:
+            self.rewriter.reject(node, f"backward, {refusal}")
+        if node not in self.blocked:
+            region = Region(node, *found, forward=True)
+            try:
+                self._apply(region)
+                return
+            except CannotFold as refusal:
+                self.blocked |= dict.fromkeys(region.removed, f"forward, {refusal}")
+        raise CannotFold(self.blocked[node])
+
+    def _apply(self, region: Region) -> bool:
+        region.grow()
+        copied = self.copies.cost(region.constants())
+        done = self.rebuild(region.nodes, region.remake)
+        self.copies.copied_bytes += copied if done else 0
+        return done

@@ -1,0 +1,41 @@
+"""add(x, 0) = x, where add is an op of your own, defined with torch.library.
+
+It holds where the other operand is a constant of zeros. The engine itself refuses the rewrite if the zeros widen
+the shape or dtype, or if the sum was a copy that someone may write to.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfusion import REG_FUSION_PASS, CustomPassStage, Match, PatternFusionPass, Reject, pattern
+
+# An op lasts as long as the process, and load_passes runs a file again once it has changed.
+if not hasattr(torch.ops.fxfusion_examples, "add"):
+
+    @torch.library.custom_op("fxfusion_examples::add", mutates_args=())
+    def add(x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    add.register_fake(lambda x, y: x + y)
+    add.register_autograd(lambda context, gradient: (gradient, gradient))
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.AFTER_INFER_SHAPE, default=False)
+class RemoveCustomAddZero(PatternFusionPass):
+    # The matcher cannot know that a custom op commutes, so each order is a pattern.
+    @pattern
+    def zero_last(self, x: Tensor, zero: Tensor) -> Tensor:
+        return torch.ops.fxfusion_examples.add(x, zero)
+
+    @pattern
+    def zero_first(self, x: Tensor, zero: Tensor) -> Tensor:
+        return torch.ops.fxfusion_examples.add(zero, x)
+
+    def meet_requirements(self, match: Match) -> Any:
+        known = match["zero"].constant
+        return (known is not None and not known.any()) or Reject("the operand is not a constant zero")
+
+    def replacement(self, match: Match) -> Any:
+        return match["x"]
