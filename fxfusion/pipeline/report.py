@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tabulate import tabulate
 
@@ -25,6 +26,7 @@ class Report(Mapping[str, PassReport]):
         self.nodes_before = 0
         self.nodes_after = 0
         self.notes: list[str] = []
+        self.size_names: Mapping[Any, Any] = {}  # the user's name for each dynamic size
 
     def __getitem__(self, name: str) -> PassReport:
         if name not in self.passes:
@@ -44,10 +46,26 @@ class Report(Mapping[str, PassReport]):
             (rewrite for entry in self.values() for rewrite in entry.rewrites), key=lambda r: r.number
         )
 
+    def to_json(self) -> str:
+        """The whole report as JSON text, which ``Report.from_json`` reads back."""
+        from fxfusion.diagnostics.report_json import dump_report
+
+        return dump_report(self)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Report:
+        from fxfusion.diagnostics.report_json import load_report
+
+        return load_report(text)
+
+    def to_html(self) -> str:
+        """The whole report as the text of one self-contained page."""
+        from fxfusion.diagnostics.report_html import render_report
+
+        return render_report(self)
+
     def __str__(self) -> str:
-        idle = [
-            e.name for e in self.values() if e.name.startswith("builtin.") and not e.matched and not e.skipped
-        ]
+        idle = sum(entry.is_idle_builtin for entry in self.values())
         rows = [
             (
                 entry.name,
@@ -58,11 +76,11 @@ class Report(Mapping[str, PassReport]):
                 _remarks(entry),
             )
             for entry in self.values()
-            if entry.name not in idle
+            if not entry.is_idle_builtin
         ]
         headers = ("pass", "stage", "matched", "rewritten", "ms", "remarks")
-        lines = [tabulate(rows, headers)] if rows else []
-        lines += [f"{len(idle)} other built-in passes found nothing to match."] if idle else []
+        lines = [tabulate(rows, headers, disable_numparse=[0, 5])] if rows else []
+        lines += [f"{idle} {'other ' if rows else ''}built-in passes found nothing to match."] if idle else []
         return "\n".join(
             [*lines, f"Calls: {self.nodes_before} before, {self.nodes_after} after.", *self.notes]
         )
@@ -71,8 +89,7 @@ class Report(Mapping[str, PassReport]):
 
 
 def _remarks(entry: PassReport) -> str:
-    remarks = [f"skipped: {entry.skipped}"] if entry.skipped else []
-    remarks += [f"{entry.unchecked} unchecked: no shapes"] if entry.unchecked else []
+    remarks = entry.caveats
     reasons = Counter(rejection.reason for rejection in entry.rejections)
     shown = reasons.most_common(1 if entry.name.startswith("builtin.") else _REASONS_SHOWN)
     remarks += [f"{count} refused: {reason}" for reason, count in shown]

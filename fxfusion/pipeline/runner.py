@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,11 @@ from typing import Any
 
 from torch import fx
 
-from fxfusion.errors import ConfigError, did_you_mean
+from fxfusion.diagnostics.dumping import Dumper
+from fxfusion.diagnostics.verifying import Verifier
+from fxfusion.errors import ConfigError, FxFusionError, did_you_mean
 from fxfusion.frontend.model import Captured, capture_model
+from fxfusion.ir.graph import Graph
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.passes import CustomPassStage, PassContext
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
@@ -24,6 +28,8 @@ from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import BudgetSpent, Ledger
 from fxfusion.runtime.build import build_module
 from fxfusion.shapes.propagation import complete
+
+logger = logging.getLogger("fxfusion")
 
 ENGINES = ("inductor", "onnxruntime", "auto")
 TARGETS = ("portable", "native", *ENGINES)
@@ -60,6 +66,8 @@ class PassRunner:
             raise ConfigError(f"max_rewrites must be a whole number from 0 up, not {max_rewrites!r}")
         if options is not None and not isinstance(options, Mapping):
             raise ConfigError(f"options must be a dict, not {type(options).__name__}")
+        if dump_dir is not None and not isinstance(dump_dir, (str, os.PathLike)):
+            raise ConfigError(f"dump_dir must be the path of a folder, not {dump_dir!r}")
         self.passes = (
             [passes] if isinstance(passes, (str, type)) else passes if passes is None else list(passes)
         )
@@ -100,6 +108,9 @@ class PassRunner:
             from fxfusion.tuning import Tuner
 
             ledger.inspectors.append(Tuner(captured))
+        dumper = None if self.dump_dir is None else Dumper(self.dump_dir, graph)
+        verifier = Verifier(captured, dumper.folder if dumper else None) if self.verify else None
+        ledger.inspectors += [verifier] if verifier else []
         context = PassContext(
             MappingProxyType(self.options), target=self.target, frozen=graph.frozen, tune=self.tune
         )
@@ -112,19 +123,38 @@ class PassRunner:
                 passes.append(ActivePass(info, report[info.name], ledger, context))
         _warn_of_skipped(report)
         report.nodes_before = graph.call_count()
+        report.size_names = graph.engine.symbols.names if graph.engine else {}
+        if dumper:
+            dumper.graph("captured")
         try:
             for stage in CustomPassStage:
-                self._run_stage(stage, captured, passes)
+                self._run_stage(stage, graph, passes, dumper)
         except BudgetSpent:
             report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
-        report.nodes_after = graph.call_count()
+        except FxFusionError as error:
+            report.notes.append(f"Stopped by an error: {error}")
+            raise
+        finally:
+            report.nodes_after = graph.call_count()
+            report.notes += verifier.conclude() if verifier else []
+            if dumper:
+                dumper.graph("final")
+                dumper.report(report)
+        _log_outcome(report)
         return report
 
-    def _run_stage(self, stage: CustomPassStage, captured: Captured, passes: list[ActivePass]) -> None:
-        graph = captured.graph
+    def before_turn(self, active: ActivePass, graph: Graph) -> None:
+        """Lets ``explain`` see the graph that a pass is about to get."""
 
-        def after_change(active: ActivePass) -> None:
-            pass
+    def _run_stage(
+        self, stage: CustomPassStage, graph: Graph, passes: list[ActivePass], dumper: Dumper | None
+    ) -> None:
+        def turn(active: ActivePass) -> bool:
+            self.before_turn(active, graph)
+            changed = active.sweep(graph)
+            if changed and dumper:
+                dumper.graph(active.info.name)
+            return changed
 
         clean_up = [
             active
@@ -134,14 +164,26 @@ class PassRunner:
         own = [active for active in passes if active.info.stage is stage and active not in clean_up]
         if stage is CustomPassStage.BUILTIN_FUSION:
             own += clean_up  # each fusion leaves things behind that would hide the next
-        run_until_stable(graph, own, after_change)
+        run_until_stable(graph, own, turn)
         if stage is CustomPassStage.BEFORE_INFER_SHAPE:
             for part in graph.with_bodies():
                 complete(part)
-        run_until_stable(graph, clean_up, after_change)
+        run_until_stable(graph, clean_up, turn)
 
 
 _NO_EXAMPLES = "it needs shapes, and there are no example inputs"
+
+
+def _log_outcome(report: Report) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        for name, entry in report.items():
+            if entry.skipped:
+                logger.debug("%s was skipped: %s", name, entry.skipped)
+            for rejection in entry.rejections:
+                logger.debug(
+                    "%s refused %s (%s): %s", name, rejection.node, rejection.source, rejection.reason
+                )
+    logger.info("Calls: %d before, %d after", report.nodes_before, report.nodes_after)
 
 
 def _warn_of_skipped(report: Report) -> None:

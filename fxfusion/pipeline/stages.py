@@ -59,7 +59,7 @@ class ActivePass:
         if self.seen == session.ledger.count:
             return False
         self.seen = session.ledger.count
-        started = time.perf_counter()
+        started, earlier = time.perf_counter(), session.report.effect_times
         try:
             for part in list(graph.with_bodies()):
                 with session.working_on(part):
@@ -67,22 +67,20 @@ class ActivePass:
                 refresh_strides(part)
         finally:
             session.report.seconds += time.perf_counter() - started
-        logger.debug("%s made %d rewrites", self.info.name, session.ledger.count - self.seen)
-        return session.ledger.count > self.seen
+            for rewrite in session.report.rewrites[earlier:]:
+                logger.debug("%s", rewrite)
+        if made := session.ledger.count - self.seen:
+            logger.info("%s: rewrites made: %d", self.info.name, made)
+        return made > 0
 
 
-def run_until_stable(
-    graph: Graph, passes: Sequence[ActivePass], after_change: Callable[[ActivePass], None]
-) -> None:
+def run_until_stable(graph: Graph, passes: Sequence[ActivePass], turn: Callable[[ActivePass], bool]) -> None:
+    """``turn`` lets a pass sweep the graph, and says whether that changed it."""
     states: set[int] = set()
     settled_size = 0
     recent: list[list[str]] = []
     for round_number in range(MAX_ROUNDS):
-        changed = []
-        for active in passes:
-            if active.sweep(graph):
-                changed.append(active.info.name)
-                after_change(active)
+        changed = [active.info.name for active in passes if turn(active)]
         if not changed:
             return
         recent.append(changed)

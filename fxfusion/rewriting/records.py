@@ -9,15 +9,21 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxfusion.ir import effects
+from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.provenance import SOURCE_KEYS, source_line
+from fxfusion.rewriting.listing import Lister
 
 
-class Ref(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Ref:
     """An operand of a step."""
 
     name: str
     val: Any
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class Step(NamedTuple):
@@ -29,6 +35,10 @@ class Step(NamedTuple):
     args: Any
     kwargs: Any
     val: Any
+
+    @property
+    def operands(self) -> list[Ref]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Ref)]
 
 
 def snapshot(nodes: Iterable[fx.Node]) -> list[Step]:
@@ -77,6 +87,17 @@ class AppliedRewrite(Located):
     after: list[Step] = field(repr=False)
     outputs: list[tuple[str, str]] = field(repr=False)  # the old and the new name of each output
 
+    def __str__(self) -> str:
+        lister = Lister({})
+        return "\n".join(
+            [
+                f"Rewrite {self.number}, by {self.pass_name} at node {self.node} ({self.source})",
+                *(f"- {lister.line(step)}" for step in self.before),
+                *(f"+ {lister.line(step)}" for step in self.after),
+                *(f"  {old} becomes {new}" for old, new in self.outputs),
+            ]
+        )
+
 
 @dataclass
 class PassReport:
@@ -102,6 +123,15 @@ class PassReport:
     def unchecked(self) -> int:
         """How many of them were made without shapes."""
         return sum(not rewrite.checked for rewrite in self.rewrites)
+
+    @property
+    def is_idle_builtin(self) -> bool:
+        return self.name.startswith("builtin.") and not self.matched and not self.skipped
+
+    @property
+    def caveats(self) -> list[str]:
+        skipped = [f"skipped: {self.skipped}"] if self.skipped else []
+        return skipped + ([f"{self.unchecked} unchecked: no shapes"] if self.unchecked else [])
 
     @property
     def rejections(self) -> list[Rejection]:

@@ -1,0 +1,74 @@
+"""dump_dir: the graph as text after each pass that changed it, and the report."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+from fxfusion.errors import ConfigError
+from fxfusion.ir import effects
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.provenance import source_line
+from fxfusion.pipeline.report import Report
+from fxfusion.rewriting.listing import Lister
+from fxfusion.rewriting.records import snapshot
+
+
+class Dumper:
+    """Files are numbered on from those already in the folder, so that no run overwrites another's."""
+
+    def __init__(self, folder: str | os.PathLike[str], graph: Graph) -> None:
+        self.folder = Path(folder).absolute()
+        self._graph = graph
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            taken = [int(found[1]) for name in os.listdir(folder) if (found := re.match(r"(\d+)_", name))]
+        except OSError as error:
+            raise ConfigError(f"dump_dir cannot be {str(folder)!r}: {error.strerror}") from error
+        self._numbers = itertools.count(max(taken, default=-1) + 1)
+
+    def graph(self, label: str) -> None:
+        self._write(f"{label}.txt", "\n\n".join(map(_listing, self._graph.with_bodies())) + "\n")
+
+    def report(self, report: Report) -> None:
+        self._write("report.json", report.to_json())
+        self._write("report.html", report.to_html())
+
+    def _write(self, name: str, text: str) -> None:
+        name = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-200:]
+        for number in self._numbers:
+            try:
+                with open(self.folder / f"{number:03}_{name}", "x", encoding="utf-8") as file:
+                    file.write(text)
+                return
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise ConfigError(
+                    f"Cannot write to dump_dir {str(self.folder)!r}: {error.strerror}"
+                ) from error
+
+
+def _listing(graph: Graph) -> str:
+    lister = Lister(graph.engine.symbols.names if graph.engine else {})
+    holders = graph.parent.calls("get_attr") if graph.parent else []
+    lines = [next((f"{node.name}:" for node in holders if node.meta["attribute"] is graph), "graph:")]
+    place = None
+    for node in graph.fx.nodes:
+        if effects.is_call(node):
+            if place != (place := source_line(node)):
+                lines.append(f"    # {place}")
+            origin = node.meta.get("origin")
+            lines.append(
+                f"    {lister.line(snapshot([node])[0])}" + (f"  # by {origin.pass_name}" if origin else "")
+            )
+        elif node.op == "output":
+            lines.append(f"    return {', '.join(result.name for result in effects.operands(node))}")
+        else:
+            role = (
+                "input" if node.op == "placeholder" else "constant" if "fixed" in node.meta else "attribute"
+            )
+            lines.append(f"    {role} {lister.typed(node.name, node.meta.get('val'))}")
+    return "\n".join(lines)

@@ -1,0 +1,87 @@
+"""Finds the places where a pass's patterns almost match."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.ops import op_name
+from fxfusion.matching.search import CompiledPattern
+from fxfusion.matching.state import Miss, PatternMatcherConfig, State
+from fxfusion.matching.tree import Op, show
+from fxfusion.pipeline.passes import PatternFusionPass
+from fxfusion.rewriting.records import Rejection, source_meta
+
+
+@dataclass
+class NearMiss(Rejection):
+    """A place where the pass did not fire, and the first thing that stood in its way."""
+
+    matched: int = 0  # how many ops of the pattern were found
+    size: int = 0  # how many it has; 0 where all of it matched
+    involved: frozenset[str] = field(
+        default=frozenset(), repr=False
+    )  # by their names in the model's own graph
+
+    @property
+    def nearness(self) -> tuple[float, int]:
+        return self.matched / self.size if self.size else 2, self.matched
+
+
+def original_names(node: fx.Node) -> set[str]:
+    """The node's name, and the names of the model's nodes that it was made from."""
+    origin = node.meta.get("origin")
+    return {node.name, *(origin.nodes if origin else ())}
+
+
+def near_misses(instance: PatternFusionPass, graph: Graph) -> list[NearMiss]:
+    """For each node at which no pattern matches, the way of binding that got furthest."""
+    best: dict[fx.Node, NearMiss] = {}
+    matched: set[fx.Node] = set()
+    for compiled in instance.compiled_patterns:
+        attempts = list(_without_last_op(compiled, graph, instance.config))
+        for root in compiled.candidates(graph):
+            misses: list[Miss] = []
+            if match := next(compiled.matches(graph, root, instance.config, misses), None):
+                matched.update(match.state.nodes)
+            elif misses:
+                # A wrong argument of the right op is nearer than a wrong op.
+                attempts.append(
+                    (root, max(misses, key=lambda miss: (miss.progress, " with " in miss.reason)))
+                )
+        for root, miss in attempts:
+            found = _worded(root, miss, compiled.size)
+            if root not in best or found.nearness > best[root].nearness:
+                best[root] = found
+    return [found for root, found in best.items() if root not in matched]
+
+
+def _without_last_op(
+    compiled: CompiledPattern, graph: Graph, config: PatternMatcherConfig
+) -> Iterator[tuple[fx.Node, Miss]]:
+    """Matching starts at the pattern's last op, so it never comes to a place that lacks only that."""
+    for last in compiled.outputs:
+        if not isinstance(last, Op):
+            continue
+        for part in last.children():
+            for node in graph.calls(part.name) if isinstance(part, Op) else ():
+                if any(op_name(user) == last.name for user in node.users):
+                    continue
+                if state := next(part.match(node, State(graph, config)), None):
+                    user = min(node.users, default=graph.output)
+                    found = "the graph's output" if user.op == "output" else show(user)
+                    reason = f"expected {last} after {show(node)}, found {found}"
+                    yield node, Miss(len(state.nodes), node if user.op == "output" else user, reason)
+
+
+def _worded(root: fx.Node, miss: Miss, size: int) -> NearMiss:
+    node = miss.node or root
+    named = [source for source in node.all_input_nodes if f"({source.name})" in miss.reason]
+    reason = miss.reason
+    if made := next((each for each in (*named, node) if "made_by" in each.meta), None):
+        reason += f"; an earlier pass, {made.meta['made_by'][0]}, made `{made.name}`"
+    involved = frozenset(name for each in (root, node) for name in original_names(each))
+    return NearMiss(node.name, source_meta(node), reason, min(miss.progress, size), size, involved)

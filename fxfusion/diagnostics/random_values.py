@@ -1,0 +1,72 @@
+"""Random stand-ins for real values, drawn so that they stay valid for the ops that read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion.ir.constants import has_data
+from fxfusion.ir.ops import RESHAPES, TRANSPOSES, op_name
+
+# Large values reach clamps and saturation, and small ones show a wrong epsilon.
+SCALES = (1.0, 8.0, 1 / 16)
+HALF_PRECISION_SCALES = (1.0, 4.0)
+_MASK_FILL = -9e3  # below this, a number is taken for a mask's stand-in for minus infinity
+_TAKE_ANY_INTEGER = RESHAPES | TRANSPOSES | {"floor_divide", "to", "sum", "cumsum", "where", "get_attr"}
+
+
+def takes_any_integer(nodes: Iterable[fx.Node]) -> bool:
+    """False if an integer may be an index: on a GPU, a wrong one would take the process down."""
+    return all(
+        torch.Tag.pointwise in getattr(node.target, "tags", ()) or op_name(node) in _TAKE_ANY_INTEGER
+        for node in nodes
+    )
+
+
+class RandomValues:
+    """Has a generator of its own, so it is repeatable and leaves torch's alone."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def like(self, real: Any, scale: float, any_integer: bool) -> Any:
+        """Gives ``real`` itself where it cannot be varied."""
+        if not has_data(real) or not real.numel():
+            return real
+        if real.is_floating_point() or real.is_complex():
+            return self._numbers(real, self._normal(real) * scale)
+        if real.dtype == torch.bool:
+            return self._flags(real)
+        if not any_integer:
+            return real
+        if real.any() and ((real == 0) | (real == 1)).all():
+            return self._flags(real)
+        drawn = self._normal(real) * 8
+        drawn += drawn.sign()  # never 0, which nothing can be divided by
+        return torch.empty_like(real).copy_(drawn if real.dtype.is_signed else drawn.abs())
+
+    def nudged(self, real: Any) -> Any:
+        """The same values but for the last bit."""
+        if not has_data(real) or not (real.is_floating_point() or real.is_complex()):
+            return real
+        step = self._normal(real).sgn() * torch.finfo(real.dtype).eps
+        return self._numbers(real, real.to(step.dtype) * (1 + step))
+
+    def _normal(self, real: torch.Tensor) -> torch.Tensor:
+        dtype = real.dtype if real.is_complex() or real.dtype == torch.float64 else torch.float32
+        return torch.randn(real.shape, generator=self._generator, dtype=dtype, device="cpu").to(real.device)
+
+    def _numbers(self, real: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
+        wide = real.to(drawn.dtype)
+        return torch.empty_like(real).copy_(torch.where(wide.real < _MASK_FILL, wide, drawn))
+
+    def _flags(self, real: torch.Tensor) -> torch.Tensor:
+        drawn = torch.empty_like(real).copy_(self._normal(real) > 0)
+        if real.ndim and real.shape[-1] > 1:
+            # Each row gets both values and keeps its first, so that a mask does not come to hide a whole row.
+            drawn[..., 0] = real[..., 0]
+            drawn[..., -1] = real[..., 0] == 0
+        return drawn

@@ -1,0 +1,153 @@
+"""verify=True: compares each replacement with the nodes that it replaces, before it is spliced in."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion._torch import FakeTensor
+from fxfusion.diagnostics import random_values
+from fxfusion.diagnostics.program import Copier
+from fxfusion.diagnostics.real_values import RealValues, Unavailable, values_in_body
+from fxfusion.diagnostics.reproducer import write_reproducer
+from fxfusion.diagnostics.trial import NoReference, Trial, upstream_of
+from fxfusion.errors import InputError, PassError
+from fxfusion.frontend.exporting import TRACING_LOCK
+from fxfusion.frontend.inputs import UNKNOWN
+from fxfusion.frontend.model import Captured
+from fxfusion.ir import effects
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.ops import op_name
+from fxfusion.rewriting.replacement import Rewrite
+from fxfusion.rewriting.session import Session
+from fxfusion.shapes.desc import TensorDesc
+from fxfusion.shapes.symbols import example_value
+
+
+class Verifier:
+    """An inspector for the ledger. Raises PassError for a replacement that computes something else."""
+
+    def __init__(self, captured: Captured, folder: Path | None = None) -> None:
+        _require_real_values(captured)
+        self._captured = captured
+        self._folder = folder
+        self._copier = Copier(captured.graph)
+        self._random = random_values.RandomValues()
+        self._values: dict[Graph, RealValues] = {}
+        self._verified = 0
+        self._unverified: Counter[tuple[str, str]] = Counter()
+
+    def __call__(self, session: Session, rewrite: Rewrite) -> None:
+        engine = rewrite.graph.engine
+        # The lock keeps out another thread's export, which patches nn.Module, and its use of the generators.
+        with TRACING_LOCK, engine.symbols.unguarded() if engine else nullcontext():
+            try:
+                if rewrite.pairs:
+                    self._verify(session, rewrite)
+                self._verified += 1
+            except NoReference as obstacle:
+                self._unverified[session.report.name, str(obstacle)] += 1
+            if rewrite.graph in self._values:
+                self._values[rewrite.graph].expect(rewrite)
+
+    def conclude(self) -> list[str]:
+        """The notes for the report. Warns of the rewrites that could not be compared."""
+        gaps = [
+            f"Could not verify {count} of the rewrites by {name}: {reason}."
+            for (name, reason), count in self._unverified.items()
+        ]
+        if gaps:
+            warnings.warn(" ".join(gaps), stacklevel=4)
+        return [f"Verified {self._verified} of {self._verified + self._unverified.total()} rewrites.", *gaps]
+
+    def _verify(self, session: Session, rewrite: Rewrite) -> None:
+        trial = Trial(rewrite, session.tolerance)
+        real = self._real(rewrite, trial)
+        if problem := trial.difference(real, self._random, real=True):
+            raise self._failure(session, rewrite, trial, real, f"on the example values, {problem}")
+        if (found := self._search(trial, real)) is None:
+            return
+        # Random values break whatever the nodes before the match guarantee, so those get to run as well.
+        if upstream := upstream_of(rewrite):
+            wider = Trial(rewrite, session.tolerance, upstream)
+            if (found := self._search(wider, self._real(rewrite, wider))) is None:
+                return
+            found = wider.lead_in(found[0]), found[1]
+        raise self._failure(session, rewrite, trial, found[0], f"on random values, {found[1]}")
+
+    def _search(self, trial: Trial, real: Sequence[Any]) -> tuple[list[Any], str] | None:
+        """Random values on which the two sides differ. Constants stay, as the replacement may be made of them."""
+        any_integer = random_values.takes_any_integer(
+            [*trial.lead_in.nodes, *trial.old.nodes, *trial.new.nodes]
+        )
+        half = any(torch.is_tensor(x) and x.is_floating_point() and x.element_size() < 4 for x in real)
+        half = half or bool(trial.old.autocast)
+        for scale in random_values.HALF_PRECISION_SCALES if half else random_values.SCALES:
+            values = [
+                value if "fixed" in node.meta else self._random.like(value, scale, any_integer)
+                for node, value in zip(trial.inputs, real)
+            ]
+            if not trial.lead_in.nodes and all(drawn is value for drawn, value in zip(values, real)):
+                break
+            try:
+                if problem := trial.difference(values, self._random, real=False):
+                    return values, problem
+            except NoReference:
+                continue
+        return None
+
+    def _real(self, rewrite: Rewrite, trial: Trial) -> list[Any]:
+        known = self._values_in(rewrite.graph)
+        nodes = [*trial.lead_in.nodes, *trial.old.nodes]
+        readers = {source: node for node in reversed(nodes) for source in node.all_input_nodes}
+        real = [known.read(node, readers.get(node, nodes[-1])) for node in trial.inputs]
+        if failed := next((value for value in real if isinstance(value, Unavailable)), None):
+            raise NoReference(failed.reason)
+        return real
+
+    def _values_in(self, graph: Graph) -> RealValues:
+        if graph not in self._values:
+            self._values[graph] = (
+                RealValues(graph, [example_value(item) for item in self._captured.examples], self._copier)
+                if graph.parent is None
+                else values_in_body(graph, self._values_in(graph.parent), self._copier)
+            )
+        return self._values[graph]
+
+    def _failure(
+        self, session: Session, rewrite: Rewrite, trial: Trial, values: Sequence[Any], problem: str
+    ) -> PassError | NoReference:
+        old_draws, new_draws = _draws(trial.old.nodes), _draws(trial.new.nodes)
+        if old_draws and new_draws and old_draws != new_draws:
+            return NoReference("the replacement draws its random numbers in another way")
+        return session.failure(
+            f"verify failed {problem}. The error's .reproducer is a script that shows it.",
+            rewrite.boundary.root,
+            write_reproducer(trial, values, self._folder),
+        )
+
+
+def _draws(nodes: Iterable[fx.Node]) -> list[tuple[str, str]]:
+    return [
+        (op_name(node), str(getattr(node.meta.get("val"), "shape", None)))
+        for node in nodes
+        if effects.is_random(node)
+    ]
+
+
+def _require_real_values(captured: Captured) -> None:
+    inputs = {f"the input {leaf.label}": leaf.example for leaf in captured.leaves if leaf.is_input}
+    weights = {f"the model's {name}": tensor for name, tensor in captured.state.items()}
+    for label, item in (inputs | weights).items():
+        if item is UNKNOWN:
+            raise InputError("verify=True compares real values, so it needs example inputs")
+        if isinstance(item, (TensorDesc, FakeTensor)) or (torch.is_tensor(item) and item.is_meta):
+            kind = {TensorDesc: "a TensorDesc", FakeTensor: "a fake tensor"}.get(type(item), "a meta tensor")
+            raise InputError(f"verify=True compares real values, but {label} is {kind}, which holds none")
