@@ -9,6 +9,8 @@ from fxfusion import FusionBasePass, Graph, Reject, SubgraphBoundary, SubgraphRe
 from fxfusion.builtin.folding.numerics import CannotFold
 from fxfusion.builtin.folding.sharing import Copies
 
+Remake = Callable[[Value, Callable[[Any], Any]], Any]
+
 
 class FoldingPass(FusionBasePass):
     roots: ClassVar[tuple[str, ...]]
@@ -31,10 +33,13 @@ class FoldingPass(FusionBasePass):
         """Rewrites around one call to an op in ``roots``, or raises CannotFold."""
         raise NotImplementedError
 
-    def rebuild(self, nodes: Iterable[Value], remake: Callable[[Value, Callable[[Any], Any]], Any]) -> bool:
-        """Replaces each node, in order, with ``remake(node, new)``, where ``new`` gives an operand's successor."""
+    def rebuild(self, nodes: Iterable[Value], remake: Remake, outputs: list[Value] | None = None) -> bool:
+        """Replaces each node, in order, with ``remake(node, new)``, where ``new`` maps old operands to new.
+
+        Only ``outputs`` may be read from outside. Without them the caller vouches for every outside reader.
+        """
         members = set(nodes)
-        boundary = SubgraphBoundary(sorted(members, key=lambda value: value.node))
+        boundary = SubgraphBoundary(sorted(members, key=lambda value: value.node), outputs=outputs)
 
         def replacement(*inputs: Value) -> Any:
             made: dict[Value, Any] = {}

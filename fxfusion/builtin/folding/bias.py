@@ -43,7 +43,7 @@ class FoldBias(FoldingPass):
                 return layer.call(layer.input, layer.weight, bias)
             return new(operand) if old is node else called_on(old, new(old["input"]))
 
-        self.rebuild([layer.node, *moves, node], remake)
+        self.rebuild([layer.node, *moves, node], remake, outputs=[node])
 
 
 def _way_to_layer(value: Value) -> tuple[list[Value], Layer] | None:
