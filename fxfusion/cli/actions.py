@@ -16,15 +16,18 @@ import torch
 from tabulate import tabulate
 from torch.export import Dim
 
-import fxfusion
+from fxfusion._torch import pytree
 from fxfusion.benchmarking.measure import Benchmark, benchmark
 from fxfusion.benchmarking.models import EMBEDDED
 from fxfusion.cli import examples
 from fxfusion.cli.console import progress
 from fxfusion.cli.files import STDOUT, replacing, write_text
 from fxfusion.cli.sources import Workload, load_model
+from fxfusion.diagnostics import explaining
 from fxfusion.errors import ConfigError, FxFusionError, first_line
 from fxfusion.frontend.exporting import export_module
+from fxfusion.frontend.inputs import Leaf
+from fxfusion.frontend.size_one import widened
 from fxfusion.pipeline.loading import load_configured_passes, load_passes
 from fxfusion.pipeline.registry import lookup, registered_passes
 from fxfusion.pipeline.runner import PassRunner
@@ -110,18 +113,26 @@ def explain(pass_name: str, source: str, given: Given, json_file: Path | None) -
     lookup(pass_name, registered_passes())
     workload = _prepare(source, given)
     with progress(f"Searching {source}"):
-        explanation = fxfusion.explain(
+        explanation = explaining.explain(
             pass_name, workload.model, workload.args, workload.kwargs, workload.dynamic_shapes, **settings
         )
     _print(str(explanation), json_file)
-    _write_json(json_file, {"pass": pass_name, "text": str(explanation)})
+    found = {
+        "pass": explanation.pass_name,
+        "notes": explanation.notes,
+        "rewrites": [{"node": each.node, "source": each.source} for each in explanation.rewrites],
+        "misses": [{"node": each.node, "source": each.source, "reason": each.reason} for each in explanation],
+    }
+    _write_json(json_file, found)
 
 
 def _settings(given: Given) -> dict[str, Any]:
     """The keywords for PassRunner, checked before any model is loaded."""
     for path in given["pass_path"]:
         count = len(registered_passes())
-        if not load_passes(path) and len(registered_passes()) == count:
+        with progress(f"Loading {path}"):
+            names = load_passes(path)
+        if not names and len(registered_passes()) == count:
             raise ConfigError(f"{path} defines no pass. A pass has @REG_FUSION_PASS or @REG_DECOMPOSE_PASS.")
     load_configured_passes()
     known = registered_passes()
@@ -172,16 +183,15 @@ def _exported(module: Any, workload: Workload) -> torch.export.ExportedProgram:
     """Dynamic in the axes in which the module is, whether --dynamic or an exported program made them so."""
     bound = module.interface.signature.bind(*workload.args, **workload.kwargs)
     bound.apply_defaults()
-    marked = {}
-    for example, check in zip(
-        module.interface.flatten(list(bound.arguments.values())), module.interface.checks
-    ):
+    flat = module.interface.flatten(list(bound.arguments.values()))
+    wider, marked = {}, {}
+    for example, check in zip(flat, module.interface.checks):
         sizes = enumerate(getattr(check, "shape", ()))
         if dims := {axis: Dim.DYNAMIC for axis, size in sizes if isinstance(size, str)}:
-            marked[example] = dims
-    return export_module(
-        module, workload.args, workload.kwargs, examples.shapes_for(module, workload, marked)
-    )
+            wider[id(example)] = widened(Leaf(check.label, example, dims))
+            marked[wider[id(example)]] = dims
+    args, kwargs = pytree.tree_map(lambda x: wider.get(id(x), x), (workload.args, workload.kwargs))
+    return export_module(module, args, kwargs, examples.shapes_for(Workload(module, args, kwargs), marked))
 
 
 def _summary(results: dict[str, Benchmark]) -> str:

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import click
@@ -58,16 +58,21 @@ def _install_hint(error: BaseException) -> str:
 
 @contextmanager
 def progress(doing: str) -> Iterator[None]:
-    """Shows a running clock on a terminal. A log gets a line now and then, and none for quick work."""
+    """Shows a running clock on a terminal. A log gets a line now and then, and none for quick work.
+
+    What a model or a pass prints meanwhile goes to stderr too, so that stdout holds only the result.
+    """
     if sys.stderr.isatty():
         bar = tqdm(desc=doing, bar_format="{desc} [{elapsed}]", leave=False)
-        with bar, _every(TERMINAL_TICK_SECONDS, bar.refresh):
+        with bar, _every(TERMINAL_TICK_SECONDS, bar.refresh), redirect_stdout(sys.stderr):
             yield
     else:
         started, log = time.monotonic(), sys.stderr
-        with _every(
-            LOG_TICK_SECONDS, lambda: click.echo(f"{doing} [{time.monotonic() - started:.0f} s]", log)
-        ):
+
+        def note() -> None:
+            click.echo(f"{doing} [{time.monotonic() - started:.0f} s]", log)
+
+        with _every(LOG_TICK_SECONDS, note), redirect_stdout(log):
             yield
 
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from fxfusion._torch import pytree
@@ -72,15 +71,15 @@ def set_dynamic(workload: Workload, axes: Sequence[DynamicAxis]) -> None:
             raise InputError(f"--dynamic names axis {axis}, which {name or 'every input'} lacks")
         for tensor in fitting:
             marked.setdefault(tensor, {})[axis % tensor.ndim] = Dim.DYNAMIC
-    workload.dynamic_shapes = shapes_for(workload.model, workload, marked)
+    workload.dynamic_shapes = shapes_for(workload, marked)
 
 
-def shapes_for(model: nn.Module, workload: Workload, marked: dict[torch.Tensor, dict[int, Any]]) -> Any:
+def shapes_for(workload: Workload, marked: dict[torch.Tensor, dict[int, Any]]) -> Any:
     """The dynamic_shapes that give each marked example its dims."""
     shapes = ShapesCollection()
     for tensor, dims in marked.items():
         shapes[tensor] = dims
-    return shapes.dynamic_shapes(model, workload.args, workload.kwargs) if marked else None
+    return shapes.dynamic_shapes(workload.model, workload.args, workload.kwargs) if marked else None
 
 
 def check_complete(workload: Workload) -> None:
