@@ -11,7 +11,10 @@ from fxfusion import REG_FUSION_PASS, CustomPassStage, Match, PatternFusionPass,
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MatMulAdd")
 class MatMulAdd(PatternFusionPass):
-    """Turns a matrix product and the add that follows it into addmm."""
+    """a @ b + c is addmm(c, a, b).
+
+    a and b are matrices, and c has their dtype and broadcasts to their product.
+    """
 
     @pattern
     def matmul_add(self, a: Value, b: Value, c: Value) -> Any:

@@ -1,0 +1,96 @@
+"""linear(x1, w1, b1), linear(x2, w2, b2), ... = baddbmm(stack(b), stack(x), stack(w).mT).unbind()."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphBoundary, Value
+from fxfusion.builtin.horizontal.lanes import cut_of, lanes_of
+from fxfusion.builtin.horizontal.siblings import Siblings, bias_of, example_count, is_typed
+
+# Batching saves the overhead of calls. Beyond these sizes that is small next to the copy of the inputs.
+MAX_WEIGHT_ELEMENTS = 1 << 18
+MAX_ROWS = 1 << 10
+MAX_MULTIPLIES = 1 << 24
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.BatchLinears")
+class BatchLinears(FusionBasePass):
+    """Linears of one shape on different inputs, such as experts or towers, are one baddbmm and an unbind.
+
+    None is computed from another, and their weights are frozen matrices that nothing else uses. For the example
+    inputs each has at most 262,144 weights, 1,024 rows and 16,777,216 multiplications.
+    """
+
+    optional = True
+
+    def run(self, graph: Graph) -> None:
+        siblings = Siblings(graph)
+        shapes = defaultdict(list)
+        for layer in graph.find("linear"):
+            if layer.users and is_typed(layer) and layer["weight"].ndim == 2:
+                shapes[repr((layer.shape, layer["weight"].shape, layer.dtype, layer.device))].append(layer)
+        kinds = {}
+        for kind, layers in shapes.items():
+            if len(layers) > 1 and (reason := _too_large(layers[0])):
+                for layer in layers:
+                    siblings.rewriter.reject(layer, reason)
+            elif len(layers) > 1 and len(usable := siblings.with_own_weights(layers)) > 1:
+                kinds |= dict.fromkeys(usable, kind)
+        for level in _levels(graph, kinds) if kinds else ():
+            if len(level) == 1:
+                siblings.rewriter.reject(
+                    level[0], "the other linears of its shape depend on it, or it on them"
+                )
+            elif len({layer["input"] for layer in level}) > 1:
+                for group in map(_in_order_of_inputs, siblings.groups(level)):
+                    siblings.rewriter.replace(SubgraphBoundary(group), partial(_batched, group))
+
+
+def _too_large(layer: Value) -> str | None:
+    weights, rows = example_count(layer["weight"].shape), example_count(layer.shape[:-1])
+    if weights <= MAX_WEIGHT_ELEMENTS and rows <= MAX_ROWS and rows * weights <= MAX_MULTIPLIES:
+        return None
+    return f"with {rows} rows and {weights} weights it is too large to gain more than stacking would cost"
+
+
+def _levels(graph: Graph, kinds: dict[Value, str]) -> list[list[Value]]:
+    """Groups the layers by kind and by the longest chain of that kind behind them, so none feeds its group."""
+    levels: dict[Hashable, list[Value]] = defaultdict(list)
+    chains: dict[Value, dict[str, int]] = {}
+    for node in graph.nodes:
+        longest: dict[str, int] = {}
+        for operand in node.inputs:
+            other = chains.get(operand, longest)
+            if not longest:
+                longest = other
+            elif other is not longest:
+                longest = longest | {kind: n for kind, n in other.items() if n > longest.get(kind, 0)}
+        if kind := kinds.get(node):
+            longest = longest | {kind: longest.get(kind, 0) + 1}
+            levels[kind, longest[kind]].append(node)
+        chains[node] = longest
+    return list(levels.values())
+
+
+def _in_order_of_inputs(layers: list[Value]) -> list[Value]:
+    """Pieces of one tensor are stacked for free only in the order in which they lie."""
+    if all(cut_of(layer["input"]) is not None for layer in layers):
+        return sorted(layers, key=lambda layer: (layer["input"]["input"].node, layer["input"]["index"]))
+    return layers
+
+
+def _batched(layers: list[Value], *inputs: Value) -> Any:
+    x = lanes_of([layer["input"] for layer in layers]).at(0)
+    rows = x.unsqueeze(1) if x.ndim == 2 else x.flatten(1, -2) if x.ndim > 3 else x
+    weight = torch.stack([layer["weight"].constant.t() for layer in layers])
+    if any(layer["bias"] is not None for layer in layers):
+        result = torch.baddbmm(torch.stack([bias_of(layer)[None] for layer in layers]), rows, weight)
+    else:
+        result = torch.bmm(rows, weight)
+    return (result if x.ndim == 3 else result.reshape(len(layers), *layers[0].shape)).unbind()

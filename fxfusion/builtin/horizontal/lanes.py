@@ -1,0 +1,79 @@
+"""Several values of one shape, held side by side in one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxfusion import Value, same_shape
+
+CUTS = ("split", "chunk", "unbind")
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """``tensor.unbind(axis)`` gives the values. The axis stays where it is, because moving it costs a call."""
+
+    tensor: Any
+    axis: int
+
+    def at(self, axis: int) -> Any:
+        """The tensor with its lanes on another axis."""
+        if axis == self.axis:
+            return self.tensor
+        if abs(axis - self.axis) == 1:
+            return self.tensor.transpose(self.axis, axis)
+        return self.tensor.movedim(self.axis, axis)
+
+    def axis_for(self, dim: int) -> int:
+        """The tensor's axis for an axis of the values."""
+        dim %= self.tensor.ndim - 1
+        return dim + (dim >= self.axis)
+
+    def unbind(self) -> Any:
+        return self.tensor.unbind(self.axis)
+
+
+def cut_of(value: Value) -> Value | None:
+    """The split or unbind that gives this value, if one does."""
+    if value.op != "getitem" or not value.is_tensor:
+        return None
+    cut = value["input"]
+    return cut if cut.op in CUTS and cut["input"].is_tensor else None
+
+
+def are_neighbours(values: Sequence[Value]) -> bool:
+    cut = cut_of(values[0])
+    return cut is not None and all(
+        cut_of(value) is cut and value["index"] == values[0]["index"] + offset
+        for offset, value in enumerate(values)
+    )
+
+
+def joined(pieces: Sequence[Value]) -> tuple[Any, int]:
+    """The view that neighbouring pieces make up, and the axis along which they lie."""
+    cut, first = pieces[0]["input"], pieces[0]["index"]
+    whole = cut["input"]
+    axis = cut["dim"] % whole.ndim
+    lengths = [1 if cut.op == "unbind" else result.shape[axis] for result in cut.node.meta["val"]]
+    if len(pieces) == len(lengths):
+        return whole, axis
+    return torch.ops.aten.slice(whole, axis, sum(lengths[:first]), sum(lengths[: first + len(pieces)])), axis
+
+
+def lanes_of(values: Sequence[Any]) -> Lanes:
+    """A view for neighbouring pieces, a new constant for constants, and otherwise a copy."""
+    if not are_neighbours(values):
+        known = [value.constant for value in values]
+        return Lanes(torch.stack(list(values) if any(each is None for each in known) else known), 0)
+    tensor, axis = joined(values)
+    if tensor.ndim == values[0].ndim:
+        tensor = tensor.unflatten(axis, (len(values), values[0].shape[axis]))
+    return Lanes(tensor, axis)
+
+
+def with_shape(x: Any, shape: Sequence[Any]) -> Any:
+    return x if same_shape(x.shape, shape) else x.reshape(list(shape))

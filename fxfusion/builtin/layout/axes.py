@@ -1,0 +1,72 @@
+"""What a reshape or a transpose does to the axes, however it is spelled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxfusion import Value, same_shape
+
+RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+TRANSPOSES = ("permute", "transpose", "t", "mT", "numpy_T", "movedim")
+
+
+def same_size(a: Any, b: Any) -> bool:
+    return same_shape([a], [b])
+
+
+def is_typed(node: Value) -> bool:
+    """True for a call that is still in the graph, with the shapes of its result and operands known."""
+    return not node.erased and node.is_tensor and all(operand.is_tensor for operand in node.inputs)
+
+
+def long_axes(shape: Sequence[Any]) -> list[int]:
+    """The axes whose size is not always 1."""
+    return [axis for axis, size in enumerate(shape) if not same_size(size, 1)]
+
+
+def order_of(node: Value) -> list[int] | None:
+    """The permutation that a call applies, if it is a transpose or a reshape that only moves axes of size 1."""
+    if node.op not in RESHAPES + TRANSPOSES or not is_typed(node):
+        return None
+    if node.op in TRANSPOSES:
+        # Each axis of the probe has a size that tells which one it is. One is 0, so it takes no memory.
+        probe = torch.empty(list(range(node.ndim)))
+        return list(node.node.target(probe, *node.args[1:]).shape)  # type: ignore[operator]
+    before, after = node["input"].shape, node.shape
+    sources, places = long_axes(before), long_axes(after)
+    if len(before) != len(after) or not same_shape([before[i] for i in sources], [after[i] for i in places]):
+        return None
+    long, units = iter(sources), (axis for axis in range(len(before)) if axis not in sources)
+    return [next(long if place in places else units) for place in range(len(after))]
+
+
+def keeps_order(node: Value) -> bool:
+    """True for a reshape, and for a transpose that only moves axes of size 1."""
+    if node.op in RESHAPES:
+        return is_typed(node)
+    order = order_of(node)
+    if order is None:
+        return False
+    moved = [order[place] for place in long_axes(node.shape)]
+    return moved == sorted(moved)
+
+
+def reshaped(x: Any, shape: Sequence[Any]) -> Any:
+    """``x.reshape(shape)``, in no call if it can be, and without reading a lone dynamic size."""
+    if same_shape(x.shape, shape):
+        return x
+    fixed = [size for size in shape if isinstance(size, int)]
+    if len(fixed) == len(shape) - 1 and 0 not in fixed:
+        shape = [size if isinstance(size, int) else -1 for size in shape]
+    return x.reshape(list(shape))
+
+
+def permuted(x: Any, order: Sequence[int]) -> Any:
+    """``x.permute(order)``, in the cheapest call."""
+    moved = [place for place, axis in enumerate(order) if place != axis]
+    if not moved:
+        return x
+    return x.transpose(*moved) if len(moved) == 2 else x.permute(list(order))

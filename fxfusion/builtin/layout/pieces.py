@@ -1,0 +1,182 @@
+"""Cutting a tensor up and joining the pieces again gives a view of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxfusion import (
+    REG_FUSION_PASS,
+    CustomPassStage,
+    FusionBasePass,
+    Graph,
+    SubgraphBoundary,
+    SubgraphRewriter,
+    Value,
+    same_shape,
+)
+from fxfusion.builtin.layout.axes import RESHAPES, is_typed, permuted, reshaped, same_size
+
+_CUTS = ("split", "chunk", "tensor_split", "unbind")
+
+
+@dataclass(frozen=True)
+class _Piece:
+    whole: Value
+    axis: int
+    start: Any
+    length: Any
+
+    def is_followed_by(self, other: _Piece) -> bool:
+        alike = other.whole is self.whole and other.axis == self.axis
+        return alike and same_size(self.start + self.length, other.start)
+
+    def view(self) -> Any:
+        if same_size(self.length, self.whole.shape[self.axis]):
+            return self.whole
+        return torch.ops.aten.slice(self.whole, self.axis, self.start, self.start + self.length)
+
+
+def _pieces_of(cut: Value) -> list[_Piece]:
+    """Where each result of a split or an unbind lies. Empty if that is not known."""
+    whole, results = cut["input"], cut.node.meta.get("val")
+    if results is None or not whole.is_tensor:
+        return []
+    axis = cut["dim"] % whole.ndim
+    pieces, start = [], 0
+    for result in results:
+        length = 1 if cut.op == "unbind" else result.shape[axis]
+        pieces.append(_Piece(whole, axis, start, length))
+        start = start + length
+    # The results of tensor_split overlap if its indices are out of order.
+    return pieces if same_size(start, whole.shape[axis]) else []
+
+
+def _piece(value: Value, cuts: dict[Value, list[_Piece]]) -> _Piece | None:
+    if value.op == "getitem" and (cut := value["input"]).op in _CUTS:
+        if cut not in cuts:
+            cuts[cut] = _pieces_of(cut)
+        return cuts[cut][value["index"]] if cuts[cut] else None
+    if value.op not in ("slice", "narrow", "select") or not is_typed(value):
+        return None
+    if not same_size(value.arguments.get("step", 1), 1):
+        return None
+    whole = value["input"]
+    axis = value["dim"] % whole.ndim
+    start = value["index" if value.op == "select" else "start"]
+    if isinstance(start, Value):
+        return None
+    if statically_known_true(start < 0):
+        start = start + whole.shape[axis]
+    length = 1 if value.op == "select" else value.shape[axis]
+    return _Piece(whole, axis, start, length) if statically_known_true(start >= 0) else None
+
+
+def _runs(values: list[Value]) -> list[tuple[list[Value], _Piece | None]]:
+    """Groups the values that lie side by side in one tensor, each group with the piece that it makes up."""
+    cuts: dict[Value, list[_Piece]] = {}
+    runs: list[tuple[list[Value], _Piece | None]] = []
+    for value in values:
+        piece = _piece(value, cuts)
+        members, last = runs[-1] if runs else ([], None)
+        if piece and last and last.is_followed_by(piece):
+            members.append(value)
+            runs[-1] = members, replace(last, length=last.length + piece.length)
+        else:
+            runs.append(([value], piece))
+    return runs
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.StackUnsqueezed")
+class StackUnsqueezed(FusionBasePass):
+    """cat([a.unsqueeze(d), b.unsqueeze(d), ...], d) is stack([a, b, ...], d).
+
+    Every operand is a reshape that does nothing but insert the axis along which they are joined.
+    """
+
+    def run(self, graph: Graph) -> None:
+        rewriter = SubgraphRewriter(graph)
+        for join in graph.find("cat"):
+            parts = join["tensors"]
+            if not all(part.op in RESHAPES and is_typed(part) for part in parts) or not is_typed(join):
+                continue
+            dim = join["dim"] % join.ndim
+            sources = [part["input"] for part in parts]
+            widened = ([*source.shape[:dim], 1, *source.shape[dim:]] for source in sources)
+            if all(p.ndim == join.ndim and same_shape(p.shape, shape) for p, shape in zip(parts, widened)):
+                rewriter.replace(SubgraphBoundary([join]), partial(_stack, sources, dim))
+
+
+def _stack(sources: list[Any], dim: int, *inputs: Value) -> Any:
+    return torch.stack(sources, dim)
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.JoinPieces")
+class JoinPieces(FusionBasePass):
+    """A cat or stack of the pieces that split, chunk, unbind or indexing cut from x is a view of x.
+
+    The pieces are neighbours and keep their order. Along the axis of the cut, each run of neighbours in a cat
+    becomes one slice. For any other join, all the operands make up one run and have one shape.
+    """
+
+    recursive = True
+
+    def run(self, graph: Graph) -> None:
+        rewriter = SubgraphRewriter(graph)
+        for join in graph.find("cat", "stack"):
+            if not is_typed(join):
+                continue
+            parts, dim = join["tensors"], join["dim"] % join.ndim
+            runs = _runs(parts)
+            if len(runs) == len(parts):
+                continue
+            boundary, piece = SubgraphBoundary([join]), runs[0][1]
+            if join.op == "cat" and any(_lies_along(*run, dim) for run in runs):
+                rewriter.replace(boundary, partial(_fewer_operands, runs, dim))
+            elif piece and len(runs) == 1 and all(same_shape(p.shape, parts[0].shape) for p in parts):
+                rewriter.replace(boundary, partial(_rearranged, piece, parts, dim, join))
+            else:
+                rewriter.reject(join, "its operands are not one run of equal pieces of one tensor")
+
+
+def _lies_along(members: list[Value], piece: _Piece | None, dim: int) -> bool:
+    return piece is not None and len(members) > 1 and (piece.axis, piece.whole.ndim) == (dim, members[0].ndim)
+
+
+def _fewer_operands(runs: list[tuple[list[Value], _Piece | None]], dim: int, *inputs: Value) -> Any:
+    parts: list[Any] = []
+    for members, piece in runs:
+        parts += [piece.view()] if piece and _lies_along(members, piece, dim) else members
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _rearranged(piece: _Piece, parts: list[Value], dim: int, join: Value, *inputs: Value) -> Any:
+    shape = list(parts[0].shape)
+    stacked = reshaped(piece.view(), [*shape[: piece.axis], len(parts), *shape[piece.axis :]])
+    order = [axis for axis in range(stacked.ndim) if axis != piece.axis]
+    order.insert(dim, piece.axis)
+    return reshaped(permuted(stacked, order), join.shape)
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.SliceLonePiece")
+class SliceLonePiece(FusionBasePass):
+    """x.split(...)[i] is a slice of x, and x.unbind(d)[i] is x.select(d, i).
+
+    No other result of the split, chunk or unbind is used.
+    """
+
+    def run(self, graph: Graph) -> None:
+        rewriter = SubgraphRewriter(graph)
+        for cut in graph.find(*_CUTS):
+            if cut.erased or len(cut.users) != 1 or (item := cut.users[0]).op != "getitem":
+                continue
+            if item.is_tensor and item.users and (piece := _piece(item, {})):
+                rewriter.replace(SubgraphBoundary([cut, item]), partial(_alone, piece, cut.op == "unbind"))
+
+
+def _alone(piece: _Piece, drops_axis: bool, *inputs: Value) -> Any:
+    return piece.whole.select(piece.axis, piece.start) if drops_axis else piece.view()
