@@ -4,7 +4,6 @@
 from fxfusion.builtin import cleanup as cleanup
 from fxfusion.builtin import no_ops as no_ops
 from fxfusion.builtin import transformer as transformer
-from fxfusion.builtin import batch_norm as batch_norm
 from fxfusion.builtin import layout as layout
 from fxfusion.builtin import folding as folding
 from fxfusion.builtin import horizontal as horizontal

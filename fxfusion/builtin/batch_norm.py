@@ -1,1 +1,0 @@
-"""BatchNorm folding is in folding/batch_norm.py."""
