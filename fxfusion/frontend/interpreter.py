@@ -112,12 +112,21 @@ class Interpreter:
                 return (_ON_SIZES.get(function, function) if symbolic else function)(*args, **kwargs)
         if function is torch._assert and not isinstance(args[0], Value):
             return function(*args, **kwargs)
+        if function is torch.tensor or function is torch.as_tensor:
+            return self._literal_tensor(function, args, kwargs)
         if regions.is_switch(node):
             return recorder.foreign("call_function", function, args, kwargs)
         if is_torch_code(function) and hasattr(function, "__code__"):
             # Called directly, it either comes back to the recorder or runs through to calls that do.
             return self._follow(lambda: function(*args, **kwargs), "call_function", function, args, kwargs)
         return recorder.call(function, *self._held((args, kwargs)))
+
+    def _literal_tensor(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs.get("requires_grad") or any(isinstance(x, (Value, *SYMBOLIC)) for x in leaves((args, kwargs))):
+            return self.recorder.foreign("call_function", function, args, kwargs)
+        held = function(*args, **kwargs)
+        graph = self.recorder.graph
+        return graph.value(graph.attribute(held, "constant", fixed=True)).clone()
 
     def _follow(self, run: Callable[[], Any], *call: Any) -> Any:
         return self.recorder.trace(run, lambda: self.recorder.foreign(*call), intercept=True)
