@@ -34,8 +34,10 @@ class Program:
         self.inputs = [emitter.emitted[node] for node in inputs]
         self.outputs = [emitter.emitted[node] for node in outputs]
 
-    def __call__(self, values: Sequence[Any], watch: Callable[[Any], None] | None = None) -> list[Any]:
-        """``watch`` sees the result of each call."""
+    def __call__(
+        self, values: Sequence[Any], watch: Callable[[fx.Node, Any], None] | None = None
+    ) -> list[Any]:
+        """``watch`` sees each call and its result."""
         known = dict(zip(self.inputs, values))
         with torch.no_grad(), ExitStack() as regions:
             for device_type, dtype in self.autocast.items():
@@ -44,7 +46,7 @@ class Program:
                 if node.op != "placeholder":
                     known[node] = self._run(node, known)
                 if watch and effects.is_call(node):
-                    watch(known[node])
+                    watch(node, known[node])
         return [known[node] for node in self.outputs]
 
     def _run(self, node: fx.Node, known: Mapping[fx.Node, Any]) -> Any:

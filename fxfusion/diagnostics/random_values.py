@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,15 +15,32 @@ from fxfusion.ir.ops import RESHAPES, TRANSPOSES, op_name
 SCALES = (1.0, 8.0, 1 / 16)
 HALF_PRECISION_SCALES = (1.0, 4.0)
 _MASK_FILL = -9e3  # below this, a number is taken for a mask's stand-in for minus infinity
-_TAKE_ANY_INTEGER = RESHAPES | TRANSPOSES | {"floor_divide", "to", "sum", "cumsum", "where", "get_attr"}
+_TAKE_ANY_INTEGER = (
+    RESHAPES
+    | TRANSPOSES
+    | {"floor_divide", "to", "sum", "cumsum", "where", "slice", "select", "expand", "cat"}
+)
 
 
-def takes_any_integer(nodes: Iterable[fx.Node]) -> bool:
-    """False if an integer may be an index: on a GPU, a wrong one would take the process down."""
-    return all(
-        torch.Tag.pointwise in getattr(node.target, "tags", ()) or op_name(node) in _TAKE_ANY_INTEGER
-        for node in nodes
-    )
+def possible_indices(calls: Sequence[fx.Node], outer: Mapping[fx.Node, fx.Node]) -> set[fx.Node]:
+    """The values whose integers may end up as indices. On a GPU, a wrong one would take the process down.
+
+    ``calls`` ends with the nodes of a replacement, and ``outer`` has the node that each of its inputs stands for.
+    """
+    found: set[fx.Node] = set()
+    for node in reversed(calls):
+        harmless = (
+            torch.Tag.pointwise in getattr(node.target, "tags", ()) or op_name(node) in _TAKE_ANY_INTEGER
+        )
+        if not harmless or node in found:
+            sources = [outer.get(source, source) for source in node.all_input_nodes]
+            found.update(source for source in sources if _may_be_integer(source))
+    return found
+
+
+def _may_be_integer(node: fx.Node) -> bool:
+    val = node.meta.get("val")
+    return not torch.is_tensor(val) or not (val.is_floating_point() or val.dtype == torch.bool)
 
 
 class RandomValues:
@@ -44,8 +61,9 @@ class RandomValues:
             return real
         if real.any() and ((real == 0) | (real == 1)).all():
             return self._flags(real)
-        drawn = self._normal(real) * 8
-        drawn += drawn.sign()  # never 0, which nothing can be divided by
+        drawn = self._normal(real) * 3 * scale
+        if scale > 1:
+            drawn += drawn.sign()  # one draw has no 0, which nothing can be divided by
         return torch.empty_like(real).copy_(drawn if real.dtype.is_signed else drawn.abs())
 
     def nudged(self, real: Any) -> Any:

@@ -11,9 +11,10 @@ from torch import fx
 
 from fxfusion.diagnostics.comparison import difference, largest_error, tolerance_for
 from fxfusion.diagnostics.program import Program, draws_undone
-from fxfusion.diagnostics.random_values import RandomValues
+from fxfusion.diagnostics.random_values import RandomValues, possible_indices
 from fxfusion.errors import first_line
 from fxfusion.ir import effects
+from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.replacement import Rewrite
@@ -41,6 +42,7 @@ class Trial:
         self.lead_in = Program(graph, self.inputs, upstream, read)
         self.old = Program(graph, read, members, [old for old, _ in rewrite.pairs])
         self.new = Program(rewrite.body, rewrite.inputs, rewrite.new_nodes, [new for _, new in rewrite.pairs])
+        self.indices = possible_indices([*upstream, *members, *rewrite.new_nodes], rewrite.inputs)
         position = {node: index for index, node in enumerate(read)}
         self.new_operands = [position[outer] for outer in rewrite.inputs.values()]
 
@@ -70,10 +72,13 @@ class Trial:
             raise NoReference(f"the matched nodes fail on the example values: {first_line(error)}") from error
 
 
-def _stop_at_overflow(result: Any) -> None:
+def _stop_at_overflow(node: fx.Node, result: Any) -> None:
+    """Elsewhere than after a logarithm, minus infinity is more likely a mask than a number out of range."""
     for item in leaves(result):
-        if torch.is_tensor(item) and item.is_floating_point() and item.to_dense().float().isposinf().any():
-            raise OverflowError
+        if has_data(item) and item.is_floating_point():
+            infinite = torch.isinf if op_name(node).startswith("log") else torch.isposinf
+            if infinite(item.float() if item.element_size() == 1 else item).any():
+                raise OverflowError
 
 
 def _rounding(result: Any, nearby: Any) -> float:

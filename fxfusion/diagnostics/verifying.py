@@ -84,14 +84,11 @@ class Verifier:
 
     def _search(self, trial: Trial, real: Sequence[Any]) -> tuple[list[Any], str] | None:
         """Random values on which the two sides differ. Constants stay, as the replacement may be made of them."""
-        any_integer = random_values.takes_any_integer(
-            [*trial.lead_in.nodes, *trial.old.nodes, *trial.new.nodes]
-        )
         half = any(torch.is_tensor(x) and x.is_floating_point() and x.element_size() < 4 for x in real)
         half = half or bool(trial.old.autocast)
         for scale in random_values.HALF_PRECISION_SCALES if half else random_values.SCALES:
             values = [
-                value if "fixed" in node.meta else self._random.like(value, scale, any_integer)
+                value if "fixed" in node.meta else self._random.like(value, scale, node not in trial.indices)
                 for node, value in zip(trial.inputs, real)
             ]
             if not trial.lead_in.nodes and all(drawn is value for drawn, value in zip(values, real)):
