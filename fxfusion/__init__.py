@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from fxfusion.pipeline.passes import PatternFusionPass as PatternFusionPass
     from fxfusion.pipeline.registry import REG_DECOMPOSE_PASS as REG_DECOMPOSE_PASS
     from fxfusion.pipeline.registry import REG_FUSION_PASS as REG_FUSION_PASS
+    from fxfusion.pipeline.report import Report as Report
     from fxfusion.pipeline.runner import PassRunner as PassRunner
     from fxfusion.pipeline.runner import optimize as optimize
     from fxfusion.rewriting.boundary import SubgraphBoundary as SubgraphBoundary
@@ -64,6 +65,7 @@ _HOMES = {
     "pipeline.loading": ["load_passes"],
     "pipeline.passes": ["CustomPassStage", "DecomposePass", "FusionBasePass", "PatternFusionPass"],
     "pipeline.registry": ["REG_DECOMPOSE_PASS", "REG_FUSION_PASS"],
+    "pipeline.report": ["Report"],
     "pipeline.runner": ["PassRunner", "optimize"],
     "rewriting.boundary": ["SubgraphBoundary"],
     "rewriting.reject": ["Reject"],

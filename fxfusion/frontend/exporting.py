@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import io
+import sys
 import threading
 import traceback
 from typing import Any
@@ -45,11 +48,21 @@ def export_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
     if isinstance(twin, torch.fx.GraphModule):
         # Export would run the graph itself and skip the module's hooks.
         twin.__class__ = type(type(model).__name__, (nn.Module,), {"forward": type(model).forward})
+    # When it fails, export prints the graph so far, which would bury our one line.
+    printed = io.StringIO()
     try:
-        with TRACING_LOCK, torch.inference_mode(False), torch.enable_grad(), quietly():
+        with (
+            TRACING_LOCK,
+            contextlib.redirect_stderr(printed),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            quietly(),
+        ):
             program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
+        error.add_note(printed.getvalue())
         raise _explain(model, args, kwargs, error) from error
+    print(printed.getvalue(), end="", file=sys.stderr)
     for name, held in program.constants.items():
         program.constants[name] = originals.get(id(held), held)
     return program
@@ -74,7 +87,7 @@ def _explain(model: nn.Module, args: Any, kwargs: Any, error: Exception) -> Exce
         hint = " Hugging Face decoders can be captured only with use_cache=False."
     elif "data-dependent" in text:
         hint = " It branches on a tensor's contents: use torch.cond, or torch.compile(model, backend='fxfusion')."
-    elif "Constraints violated" in text:
+    elif "Constraints violated" in text or "conflicts between user-specified" in text:
         hint = "".join(f" {line.strip(' -')}" for line in text.splitlines()[1:2])
     return CaptureError(f"torch.export cannot capture {name}{where}: {first_line(error)}{hint}")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +46,13 @@ class Captured:
         return [leaf.example for leaf in self.leaves if leaf.is_input]
 
 
+class Capturable(ABC):
+    """A model that knows its own inputs and how to capture itself, such as a graph from torch.compile."""
+
+    @abstractmethod
+    def capture(self) -> Captured: ...
+
+
 def capture_model(
     model: Any,
     example_inputs: Any = None,
@@ -53,6 +61,8 @@ def capture_model(
     freeze: bool | None = None,
     interpreter: type[Interpreter] = Interpreter,
 ) -> Captured:
+    if isinstance(model, Capturable):
+        return model.capture()
     if not isinstance(model, (nn.Module, ExportedProgram)) or isinstance(model, torch.jit.ScriptModule):
         raise CaptureError(
             f"The model must be an nn.Module, an ExportedProgram or a GraphModule, not {type(model).__name__}"
@@ -148,6 +158,8 @@ def _from_program(
     _check_examples(recorder.graph, arguments, found)
     if engine.is_dynamic:
         exporting.assume_guards(program, in_program_order)
+    if code := getattr(inspect.unwrap(model.forward), "__code__", None) if model is not None else None:
+        recorder.source = {"forward_source": f"{code.co_filename}:{code.co_firstlineno}"}
     with recorder.active():
         recorder.finish(exporting.replay(recorder, program, model, as_exported(seen)))
     seal(recorder.graph)

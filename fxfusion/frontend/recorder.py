@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from fxfusion._torch import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
 from fxfusion.errors import InferShapeError, Refused
-from fxfusion.frontend import queries, spellings
+from fxfusion.frontend import functional, queries, spellings
 from fxfusion.frontend.binding import NUMBERS, bind, kind_of, resolve, result_kind
 from fxfusion.ir import effects
 from fxfusion.ir.constants import plain
@@ -182,6 +182,8 @@ class Recorder:
             return self.call(getattr(operator, name), args, kwargs)
         if inspect.isfunction(function):
             by_hand = spellings.FUNCTIONALS.get(function)
+            if self.role == "pattern":
+                by_hand = spellings.IN_PATTERNS.get(function, by_hand)
             run = (
                 (lambda: by_hand(*args, **kwargs))
                 if by_hand
@@ -312,6 +314,13 @@ class Recorder:
             )
         if (known := queries.shortcut(self, op, args, kwargs)) is not queries.NO_SHORTCUT:
             return known
+        if (self.role == "pattern" or self.graph.functional) and (
+            pure := functional.pure_call(op, args, kwargs)
+        ):
+            flat = leaves(self.add("call_function", pure[0], args, kwargs, {"kind": result_kind(pure[0])}))
+            own = flat[: -len(pure[1])]
+            self._latest |= {old: new.node for old, new in zip(pure[1], flat[len(own) :])}
+            return tuple(own) if len(own) > 1 else next(iter(own), None)
         twin = pure_variant(op)
         if twin is None or not isinstance(args[0], fx.Node):
             return self.add("call_function", op, args, kwargs, {"kind": result_kind(op)})

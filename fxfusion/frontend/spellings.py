@@ -149,6 +149,32 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = Fal
     return (aten.dropout_ if inplace else aten.dropout).default(input, p, training)
 
 
+def _interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: Any = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    ranks = {"nearest": None, "nearest-exact": None, "linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+    if mode not in ranks or recompute_scale_factor or antialias:
+        raise NotKnown("this form of interpolate needs shapes")
+    given = scale_factor if size is None else size
+    rank = len(given) if isinstance(given, (tuple, list)) else ranks[mode]
+    amounts = [given] * (rank or 2) if _kind(given) in ("int", "float") else given
+    name = f"{'_upsample_nearest_exact' if mode == 'nearest-exact' else f'upsample_{mode}'}{rank or 2}d"
+    corners = [] if ranks[mode] is None else [False if align_corners is None else align_corners]
+    sizes, scales = (None, amounts) if size is None else (amounts, None)
+    result = getattr(aten, name).vec(input, sizes, *corners, scales)
+    if rank is None:
+        result.node.meta["any_rank"] = True
+    return result
+
+
+# A model keeps such a call as it is until it has shapes, but a pattern never gets any.
+IN_PATTERNS: dict[Callable[..., Any], Callable[..., Any]] = {F.interpolate: _interpolate}
 FUNCTIONALS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,

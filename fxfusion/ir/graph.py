@@ -36,6 +36,7 @@ class Graph:
         self.frozen = frozen
         self.parent = parent
         self.autocast: dict[str, torch.dtype] = dict(parent.autocast) if parent else {}
+        self.functional: bool = bool(parent and parent.functional)  # mutating custom ops are pure stand-ins
         self.session: Session | None = None
         self.sealed = False  # until then, it is not known which tensors get written
         self.output: fx.Node

@@ -37,6 +37,7 @@ SYNONYMS = {
     "type_as": "to", "__and__": "bitwise_and", "__or__": "bitwise_or", "__xor__": "bitwise_xor",
     "greater": "gt", "less": "lt", "greater_equal": "ge", "less_equal": "le", "not_equal": "ne",
 }  # fmt: skip
+STANDS_FOR: dict[OpOverload, OpOverload] = {}  # pure stand-ins, and the mutating ops whose names they take
 _OVERLOAD_NAMES = {aten.max.other: "maximum", aten.min.other: "minimum", aten.view.dtype: "view_as_dtype"}
 _RENAMED = {
     "mm": {"mat2": "other"},
@@ -123,7 +124,7 @@ def pure_variant(op: OpOverload) -> OpOverload | None:
 
 @cache
 def _spelling(op: OpOverload) -> str:
-    op = pure_variant(op) or op
+    op = pure_variant(op) or STANDS_FOR.get(op, op)
     name = op.overloadpacket.__name__
     return _OVERLOAD_NAMES.get(op, name) if op.namespace == "aten" else f"{op.namespace}::{name}"
 

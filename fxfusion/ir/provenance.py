@@ -44,9 +44,11 @@ def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that led to this node, or the nearest thing that is known."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
     own = [frame for frame in frames if not frame["file"].startswith(_LIBRARIES)]
+    forward = node.meta.get("forward_source", "")
+    place = "" if forward.startswith(_LIBRARIES) else forward
     if own:
         code = (own[-1]["code"] or "").strip()
-        return f"{own[-1]['file']}:{own[-1]['line']}" + (f": {code}" if code else "")
+        place = f"{own[-1]['file']}:{own[-1]['line']}" + (f": {code}" if code else "")
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path]
-    places = [node.meta.get("forward_source"), f"in module {modules[-1]}" if modules else None]
-    return ", ".join(place for place in places if place) or "source line not recorded"
+    inside = f"in {modules[-1]}" if modules else ""
+    return f"{place} ({inside})" if place and inside else place or inside or "source line not recorded"

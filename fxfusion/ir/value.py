@@ -189,6 +189,9 @@ class Value:
         return iter(_recorder().unpack(self, instruction.opname, instruction.argval))
 
     def __len__(self) -> int:
+        if "val" not in self.node.meta and self.graph.active_session is None:
+            # A TypeError, because *value asks for a length only as a hint.
+            raise TypeError(f"The length of {self.name} is not known until the graph runs")
         return len(self.fake())
 
     def _number(self) -> Any:

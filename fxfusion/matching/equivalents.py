@@ -12,7 +12,7 @@ from fxfusion.errors import InferShapeError
 from fxfusion.ir.ops import RESHAPES, TRANSPOSES, arguments, op_name
 from fxfusion.matching.agreement import val_of
 from fxfusion.matching.state import Site, State
-from fxfusion.matching.tree import Literal, Op, Pattern, match_all, passes_through, show
+from fxfusion.matching.tree import Items, Literal, Op, Pattern, match_all, passes_through, show
 from fxfusion.shapes.desc import describe, same_shape
 
 
@@ -86,7 +86,9 @@ class Rearrangement(Op):
             if self.family is RESHAPES:
                 return same_shape(self.apply(state, source).shape, val_of(node).shape)
             # Distinct sizes show where each axis goes.
-            probe = engine.dense(range(2, 2 + source.ndim), range(source.ndim), source.dtype, source.device)
+            probe = engine.dense(
+                [*range(2, 2 + source.ndim)], range(source.ndim), source.dtype, source.device
+            )
             moved, _ = engine.infer(node.target, (probe, *node.args[1:]), {}, {}, may_guard=False)  # type: ignore[arg-type]
             return self.apply(state, probe).shape == moved.shape
         except InferShapeError:
@@ -94,3 +96,20 @@ class Rearrangement(Op):
 
     def root_ops(self) -> Sequence[str] | None:
         return sorted(self.family)
+
+
+class Upsampling(Op):
+    """``interpolate`` with one size or scale for all axes, where the pattern cannot say how many there are."""
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        for rank, name in enumerate(self.root_ops(), 1):
+            expected = dict(self.expected)
+            for argument in ("output_size", "scale_factors"):
+                if isinstance(given := expected[argument], Items):
+                    expected[argument] = Items([given.items[0]] * rank)
+                elif isinstance(given, Literal) and given.value is not None:
+                    expected[argument] = Literal(given.value[:1] * rank)
+            yield from Op(name, expected).bind(subject, state, site)
+
+    def root_ops(self) -> Sequence[str]:
+        return [f"{self.name[:-2]}{rank}d" for rank in (1, 2, 3)]

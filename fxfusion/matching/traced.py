@@ -22,7 +22,7 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import RESHAPES, TRANSPOSES, arguments, op_name
 from fxfusion.ir.value import Value, active_recorder
-from fxfusion.matching.equivalents import Cast, Rearrangement, Skippable
+from fxfusion.matching.equivalents import Cast, Rearrangement, Skippable, Upsampling
 from fxfusion.matching.search import CompiledPattern, Undecidable
 from fxfusion.matching.state import State
 from fxfusion.matching.tree import Computed, Constant, Items, Literal, Op, Parameter, Pattern, passes_through
@@ -167,6 +167,8 @@ class _Compiler:
             return Computed(partial(self.evaluate, node), _Written(name, expected))
         if name == "to":
             return Cast(name, expected)
+        if "any_rank" in node.meta:
+            return Upsampling(name, expected)
         if passes_through(node):
             return Skippable(name, expected)
         binds_option = any(option.op == "placeholder" for option in effects.nodes_in(node.args[1:]))

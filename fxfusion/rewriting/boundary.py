@@ -19,6 +19,9 @@ class SubgraphBoundary:
     Either list can be given instead, to choose its order.
     """
 
+    # Set where the match starts before the nodes that are replaced: only later writes can change what it read.
+    reads_since: fx.Node | None = None
+
     def __init__(
         self,
         nodes: Iterable[Value],

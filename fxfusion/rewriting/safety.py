@@ -140,8 +140,10 @@ def place(rewrite: Rewrite) -> Placement:
     if graph.barriers:
         for node in (*members, *hoisted):
             _check_move(graph, node, anchor, inside)
+        since = rewrite.boundary.reads_since
+        written = aliasing.written_buffers(graph.barriers_between(since, anchor)) if since else graph.written
         for node in set(rewrite.inputs.values()) - {s for member in members for s in member.all_input_nodes}:
-            if not graph.written.isdisjoint(aliasing.buffers(node)):
+            if not written.isdisjoint(aliasing.buffers(node)):
                 raise Refused(f"the replacement reads `{node.name}`, and would cross a mutation of it")
     return Placement(anchor, sorted(hoisted))
 
