@@ -174,6 +174,7 @@ def _from_graph_module(
 ) -> Captured:
     if examples is None and dims is not None:
         raise InputError("dynamic_shapes needs example inputs")
+    _ = model.code  # Dynamo's modules write their forward on first use
     signature = inspect.signature(model.forward)
     if examples is None:
         given = _unknown_inputs(model, signature)

@@ -12,12 +12,12 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from fxfusion._torch import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
+from fxfusion._torch import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket, is_dispatcher_op
 from fxfusion.errors import InferShapeError, Refused
 from fxfusion.frontend import functional, queries, spellings
 from fxfusion.frontend.binding import NUMBERS, bind, kind_of, resolve, result_kind
 from fxfusion.ir import effects
-from fxfusion.ir.constants import plain
+from fxfusion.ir.constants import mark_if_computable, plain
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import DROPOUTS, overloads, pure_variant, target_name
@@ -376,6 +376,8 @@ class Recorder:
             # A model's node may yet be rewritten; InferShape reports it if it is not.
             if self.role != "model":
                 raise
+        if self.role == "replacement":
+            mark_if_computable(node)  # so that .constant sees through a chain of new calls
         val = node.meta.get("val")
         several = isinstance(val, (tuple, list)) and (isinstance(target, OpOverload) or "bodies" in meta)
         count = len(val) if several else queries.result_count(node)  # type: ignore[arg-type]
@@ -410,4 +412,4 @@ def _candidates(name: str) -> tuple[OpOverload, ...]:
         return ()
     if name == "split":
         return aten.split.Tensor, aten.split_with_sizes.default, aten.split.sizes
-    return overloads(packet)
+    return tuple(filter(is_dispatcher_op, overloads(packet)))

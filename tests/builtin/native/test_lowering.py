@@ -52,7 +52,7 @@ def test_kinds_of_conv(conv, shape):
 def block():
     def forward(self, x):
         x = F.max_pool2d(self.stem(x), 2)
-        y = self.norm(self.conv(x))
+        y = self.norm(self.conv(self.conv(x).relu()))
         y += x
         return y.relu_().view(x.size(0), -1)
 
@@ -71,8 +71,8 @@ def test_a_residual_block_stays_channels_last_and_reuses_its_buffer(dtype):
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("the CPU has no bfloat16")
     module = lowered(block().to(dtype), torch.randn(2, 3, 64, 64, dtype=dtype))
-    assert ops(module) == {"contiguous": 1, CONV: 1, "max_pool2d": 1, f"{CONV}_": 1, "reshape": 1}
-    assert len(module.packed) == 2
+    assert ops(module) == {"contiguous": 1, CONV: 2, "max_pool2d": 1, f"{CONV}_": 1, "reshape": 1}
+    assert len(module.packed) == 3
     assert all(buffer.ndim == 1 for buffer in module.buffers())
 
 
