@@ -1,6 +1,7 @@
-"""layer_norm(x) = (x - mean) * rsqrt(mean((x - mean) ** 2) + eps) * weight + bias, for hardware without the op.
+"""layer_norm(x) = (x - mean) * rsqrt(mean((x - mean) ** 2) + eps) * weight + bias.
 
-It always holds. It runs after the built-in fusions, so it also catches the norms that they put together.
+It always holds, and is for hardware without the op. It runs after the built-in fusions, so it also catches
+the norms that they put together.
 """
 
 from typing import Any

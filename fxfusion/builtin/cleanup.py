@@ -27,8 +27,8 @@ class DeadCode(FusionBasePass):
 class FoldConstants(FusionBasePass):
     """A pure call on constants is computed once, and its result is stored.
 
-    Weights count as constants only when frozen. Nothing writes to the operands or the result, the caller does not
-    get the result, and it is at most 4 MiB larger than the operands.
+    Weights count as constants only when frozen. Nothing writes to the operands or the result, the caller does
+    not get the result, and it is at most 4 MiB larger than the operands.
     """
 
     cleans_up = True

@@ -32,13 +32,14 @@ _KEEP_ORDER = (
 _FILLS = {0: ("zeros", "zeros_like", "new_zeros"), 1: ("ones", "ones_like", "new_ones")}
 # Adding zero turns -0.0 into 0.0. These operands tell the two apart, and these ops hand the difference on.
 _READS_ZERO_SIGN = {
-    "div": ("other",), "reciprocal": ("input",), "rsqrt": ("input",), "pow": ("input",), "signbit": ("input",),
+    "div": ("other",), "reciprocal": ("input",), "rsqrt": ("input",), "pow": ("input",),
     "atan2": ("input", "other"), "arctan2": ("input", "other"), "copysign": ("other",), "angle": ("input",),
-    "view_as_dtype": ("input",),
+    "signbit": ("input",), "view_as_dtype": ("input",),
 }  # fmt: skip
 _KEEPS_ZERO_SIGN = {
-    *_KEEP_ORDER, *_DROPOUTS, "permute", "transpose", "t", "unsqueeze", "select", "contiguous", "cat", "stack",
+    *_KEEP_ORDER, *_DROPOUTS, "permute", "transpose", "t", "unsqueeze", "select", "contiguous", "cat",
     "split", "chunk", "getitem", "where", "neg", "mul", "div", "relu", "leaky_relu", "tanh", "sin", "sqrt",
+    "stack",
 }  # fmt: skip
 
 
@@ -103,8 +104,9 @@ class RemoveNoOps(FusionBasePass):
     """x + 0, x - 0, x * 1, x / 1, x ** 1, dropout in eval mode, and views, pads, casts and copies that change
     nothing are x.
 
-    The result has the shape, dtype and device of x. A copy stays if it or x is written to, or if the caller would
-    get memory that something else holds. An added zero stays in front of an op that tells -0.0 from 0.0.
+    The result has the shape, dtype and device of x. A copy stays if it or x is written to, or if the caller
+    would get memory that something else holds. An added zero stays in front of an op that tells -0.0 from
+    0.0.
     """
 
     cleans_up = True

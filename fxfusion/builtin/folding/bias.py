@@ -15,11 +15,11 @@ from fxfusion.builtin.folding.numerics import exact, frozen, stored
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldBias")
 class FoldBias(FoldingPass):
-    """A constant that is added to or subtracted from the result of a conv, transposed conv, linear or addmm, even
-    after reshapes and transposes, joins its bias: layer(x, w, b) + c is layer(x, w, b + c).
+    """A constant that is added to or subtracted from the result of a conv, transposed conv, linear or addmm,
+    even after reshapes and transposes, joins its bias: layer(x, w, b) + c is layer(x, w, b + c).
 
-    The constant is a scalar or varies along the output channels alone, and changes neither shape nor dtype. The
-    weights are frozen, the sum fits their dtype, and nothing else reads the layer's result.
+    The constant is a scalar or varies along the output channels alone, and changes neither shape nor dtype.
+    The weights are frozen, the sum fits their dtype, and nothing else reads the layer's result.
     """
 
     roots = ("add", "sub")

@@ -64,7 +64,7 @@ def carried(node: Value, constant: PerChannel, forward: bool) -> PerChannel:
 
 
 def _source_axes(node: Value) -> list[Any]:
-    """For each axis of the result, the operand's axis that it is, or None where indices are mixed or moved."""
+    """For each axis of the result, the operand's axis that it is, or None if indices mix or move."""
     op, given = node.op, node.arguments
     axes: list[Any] = list(range(-given["input"].ndim, 0))
     if op == "permute":

@@ -71,7 +71,7 @@ class Layer:
         return self._scale(weight, scale, 2 if self.outputs_first else 1, False)
 
     def _scale(self, weight: Tensor, scale: Tensor, axis: int, dead_channels: bool) -> Tensor:
-        # The first axis runs over all groups and the second over one, so give the groups an axis of their own.
+        # The first axis runs over all groups and the second over one, so groups get an axis of their own.
         grouped = weight.unflatten(0, (self.groups, -1))
         shape = [1] * grouped.ndim
         if scale.ndim:

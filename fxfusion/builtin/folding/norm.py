@@ -1,4 +1,4 @@
-"""linear(n * g + s, w, b) = linear(n, w * g, b + w @ s), where n is a norm's result without its gain and shift."""
+"""linear(norm(x) * g + s, w, b) = linear(norm(x), w * g, b + w @ s)."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldNormAffine")
 class FoldNormAffine(FoldingPass):
-    """The gain and shift of a LayerNorm or RMSNorm, its own or written out after it, move into the linears that
-    follow: linear(n * g + s, w, b) is linear(n, w * g, b + w @ s).
+    """The gain and shift of a LayerNorm or RMSNorm, its own or written out after it, move into the linears
+    that follow: linear(n * g + s, w, b) is linear(n, w * g, b + w @ s).
 
-    The norm is over the last axis, and apart from reshapes, slices and casts on the way all its users are linears
-    or matrix products with frozen weights. None of those weights is shared, as a tied embedding is, and the new
-    ones neither overflow nor underflow their dtype.
+    The norm is over the last axis, and apart from reshapes, slices and casts on the way all its users are
+    linears or matrix products with frozen weights. None of those weights is shared, as a tied embedding is,
+    and the new ones neither overflow nor underflow their dtype.
     """
 
     roots = ("layer_norm", "rms_norm")
@@ -33,11 +33,7 @@ class FoldNormAffine(FoldingPass):
 
     def fold(self, node: Value) -> None:
         gain, shift = node["weight"], node.arguments.get("bias")
-        if (
-            gain is None
-            and shift is None
-            and not any(as_scale(user) or as_shift(user) for user in node.users)
-        ):
+        if gain is None and shift is None and not _gain_follows(node):
             return
         if len(node["normalized_shape"]) != 1 or type(width := node.shape[-1]) is not int:
             raise CannotFold("the norm is not over one axis of a fixed size")
@@ -98,6 +94,13 @@ class _Tree:
             moved = exact((wide if layer.outputs_first else wide.T) @ shift.to(wide))
             bias = stored(moved if layer.bias is None else exact(frozen(layer.bias)) + moved, node)
         return layer.call(new(layer.input), layer.scale_inputs(weight, gain), bias)
+
+
+def _gain_follows(value: Value) -> bool:
+    return any(
+        _gain_follows(user) if only_moves(user) or _is_float_cast(user) else as_scale(user) or as_shift(user)
+        for user in value.users
+    )
 
 
 def _is_float_cast(node: Value) -> bool:

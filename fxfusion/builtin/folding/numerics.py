@@ -20,7 +20,7 @@ def frozen(value: Value) -> Tensor:
 
 
 def exact(tensor: Tensor) -> Tensor:
-    """Scales and biases are small, so they are worked out in float64, on the CPU whatever the model's device."""
+    """Scales and biases are small, so they are worked out in float64, on the CPU."""
     return tensor.to("cpu", torch.float64)
 
 

@@ -14,11 +14,12 @@ from fxfusion.builtin.folding.numerics import CannotFold
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldPadding")
 class FoldPadding(FoldingPass):
-    """Zero padding in front of a conv becomes the conv's own: conv(pad(x, p), w, padding=q) is
-    conv(x, w, padding=p + q).
+    """Zero padding in front of a conv becomes the conv's own: conv(pad(x, p), w, padding=q) is conv(x, w,
+    padding=p + q).
 
-    The padding is a fixed number of zeros, equal on both sides of each spatial axis, and none on any other axis.
-    The conv is not transposed, and its own padding is equal on both sides too. The weights need not be frozen.
+    The padding is a fixed number of zeros, equal on both sides of each spatial axis, and none on any other
+    axis. The conv is not transposed, and its own padding is equal on both sides too. The weights need not be
+    frozen.
     """
 
     roots = CONVS

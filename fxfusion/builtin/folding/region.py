@@ -19,8 +19,9 @@ FLOAT16_HEADROOM = 16
 
 
 class Region:
-    """Backward, the scale's operand and all that is tied to it are multiplied by the scale. Forward, its result
-    and all that is tied to that are divided by it. The layers at the region's edge make up for the change.
+    """Backward, the scale's operand and all that is tied to it are multiplied by the scale. Forward, its
+    result and all that is tied to that are divided by it. The layers at the region's edge make up for the
+    change.
     """
 
     def __init__(self, start: Value, operand: Value, scale: PerChannel, forward: bool) -> None:

@@ -1,4 +1,7 @@
-"""relu(conv(x, w) + b) * s = relu(conv(x, w * s) + b * s), and conv(relu(x * s + b), w) = conv(relu(x + b / s), w * s)."""
+"""relu(conv(x, w) + b) * s = relu(conv(x, w * s) + b * s).
+
+conv(relu(x * s + b), w) = conv(relu(x + b / s), w * s).
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,13 @@ from fxfusion.builtin.folding.region import Region
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldScale")
 class FoldScale(FoldingPass):
     """A multiply or divide by a scalar or per-channel constant moves backward, or else forward, through adds,
-    ReLU, leaky ReLU, pooling, zero padding, reshapes and transposes into the weights of convs, transposed convs,
-    linears and matrix products: relu(conv(x, w) + b) * s is relu(conv(x, w * s) + b * s).
+    ReLU, leaky ReLU, pooling, zero padding, reshapes and transposes into the weights of convs, transposed
+    convs, linears and matrix products: relu(conv(x, w) + b) * s is relu(conv(x, w * s) + b * s).
 
     The weights are frozen, and every arm and user on the way passes the scale on or absorbs it. A scale that
     crosses ReLU, leaky ReLU or max pooling is not negative, and a per-channel scale varies along the layers'
-    channel axis. The new weights neither overflow nor underflow their dtype, and no big shared weight is copied.
+    channel axis. The new weights neither overflow nor underflow their dtype, and no big shared weight is
+    copied.
     """
 
     roots = ("mul", "div")
