@@ -21,6 +21,7 @@ from fxfusion.frontend.recorder import Recorder, is_harmless, is_torch_code
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.ir.value import Value
+from fxfusion.runtime.packing import PackedWeights
 
 higher_order = torch.ops.higher_order
 # Python's own versions would fix a dynamic size at the example's.
@@ -79,6 +80,12 @@ class Interpreter:
         return map_leaves(tree, lambda x: self.results[x] if isinstance(x, fx.Node) else x)
 
     def get_attr(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        packed = getattr(self.module, "packed", None)
+        if isinstance(packed, PackedWeights) and node.target in packed:
+            # Recorded as the call that packs it, a weight can be saved and packed again.
+            packing = packed.recipe(str(node.target))
+            op = operator.attrgetter(packing.op.replace("::", "."))(torch.ops)
+            return self.recorder.call(op, (self._value(packing.weight), *packing.options), {})
         held = operator.attrgetter(str(node.target))(self.module)
         return self._value(held) if isinstance(held, torch.Tensor) else held
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import traceback
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
 from fxfusion._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
-from fxfusion.errors import ConfigError
+from fxfusion.errors import ConfigError, InputError
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import Origin
@@ -64,6 +67,68 @@ def load_module(saved: dict[str, Any]) -> OptimizedModule:
     }
     interface = saved["interface"] and _load_interface(saved["interface"])
     return OptimizedModule(attributes, graph, interface, set(saved["unsaved"]), saved["training"])
+
+
+def additions(module: OptimizedModule) -> dict[str, Any]:
+    """The hooks and attributes that the caller has put on a module. They are copied as any module's are."""
+    own = {"interface", "packed", "attribute_paths", *module.attribute_paths, *vars(_blank_module())}
+    hooks = {name: held for name, held in vars(module).items() if "_hooks" in name and isinstance(held, dict)}
+    public = {name: held for name, held in vars(module).items() if name not in own and name[0] != "_"}
+    return {name: held for name, held in hooks.items() if held} | public
+
+
+@cache
+def _blank_module() -> fx.GraphModule:
+    return fx.GraphModule({}, fx.Graph())
+
+
+def check_conversion(module: OptimizedModule, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Refuses a ``.to()`` that would change a dtype or a device, since rewrites were checked for these."""
+    if module.interface is None or not module.interface.is_typed:
+        return
+    held = (*module.parameters(), *module.buffers(), *module.packed.values())
+    for dtype, device in dict.fromkeys((tensor.dtype, tensor.device) for tensor in held):
+        probe = convert(torch.empty(0, dtype=dtype, device=device))
+        if (probe.dtype, probe.device) != (dtype, device):
+            raise InputError(
+                f"This module was built for {dtype} on {device}, and cannot be converted to {probe.dtype} on "
+                f"{probe.device}. Convert the model, and optimise it again."
+            )
+
+
+def save_packed(module: OptimizedModule, state: dict[str, Any], prefix: str) -> None:
+    """A state_dict holds each packed weight in its plain form."""
+    state |= {prefix + name: module.packed.recipe(name).weight for name in module.packed}
+
+
+def load_packed(
+    module: OptimizedModule, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
+) -> None:
+    """Takes the packed weights out of ``state``, which is the copy that load_state_dict works on."""
+    for name in list(module.packed):
+        packing, given = module.packed.recipe(name), state.pop(prefix + name, None)
+        if given is None:
+            missing.append(prefix + name)
+        elif given.shape != packing.weight.shape:
+            errors.append(f"{prefix}{name} has the shape {list(given.shape)}, not {list(packing.weight.shape)}")
+        else:
+            packing.weight.copy_(given.detach())
+            module.packed.add(name, packing)
+            vars(module)[name] = module.packed[name]
+
+
+def exported_call(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that torch.export was given.
+
+    It runs a GraphModule through fx.Interpreter, with the values of the keywords appended and their names
+    dropped. Two keywords of one shape would change places unseen, so the names are read off its frame.
+    """
+    for frame, _ in traceback.walk_stack(None) if torch.compiler.is_exporting() else ():
+        if frame.f_code.co_name == "forward" and frame.f_globals["__name__"] == "torch.export._trace":
+            keywords = frame.f_locals["kwargs"]
+            if [*map(id, frame.f_locals["args"])] == [*map(id, args)]:
+                return args[: len(args) - len(keywords)], keywords
+    return args, {}
 
 
 def _dump_node(node: fx.Node) -> tuple[Any, ...]:
