@@ -1,11 +1,15 @@
-"""Every Python block of the README and the docs runs, in order, in one namespace for each page."""
+"""The README and the docs keep up with the code: their examples run, and their references are complete."""
 
+import importlib
+import inspect
 import re
 import sys
 import types
 from pathlib import Path
 
 import pytest
+
+from fxfusion.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -48,3 +52,32 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if extra := missing_extra(error):
             pytest.skip(f"{page.name} needs {extra}")
         raise
+
+
+def api_entries(module_name):
+    """The name and the parameter list, if there is one, of each row in the module's part of the reference."""
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    sections = [part for part in text.split("\n## ") if module_name == section_module(part)]
+    tables = [table for part in sections for table in part.split("\n\n") if table.startswith("| name |")]
+    return dict(re.findall(r"^\| `(\w+)(\(.*?\))?` \|", "\n".join(tables), re.MULTILINE))
+
+
+def section_module(section):
+    return section.split("`")[1] if section.startswith("`") else "fxfusion"
+
+
+@pytest.mark.parametrize("module_name", ["fxfusion", "fxfusion.testing", "fxfusion.dataflow"])
+def test_the_api_reference_has_every_public_name_and_its_parameters(module_name):
+    module, entries = importlib.import_module(module_name), api_entries(module_name)
+    assert sorted(entries) == sorted(module.__all__)
+    for name, parameters in entries.items():
+        if parameters:
+            written = re.findall(r"(?:^\(|, )\**(\w+)", parameters)
+            assert written == list(inspect.signature(getattr(module, name)).parameters), name
+
+
+def test_the_command_line_page_has_every_command_and_option():
+    words = set(re.findall(r"[\w-]+", (ROOT / "docs/cli.md").read_text(encoding="utf-8")))
+    for name, command in main.commands.items():
+        flags = {flag for each in command.params for flag in each.opts if flag.startswith("-")}
+        assert {name, *flags} <= words

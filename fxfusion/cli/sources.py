@@ -65,14 +65,16 @@ def _existing(path: str) -> Path:
 
 
 @contextmanager
-def _blamed_on(source: object) -> Iterator[None]:
+def _blamed_on(source: str) -> Iterator[None]:
     """Each library has errors of its own for a wrong name, a failed download and a damaged file."""
     try:
         yield
     except FxFusionError:
         raise
     except Exception as error:
-        raise ConfigError(f"{source} cannot be loaded: {first_line(error).rstrip('.')}") from error
+        failed_download = isinstance(error, OSError) and not source.startswith("hf:")
+        hint = ". --random-weights needs no download." if failed_download else ""
+        raise ConfigError(f"{source} cannot be loaded: {first_line(error).rstrip('.')}{hint}") from error
 
 
 def _from_program(file: Path) -> Workload:

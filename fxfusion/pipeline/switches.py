@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,25 @@ def _parse(file: Path) -> Any:
     except OSError as error:
         raise ConfigError(f"The switch file {file} cannot be read: {error.strerror}") from None
     except json.JSONDecodeError as error:
-        raise ConfigError(
-            f"{file}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg}"
-        ) from None
+        raise ConfigError(f"{file}:{error.lineno}:{error.colno}: {_syntax_problem(error)}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(
             f"{file}: byte {error.start} is not valid {error.encoding}; save it as UTF-8"
         ) from None
+
+
+def _syntax_problem(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not before and not rest:
+        return f"the file is empty. The shape is {_SHAPE}"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments; remove this one"
+    if re.match(r",\s*}", before[-1:] + rest) or re.match(
+        r",\s*}", rest
+    ):  # where depends on Python's version
+        return "JSON allows no comma before a closing brace; remove it"
+    found = repr(rest.splitlines()[0][:20]) if rest else "the end of the file"
+    return f"this is not valid JSON: {error.msg}, at {found}"
 
 
 def _entries(document: Any, origin: str) -> Iterator[tuple[str, Any, Any]]:

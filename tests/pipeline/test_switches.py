@@ -68,7 +68,10 @@ def test_a_repeated_entry_or_section_is_not_lost(saved):
         ('{"Switch": {"GraphFusion": ["A"]}}', "Switch.GraphFusion: expected an object, found list"),
         ("[]", "expected an object"),
         ('{\n"A": "on"\n"OptIn": "on"}', ":3:1: this is not valid JSON"),
-        ("", ":1:1: this is not valid JSON"),
+        ("", "the file is empty"),
+        ('{"A": "on",\n}', "comma before"),
+        ('{\n// mine\n"A": "on"}', ":2:1: JSON has no comments"),
+        ('{"A": on}', ":1:7: this is not valid JSON.*at 'on}'"),
         (GE_FILE.encode("cp1252"), "save it as UTF-8"),
     ],
 )
