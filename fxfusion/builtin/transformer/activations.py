@@ -112,7 +112,7 @@ _CLAMPS = ("hardtanh", "clamp")
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.GELU")
 class GELU(_GatedActivation):
-    """x / 2 * (1 + erf(x / sqrt(2))) is gelu(x), and x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))
+    """x / 2 * (1 + erf(x / sqrt(2))) is gelu(x), and x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))
     is its tanh approximation, however they are bracketed or multiplied out.
 
     Every step has the shape and the floating-point dtype of x, and the constants are right to 2 parts in
@@ -128,8 +128,8 @@ class GELU(_GatedActivation):
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.Hardswish")
 class Hardswish(_GatedActivation):
-    """x * relu6(x + 3) / 6, x * clamp(x / 6 + 0.5, 0, 1) and x * hardsigmoid(x) are hardswish(x), however they
-    are bracketed.
+    """x * relu6(x + 3) / 6, x * clamp(x / 6 + 0.5, 0, 1) and x * hardsigmoid(x) are hardswish(x), however
+    they are bracketed.
 
     Every step has the shape and the floating-point dtype of x.
     """

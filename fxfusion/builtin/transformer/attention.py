@@ -29,13 +29,13 @@ from fxfusion.builtin.transformer.scores import Mixture, Scores, Step, read_mixt
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.Attention")
 class Attention(FusionBasePass):
-    """softmax(scale * q @ k.mT + mask) @ v is scaled_dot_product_attention(q, k, v, mask, scale=scale). The
-    products may be matmul, bmm, baddbmm or einsum of any rank, and between them may stand any scales, addends,
-    masked_fill or where, upcasts, reshapes of the batch axes and dropout in eval mode.
+    """softmax(scale * q @ k.mT + mask) @ v is scaled_dot_product_attention(q, k, v, mask, scale=scale).
+    The products may be matmul, bmm, baddbmm or einsum of any rank, and between them may stand any scales,
+    addends, masked_fill or where, upcasts, reshapes of the batch axes and dropout in eval mode.
 
     The softmax is over the keys, and nothing else reads the scores or the probabilities. A fill is -10,000 or
-    lower, and the scores are taken to be finite and far above it. Without frozen weights an added mask must be
-    a constant, because the gradients of a fully masked row would differ.
+    lower, and the scores are taken to be finite and far above it. Without frozen weights an added mask must
+    be a constant, because the gradients of a fully masked row would differ.
     """
 
     optional = True
@@ -53,7 +53,8 @@ class Attention(FusionBasePass):
                 rewriter.reject(result, problem)
                 continue
             fused = partial(_fused, scores, softmax, mixture, self.context.frozen)
-            rewriter.replace(SubgraphBoundary([*chain, result], outputs=[result]), fused)
+            helpers = [node for step in scores.steps for node in step.helpers]
+            rewriter.replace(SubgraphBoundary([*chain, *helpers, result], outputs=[result]), fused)
 
 
 def _problem(softmax: Value, chain: list[Value], mixture: Mixture) -> str | None:

@@ -105,7 +105,7 @@ def _grouped(call: Value, key: Value, value: Value, *inputs: Value) -> Any:
 
 
 def _distinct_heads(repeated: Value) -> Value | None:
-    """What ``repeated`` repeats, as [batch, heads, keys, channels] or [batch, heads, 1, keys, channels]."""
+    """What ``repeated`` repeats, as [batch, heads, keys, channels] or [batch, heads, 1, ...]."""
     if repeated.is_written:
         return None
     if is_call(repeated, "contiguous", "clone"):

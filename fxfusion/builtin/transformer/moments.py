@@ -39,7 +39,7 @@ def quotients(graph: Graph) -> Iterator[Quotient]:
         if root.erased or not is_call(root, root.op) or not root.is_floating_point():
             continue
         power = number(root["exponent"]) if root.op == "pow" else 0.5 if root.op == "sqrt" else -0.5
-        if power not in (0.5, -0.5):
+        if power not in (0.5, -0.5) or not isinstance(root["input"], Value):
             continue
         shifted = _plus_number(root["input"])
         statistic, eps = shifted or (root["input"], 0.0)

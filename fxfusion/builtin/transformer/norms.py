@@ -1,4 +1,4 @@
-"""rms_norm(x) = x / sqrt(mean(x ** 2) + eps), and layer_norm(x) = rms_norm(x - mean(x)), over the last axes."""
+"""rms_norm(x) = x / sqrt(mean(x ** 2) + eps), and layer_norm(x) = rms_norm(x - mean(x))."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from fxfusion.builtin.transformer.operands import both_orders, is_call, is_cast,
 
 @dataclass
 class Normalised:
-    """The value that a quotient normalises, with the further calls and reductions that are part of the norm."""
+    """The value that a quotient normalises, with the norm's further calls and reductions."""
 
     x: Value
     nodes: list[Value]
@@ -67,10 +67,13 @@ class _Norm(FusionBasePass):
         if gain is None and is_cast(last) and last.dtype == narrow.dtype and dtype == torch.float32:
             x, result, dtype = narrow, last, narrow.dtype
             nodes.append(last)
-        shape = x.shape[-len(reduced_axes(quotient.reduction)) :]
+        axes = reduced_axes(quotient.reduction)
+        shape, is_last = [x.shape[axis] for axis in axes], axes[-1] == x.ndim - 1
 
         def fused(*inputs: Value) -> Any:
-            norm = type(self).fused(x.to(dtype), shape, eps=quotient.eps)
+            operand = x.to(dtype) if is_last else x.to(dtype).movedim(axes[0], -1)
+            norm = type(self).fused(operand, shape, eps=quotient.eps)
+            norm = norm if is_last else norm.movedim(-1, axes[0])
             return norm if gain is None else norm * gain
 
         rewriter.replace(SubgraphBoundary(nodes, outputs=[result]), fused)
@@ -89,8 +92,8 @@ def _problem(quotient: Quotient, found: Normalised) -> str | None:
         return "the variance is unbiased, and a norm's is not"
     if any(reduced_axes(reduction) != axes for reduction in reductions):
         return "the mean and the variance are over different axes"
-    if not axes or axes != list(range(rank - len(axes), rank)):
-        return "the statistics are not over the last axes"
+    if not axes or (len(axes) > 1 and axes != list(range(rank - len(axes), rank))):
+        return "the statistics are over neither one axis nor the last axes"
     if len(axes) < rank and not all(reduction["keepdim"] for reduction in reductions):
         return "without keepdim the statistics broadcast along other axes"
     return None
@@ -106,10 +109,11 @@ def _centred(value: Value) -> Normalised | None:
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.LayerNorm")
 class LayerNorm(_Norm):
-    """(x - mean(x)) / sqrt(var(x) + eps) is layer_norm(x), with the variance and the root in any usual spelling.
+    """(x - mean(x)) / sqrt(var(x) + eps) is layer_norm(x), in any usual spelling.
 
-    The statistics are over the same last axes, the variance is the biased one, and eps is a number inside the
-    root. Casts from a 16-bit dtype to float32 and back become part of the op.
+    The statistics are over the same last axes, or over any one axis, which is moved there and back. The
+    variance is the biased one, and eps is a number inside the root. Casts from a 16-bit dtype to float32 and
+    back become part of the op.
     """
 
     fused = F.layer_norm
@@ -134,8 +138,9 @@ class LayerNorm(_Norm):
 class RMSNorm(_Norm):
     """x / sqrt(mean(x ** 2) + eps) is rms_norm(x), with the square and the root in any usual spelling.
 
-    The mean is over the last axes, and eps is a number inside the root. Casts from a 16-bit dtype to float32,
-    of x or only under the mean, and back become part of the op.
+    The mean is over the last axes, or over any one axis, which is moved there and back, and eps is a number
+    inside the root. Casts from a 16-bit dtype to float32, of x or only under the mean, and back become part
+    of the op.
     """
 
     fused = F.rms_norm

@@ -18,7 +18,7 @@ _CONSTANT = (0, 0)
 
 
 class Expansion:
-    """Multiplies values out in terms of ``first`` and ``second``. ``nodes`` are the calls that it went through."""
+    """Multiplies values out in terms of ``first`` and ``second``, and keeps the calls in ``nodes``."""
 
     def __init__(self, first: Value, second: Value | None = None) -> None:
         self.first = first

@@ -20,14 +20,15 @@ class Step:
     """What one call does to the scores.
 
     ``mul`` and ``div`` scale them by ``operand``. ``add`` adds ``amount * operand``. ``fill`` puts ``amount``
-    where ``operand`` is true, and ``keep`` where it is false. ``copy`` changes at most the dtype or the way in
-    which the batch axes are grouped.
+    where ``operand`` is true, and ``keep`` where it is false. ``copy`` changes nothing that the softmax sees,
+    but for the dtype and the way in which the batch axes are grouped.
     """
 
     node: Value
     kind: Literal["mul", "div", "add", "fill", "keep", "copy"]
     operand: Any = None
     amount: float = 1.0
+    helpers: tuple[Value, ...] = ()  # further calls that read the scores only for this one
 
 
 @dataclass
@@ -62,7 +63,24 @@ def read_scores(softmax: Value) -> Scores | None:
                 return found
         return None
 
-    return search(softmax["input"], [])
+    scores = softmax["input"]
+    if maximum := _subtracted_maximum(scores):
+        return search(scores["input"], [Step(scores, "copy", helpers=maximum)])
+    return search(scores, [])
+
+
+def _subtracted_maximum(node: Value) -> tuple[Value, ...]:
+    """The calls that compute m in ``scores - m``, where m is the highest score of each row."""
+    if not is_call(node, "sub") or number(node["alpha"]) != 1 or not isinstance(node["other"], Value):
+        return ()
+    calls = [node["other"]]
+    while calls[-1].op == "detach" or (calls[-1].op == "getitem" and calls[-1]["index"] == 0):
+        calls.append(calls[-1]["input"])
+    given = calls[-1].arguments
+    if calls[-1].op not in ("amax", "max") or given["input"] is not node["input"] or not given.get("keepdim"):
+        return ()
+    axes = given["dim"] if calls[-1].op == "amax" else [given["dim"]]
+    return tuple(calls) if [axis % node.ndim for axis in axes] == [node.ndim - 1] else ()
 
 
 def _scores_of(product: Product, steps: list[Step]) -> Scores | None:

@@ -59,6 +59,8 @@ SPELLINGS = {
     "heads moved too": lambda q, k, v: (q @ k.permute(0, 2, 3, 1)).softmax(-1) @ v,
     "values first": lambda q, k, v: v @ (q.mT @ k).softmax(-1).mT,
     "eval dropout": lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5, training=False) @ v,
+    "amax subtracted": lambda q, k, v: ((s := q @ k.mT) - s.amax(-1, keepdim=True).detach()).softmax(-1) @ v,
+    "max subtracted": lambda q, k, v: ((s := q @ k.mT) - s.max(3, keepdim=True)[0]).softmax(-1) @ v,
     "shared keys": lambda q, k, v: (q @ k[:, :1].mT).softmax(-1) @ v[0, 0],
     "einsum": lambda q, k, v: torch.einsum(
         "b h i j, b h j d -> b h i d", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v
@@ -125,8 +127,8 @@ def test_cross_attention_with_dynamic_sizes():
 
 
 def test_a_scale_that_depends_on_a_dynamic_size():
-    dims = [[torch.export.Dim.AUTO] * 3] * 3
-    model = calling(lambda q, k, v: (q @ k.mT / q.shape[-1]).softmax(-1) @ v)
+    dims = [{1: torch.export.Dim("length", min=2)}] * 3
+    model = calling(lambda q, k, v: (q @ k.mT / k.shape[1]).softmax(-1) @ v)
     assert_fused(model, operands(3, 5, 6), dynamic_shapes=dims)
 
 
@@ -201,6 +203,7 @@ def test_upcast_softmax(weights, dtype):
 REFUSALS = {
     "not over the keys": lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
     "outside user": lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
+    "used by `amax`": lambda q, k, v: ((s := q @ k.mT) - s.amax(-2, keepdim=True)).softmax(-1) @ v,
     "dropout is active": lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5, training=True) @ v,
     "narrower dtype": lambda q, k, v: (q @ k.mT).half().softmax(-1).float() @ v,
     "key to key": lambda q, k, v: (q @ k.mT * v).softmax(-1) @ v,

@@ -114,6 +114,14 @@ def test_a_float32_result_of_a_narrow_input():
     assert ops(assert_fires(RMS_NORM, model, example(torch.bfloat16)).module) == {"to": 1, "rms_norm": 1}
 
 
+def test_channels_first():
+    def forward(self, x):
+        centred = x - mean(x, 1)
+        return (self.gain[:, None] * (centred / torch.sqrt(mean(centred**2, 1) + EPS))).view(8, -1)
+
+    assert ops(assert_fires(LAYER_NORM, norm(forward), example(), gradients=True).module)["layer_norm"] == 1
+
+
 def test_several_dynamic_axes():
     model = Fn(lambda self, x: (x - mean(x, (1, 2))) / (x.var((-1, -2), False, True) + EPS).sqrt())
     assert_fires(LAYER_NORM, model, example(), dynamic_shapes=([torch.export.Dim.AUTO] * 3,))
@@ -125,7 +133,7 @@ def test_several_dynamic_axes():
         ("outside the root", lambda x: (x - mean(x)) / (x.var(-1, False, True).sqrt() + EPS)),
         ("unbiased", lambda x: (x - mean(x)) / (x.var(-1, keepdim=True) + EPS).sqrt()),
         ("different axes", lambda x: (x - mean(x, 1)) / (x.var(-1, False, True) + EPS).sqrt()),
-        ("not over the last axes", lambda x: (x - mean(x, 1)) / (x.var(1, False, True) + EPS).sqrt()),
+        ("the last axes", lambda x: (x - mean(x, (0, 2))) / (x.var((0, 2), False, True) + EPS).sqrt()),
         ("keepdim", lambda x: (x - x.mean(-1)) / (x.var(-1, False, True) + EPS).sqrt()),
         (
             "outside user",
@@ -141,7 +149,7 @@ def test_layer_norm_near_misses(reason, function):
     ("reason", "function"),
     [
         ("outside the root", lambda x: x / (mean(x * x).sqrt() + EPS)),
-        ("not over the last axes", lambda x: x * torch.rsqrt(mean(x * x, 0) + EPS)),
+        ("the last axes", lambda x: x * torch.rsqrt(mean(x * x, (0, 1)) + EPS)),
         ("keepdim", lambda x: x * torch.rsqrt((x * x).mean(-1) + EPS)),
         ("mutation", lambda x: torch.rsqrt(mean(x * x) + EPS) * (x[0].add_(1), x)[1]),
     ],

@@ -1,0 +1,113 @@
+"""Compares optimised architectures with eager: on both targets, with static shapes and a dynamic batch.
+
+\b
+python -m benchmarks.sweep                  # all of them
+python -m benchmarks.sweep timm/ llama      # those whose name contains one of these
+python -m benchmarks.sweep --shard 1 2      # the first of two halves
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import torch
+from tabulate import tabulate
+from torch import nn
+from tqdm import tqdm
+
+import fxfusion
+from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
+from fxfusion.diagnostics.comparison import difference, largest_error
+from fxfusion.errors import first_line
+
+TARGETS = ("portable", "native")
+EXAMPLE_BATCH = 2
+OTHER_BATCHES = (1, 5)
+
+
+@dataclass
+class Outcome:
+    architecture: str
+    target: str
+    shapes: str
+    nodes: str = ""
+    error: float | None = None  # as a share of the largest reference magnitude
+    failure: str | None = None
+
+
+def outputs(model: nn.Module, inputs: Inputs) -> list[torch.Tensor]:
+    with torch.no_grad():
+        result = model(**inputs)
+    return [result] if torch.is_tensor(result) else list(result.values())
+
+
+def disagreement(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[float | None, str | None]:
+    """The largest relative error, and what is wrong, if anything is."""
+    expected, actual = outputs(model, inputs), outputs(module, inputs)
+    if not all(output.isfinite().all() for output in expected):
+        return None, "the model's own output is not finite"
+    if problem := difference(expected, actual):
+        return None, problem
+    return max(error / peak for error, peak in map(largest_error, expected, actual)), None
+
+
+def sweep_one(name: str, architecture: Architecture) -> Iterator[Outcome]:
+    model = architecture.build()
+    example = architecture.inputs(EXAMPLE_BATCH)
+    # An output that hardly depends on the input would agree whatever the passes did.
+    deaf = not difference(outputs(model, example), outputs(model, architecture.inputs(EXAMPLE_BATCH)), 1e-2)
+    for target, shapes in itertools.product(TARGETS, ("static", "dynamic batch")):
+        outcome = Outcome(name, target, shapes)
+        try:
+            outcome.failure = (
+                "the output ignores the input" if deaf else _check(outcome, architecture, model, example)
+            )
+        except Exception as error:  # a crash is one more row of the table
+            outcome.failure = f"{type(error).__name__}: {first_line(error)}"
+        yield outcome
+
+
+def _check(outcome: Outcome, architecture: Architecture, model: nn.Module, example: Inputs) -> str | None:
+    dims: Any = None
+    if outcome.shapes != "static":
+        dims = {name: {0: torch.export.Dim("batch", min=1, max=64)} for name in example}
+    result = fxfusion.PassRunner(target=outcome.target).run(model, (), example, dims)
+    outcome.nodes = f"{result.report.nodes_before} -> {result.report.nodes_after}"
+    for batch in (EXAMPLE_BATCH, *(OTHER_BATCHES if dims else ())):
+        # New inputs, so that a result that has the example baked in fails.
+        error, problem = disagreement(model, result.module, architecture.inputs(batch))
+        if error is None:
+            return f"at batch {batch}: {problem}"
+        outcome.error = max(error, outcome.error or 0)
+    return None
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1)
+@click.option("--shard", type=(click.IntRange(1), click.IntRange(1)), default=(1, 1), metavar="INDEX COUNT")
+def main(names: tuple[str, ...], shard: tuple[int, int]) -> None:
+    for part in names:
+        if not any(part in name for name in ARCHITECTURES):
+            raise click.UsageError(f"No architecture is named like {part!r}: {', '.join(ARCHITECTURES)}")
+    chosen = [name for name in ARCHITECTURES if not names or any(part in name for part in names)]
+    index, count = shard
+    if index > min(count, len(chosen)):
+        raise click.UsageError(f"There is no shard {index} of {count} for {len(chosen)} architectures")
+    chosen = chosen[index - 1 :: count]
+    outcomes = [each for name in tqdm(chosen, disable=None) for each in sweep_one(name, ARCHITECTURES[name])]
+    rows = [(o.architecture, o.target, o.shapes, o.nodes, o.error, o.failure or "ok") for o in outcomes]
+    click.echo(
+        tabulate(rows, ["architecture", "target", "shapes", "nodes", "error", "result"], floatfmt=".0e")
+    )
+    failures = sum(outcome.failure is not None for outcome in outcomes)
+    click.echo(f"\n{len(chosen)} architectures, {len(outcomes)} runs, {failures} failed")
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

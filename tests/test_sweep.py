@@ -1,0 +1,66 @@
+import pytest
+import torch
+from click.testing import CliRunner
+from support import Fn
+from torch import nn
+
+from benchmarks import sweep
+from benchmarks.architectures import ARCHITECTURES, Architecture
+from fxfusion import REG_DECOMPOSE_PASS, DecomposePass
+
+
+def run(*arguments):
+    return CliRunner().invoke(sweep.main, arguments)
+
+
+@pytest.mark.parametrize("name", ["torchvision/regnet", "timm/mlp_mixer", "transformers/clip"])
+def test_a_slice_of_the_sweep(name):
+    pytest.importorskip(name.partition("/")[0])
+    result = run(name)
+    assert result.exit_code == 0, result.output
+    assert "1 architectures, 4 runs, 0 failed" in result.output
+
+
+def add_toy(monkeypatch, forward):
+    toy = Architecture(lambda: Fn(forward, layer=nn.Linear(4, 4)), lambda batch: {"x": torch.randn(batch, 4)})
+    monkeypatch.setitem(ARCHITECTURES, "toy", toy)
+
+
+@pytest.mark.parametrize(
+    ("replace", "symptom"), [(torch.sigmoid, "largest error"), (lambda x: 1 / 0, "ZeroDivisionError")]
+)
+def test_a_wrong_or_crashing_pass_fails_the_sweep(monkeypatch, replace, symptom):
+    @REG_DECOMPOSE_PASS(["tanh"])
+    class Wrong(DecomposePass):
+        def replacement(self, node):
+            return replace(node["input"])
+
+    add_toy(monkeypatch, lambda self, x: self.layer(x).tanh())
+    result = run("toy")
+    assert result.exit_code == 1
+    assert result.output.count(symptom) == 4
+
+
+def test_a_model_that_ignores_its_input_fails_the_sweep(monkeypatch):
+    add_toy(monkeypatch, lambda self, x: self.layer(x * 1e-9))
+    result = run("toy")
+    assert result.exit_code == 1
+    assert "ignores the input" in result.output
+
+
+def test_shards_cover_every_architecture_once(monkeypatch):
+    swept = []
+    monkeypatch.setattr(sweep, "sweep_one", lambda name, architecture: swept.append(name) or [])
+    for index in "123":
+        run("--shard", index, "3")
+    assert sorted(swept) == sorted(ARCHITECTURES)
+    assert len(swept) >= 40
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["nothing"], "No architecture"), (["--shard", "3", "2"], "no shard 3")]
+)
+def test_bad_arguments(arguments, message):
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert message in result.output
