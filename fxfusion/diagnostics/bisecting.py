@@ -27,7 +27,7 @@ def bisect(
 ) -> AppliedRewrite | None:
     """The rewrite after which ``check(module)`` starts to fail, or None if it holds with every rewrite made.
 
-    The check fails by raising, or by giving a false value other than None. Takes the keywords of PassRunner too.
+    The check fails by raising, or by giving a false value other than None. Takes PassRunner's keywords too.
     """
     if not callable(check):
         raise ConfigError(f"check must be a function of the optimised module, not {type(check).__name__}")

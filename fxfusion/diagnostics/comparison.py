@@ -9,7 +9,7 @@ import torch
 
 from fxfusion._torch import pytree
 
-# The error allowed, as a share of the largest finite reference magnitude. Integers and booleans must be equal.
+# The error allowed, as a share of the largest finite reference magnitude. Integers must be equal.
 TOLERANCES = {
     torch.float64: 1e-6,  # patterns match their literals no closer than this
     torch.float32: 1e-4,
@@ -93,6 +93,6 @@ def _value_difference(expected: torch.Tensor, actual: torch.Tensor, share: float
     if error <= share * max(scale, floor):
         return None
     return (
-        f"the largest error is {error:.3g}, which is {error / scale if scale else math.inf:.3g} of the largest "
-        f"reference magnitude, {scale:.3g}; the tolerance is {share:.3g}"
+        f"the largest error is {error:.3g}, which is {error / scale if scale else math.inf:.3g} of the "
+        f"largest reference magnitude, {scale:.3g}; the tolerance is {share:.3g}"
     )

@@ -93,7 +93,7 @@ def explain(
 
 
 class _WatchedRun(PassRunner):
-    """Runs the pipeline up to the end of one pass's stage, with that pass on, and looks at the graph that it gets."""
+    """Runs the pipeline to the end of one pass's stage, with that pass on, and sees the graph it gets."""
 
     def __init__(self, wanted: Any, settings: dict[str, Any]) -> None:
         self.wanted = wanted

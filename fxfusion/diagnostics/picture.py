@@ -14,7 +14,7 @@ from fxfusion.rewriting.records import Step
 
 MAX_BOXES = 120
 _CHARACTER, _HEIGHT, _ROW, _GAP, _MARGIN = 6.7, 36, 62, 12, 6
-_LONGEST_LABEL = 30
+_LONGEST_LABEL = 40
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class _Box:
 
 
 def draw(steps: Sequence[Step], outputs: Mapping[str, Any], lister: Lister) -> str:
-    """``outputs`` has the inferred value of each result, by name. Gives nothing if there is too much to draw."""
+    """``outputs`` has the inferred value of each result. Gives nothing if there is too much to draw."""
     boxes = _boxes(steps, outputs, lister)
     if not boxes or len(boxes) > MAX_BOXES:
         return ""
@@ -49,7 +49,7 @@ def draw(steps: Sequence[Step], outputs: Mapping[str, Any], lister: Lister) -> s
     height = 2 * _MARGIN + (len(rows) - 1) * _ROW + _HEIGHT
     edges = "".join(_edge(source, box) for row in rows for box in row for source in box.sources)
     return (
-        f'<svg role="img" aria-label="The local graph" width="{width:.0f}" viewBox="0 0 {width:.0f} {height}">'
+        f'<svg role="img" aria-label="Local graph" width="{width:.0f}" viewBox="0 0 {width:.0f} {height}">'
         f'<path class="edges" d="{edges}"/>{"".join(map(_shape, boxes))}</svg>'
     )
 
@@ -94,12 +94,14 @@ def _rows(boxes: list[_Box]) -> list[list[_Box]]:
 
 
 def _place(rows: list[list[_Box]]) -> float:
-    """From the bottom up, orders each row by where its readers stand and centres it. Gives the width."""
+    """From the bottom up, orders each row by its readers' places and moves it over them. Gives the width."""
     widths = [sum(box.width + _GAP for box in row) - _GAP for row in rows]
     wanted: dict[_Box, list[float]] = {}
     for row, width in zip(reversed(rows), reversed(widths)):
         row.sort(key=lambda box: mean(wanted.get(box, [0.0])))
-        left = _MARGIN + (max(widths) - width) / 2
+        spare = max(widths) - width
+        places = [x for box in row for x in wanted.get(box, ())]
+        left = _MARGIN + (min(max(mean(places) - _MARGIN - width / 2, 0), spare) if places else spare / 2)
         for box in row:
             box.x = left + box.width / 2
             left += box.width + _GAP
@@ -120,7 +122,8 @@ def _edge(source: _Box, box: _Box) -> str:
 
 def _shape(box: _Box) -> str:
     return (
-        f'<g class="{box.kind}" transform="translate({box.x:.0f} {box.top})"><title>{escape(box.tooltip)}</title>'
+        f'<g class="{box.kind}" transform="translate({box.x:.0f} {box.top})">'
+        f"<title>{escape(box.tooltip)}</title>"
         f'<rect x="{-box.width / 2:.0f}" width="{box.width:.0f}" height="{_HEIGHT}" rx="5"/>'
         f'<text y="{15 if box.detail else 22}">{escape(_short(box.title))}</text>'
         f'<text y="29" class="type">{escape(_short(box.detail))}</text></g>'

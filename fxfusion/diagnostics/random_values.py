@@ -25,7 +25,7 @@ _TAKE_ANY_INTEGER = (
 def possible_indices(calls: Sequence[fx.Node], outer: Mapping[fx.Node, fx.Node]) -> set[fx.Node]:
     """The values whose integers may end up as indices. On a GPU, a wrong one would take the process down.
 
-    ``calls`` ends with the nodes of a replacement, and ``outer`` has the node that each of its inputs stands for.
+    ``calls`` ends with a replacement's nodes, and ``outer`` has the node that each of its inputs stands for.
     """
     found: set[fx.Node] = set()
     for node in reversed(calls):

@@ -26,7 +26,7 @@ class Unavailable:
 
 
 class RealValues:
-    """Each node is computed once, when it is first asked for, so a whole run costs about two forward passes."""
+    """Each node is computed once, when it is first asked for, so the cost grows with the graph's size."""
 
     def __init__(self, graph: Graph, examples: Sequence[Any], copier: Copier) -> None:
         self.graph = graph
@@ -57,7 +57,7 @@ class RealValues:
         return self._seen_by(reader, node)
 
     def expect(self, rewrite: Rewrite) -> None:
-        """Call before a rewrite is spliced in. A new output then takes over what was written to the old one."""
+        """Call before a rewrite is spliced in, so that a new output takes over the writes to the old one."""
         self._follow_rewrite()
         inside = set(rewrite.boundary.members)
         for old, _ in rewrite.pairs:

@@ -23,12 +23,13 @@ h2 { margin: 36px 0 4px; font-size: 20px } h3 { margin: 14px 0 6px; font-size: 1
 h4 { margin: 0 0 6px; font-size: 13px; color: var(--faint) }
 p { margin: 6px 0 } .faint { color: var(--faint) }
 code, pre, svg { font-family: ui-monospace, "DejaVu Sans Mono", Menlo, Consolas, monospace; font-size: 12px }
-pre { margin: 0 0 10px; padding: 8px 10px; background: var(--panel); border-radius: 5px; white-space: pre-wrap }
+pre { margin: 0 0 10px; padding: 8px 10px; background: var(--panel); border-radius: 5px;
+  white-space: pre-wrap }
 pre span { display: block; padding-left: 2em; text-indent: -2em }
 .table { overflow-x: auto } table { border-collapse: collapse; width: 100%; min-width: 640px }
 th, td { padding: 5px 10px; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
 th { font-size: 13px; color: var(--faint); white-space: nowrap }
-.passes td:not(:last-child) { white-space: nowrap }
+.passes td:not(:last-child), .refusals td:first-child { white-space: nowrap }
 .passes :is(th, td):nth-child(n+3):not(:last-child) { text-align: right; font-variant-numeric: tabular-nums }
 details { border: 1px solid var(--line); border-radius: 6px; margin: 6px 0; padding: 6px 12px }
 summary { cursor: pointer }
@@ -49,6 +50,7 @@ _HEAD = (
 )
 _PASS_COLUMNS = ("pass", "stage", "matched", "rewritten", "refused", "ms", "remarks")
 _OPS_IN_SUMMARY = 6
+_REWRITES_LISTED = 4
 
 
 def render_report(report: Report) -> str:
@@ -102,7 +104,10 @@ def _passes(entries: Sequence[PassReport], anchors: Mapping[str, str]) -> str:
 
 def _section(entry: PassReport, anchor: str, lister: Lister) -> str:
     parts = [f'<h2 id="{anchor}">{escape(entry.name)}</h2>']
-    parts += [_rewrite(rewrite, lister, index == 0) for index, rewrite in enumerate(entry.rewrites)]
+    rewrites = [_rewrite(rewrite, lister, index == 0) for index, rewrite in enumerate(entry.rewrites)]
+    parts += rewrites[:_REWRITES_LISTED]
+    if more := rewrites[_REWRITES_LISTED:]:
+        parts += [f"<details><summary>{len(more)} more</summary>", *more, "</details>"]
     if rejections := entry.rejections:
         rows = [
             (f"<code>{escape(r.node)}</code>", escape(r.reason), f"<code>{escape(r.source)}</code>")
@@ -122,7 +127,8 @@ def _rewrite(rewrite: AppliedRewrite, lister: Lister, opened: bool) -> str:
     becomes = _ops(rewrite.after) or ", ".join(after) or "nothing"
     return (
         f"<details{' open' * opened}><summary><b>#{rewrite.number}</b> <code>{escape(rewrite.node)}</code>: "
-        f"{escape(_ops(rewrite.before))} → {escape(becomes)}{'' if rewrite.checked else ' (unchecked)'}</summary>"
+        f"{escape(_ops(rewrite.before))} → {escape(becomes)}"
+        f"{'' if rewrite.checked else ' (unchecked)'}</summary>"
         f'<p class="faint"><code>{escape(rewrite.source)}</code></p><div class="sides">'
         f"{_side('before', rewrite.before, before, lister)}{_side('after', rewrite.after, after, lister)}"
         "</div></details>"

@@ -35,7 +35,7 @@ def load_report(text: str | bytes) -> Report:
             raise ValueError(f"its format is {data['format']!r}")
         if data["version"] > VERSION:
             raise ConfigError(
-                f"This report was written in format {data['version']}, by a newer fxfusion. Upgrade to read it."
+                f"This report is in format {data['version']}, from a newer fxfusion. Upgrade to read it."
             )
         report = Report()
         report.nodes_before, report.nodes_after = int(data["nodes_before"]), int(data["nodes_after"])

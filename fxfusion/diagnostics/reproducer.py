@@ -22,7 +22,7 @@ _MAX_INLINE_ELEMENTS = 1024
 
 
 def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -> str:
-    """Small tensors are written into the script. Others go into a file in ``folder``, or in the temporary one."""
+    """Small tensors stand in the script. Others go into a file in ``folder``, or in the temporary one."""
     script = _Script()
     old_inputs = [script.value(value) for value in values]
     new_inputs = [old_inputs[index] for index in trial.new_operands]

@@ -82,7 +82,7 @@ def _stop_at_overflow(node: fx.Node, result: Any) -> None:
 
 
 def _rounding(result: Any, nearby: Any) -> float:
-    """The share of a result that rounding can explain. It is large where terms cancel or a softmax is steep."""
+    """The share of a result that rounding can explain: much, where terms cancel or a softmax is steep."""
     if not torch.is_tensor(result) or not tolerance_for(result.dtype) or result.shape != nearby.shape:
         return 0.0
     moved, scale = largest_error(result, nearby)
@@ -96,7 +96,7 @@ def _read_by(nodes: Sequence[fx.Node], rewrite: Rewrite) -> list[fx.Node]:
 
 
 def upstream_of(rewrite: Rewrite) -> list[fx.Node]:
-    """The nodes before a match from which a pass may have learnt something: that a value is positive, or a mask."""
+    """The nodes before a match from which a pass may have learnt, say, that a value is positive."""
     members = rewrite.boundary.members
     # A replacement that reads other values than the match does relies on how the two are related.
     related = not {source for node in members for source in node.all_input_nodes} >= {

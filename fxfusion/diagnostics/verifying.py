@@ -83,7 +83,7 @@ class Verifier:
         raise self._failure(session, rewrite, trial, found[0], f"on random values, {found[1]}")
 
     def _search(self, trial: Trial, real: Sequence[Any]) -> tuple[list[Any], str] | None:
-        """Random values on which the two sides differ. Constants stay, as the replacement may be made of them."""
+        """Random values on which the two sides differ. Constants stay: the replacement may hold them."""
         half = any(torch.is_tensor(x) and x.is_floating_point() and x.element_size() < 4 for x in real)
         half = half or bool(trial.old.autocast)
         for scale in random_values.HALF_PRECISION_SCALES if half else random_values.SCALES:

@@ -60,7 +60,8 @@ class PassRunner:
     ) -> None:
         if target not in TARGETS:
             raise ConfigError(
-                f"The target must be one of {', '.join(TARGETS)}, not {target!r}.{did_you_mean(str(target), TARGETS)}"
+                f"The target must be one of {', '.join(TARGETS)}, not {target!r}."
+                + did_you_mean(str(target), TARGETS)
             )
         if max_rewrites is not None and (type(max_rewrites) is not int or max_rewrites < 0):
             raise ConfigError(f"max_rewrites must be a whole number from 0 up, not {max_rewrites!r}")
@@ -194,7 +195,8 @@ def _warn_of_skipped(report: Report) -> None:
     ]
     if names:
         warnings.warn(
-            f"Without example inputs only the first stage runs, so these passes were skipped: {', '.join(names)}",
+            "Without example inputs only the first stage runs, so these passes were skipped: "
+            + ", ".join(names),
             stacklevel=4,
         )
 

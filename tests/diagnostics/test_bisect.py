@@ -42,7 +42,7 @@ def test_nothing_is_found_if_the_check_holds():
 
 
 def test_a_check_that_always_fails_blames_no_pass():
-    with pytest.raises(ConfigError, match="even with no rewrite made.*division by zero"):
+    with pytest.raises(ConfigError, match=r"even with no rewrite made.*division by zero"):
         bisect(chain(), (X,), lambda module: 1 / 0, passes=[wrong_at()])
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from support import Fn
 
-from fxfusion import REG_DECOMPOSE_PASS, ConfigError, DecomposePass, PassError, PassRunner, Reject
-from fxfusion.pipeline.report import Report
+from fxfusion import REG_DECOMPOSE_PASS, ConfigError, DecomposePass, PassError, PassRunner, Reject, Report
 
 MARKUP = '</svg><script>alert("&")</script>/../é'
 

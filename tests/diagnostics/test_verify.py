@@ -49,42 +49,105 @@ def square():
 WRONG = {
     "wrong axis": (lambda s, x: x.softmax(-1), square, "softmax", lambda n: n["input"].softmax(0), "example"),
     "ignored alpha": (
-        lambda s, x: torch.add(x, x.sin(), alpha=3), square, "add", lambda n: n["input"] + n["other"], "example",
+        lambda s, x: torch.add(x, x.sin(), alpha=3),
+        square,
+        "add",
+        lambda n: n["input"] + n["other"],
+        "example",
     ),
     "swapped operands": (
-        lambda s, x: x @ x.sin(), square, "matmul", lambda n: n["other"] @ n["input"], "example",
+        lambda s, x: x @ x.sin(),
+        square,
+        "matmul",
+        lambda n: n["other"] @ n["input"],
+        "example",
     ),
     "untransposed weight": (
-        lambda s, x: F.linear(x, s.w), square, "linear", lambda n: n["input"] @ n["weight"], "example",
+        lambda s, x: F.linear(x, s.w),
+        square,
+        "linear",
+        lambda n: n["input"] @ n["weight"],
+        "example",
     ),
     "biased variance": (
-        lambda s, x: x.var(-1), square, "var", lambda n: n["input"].var(-1, correction=0), "example",
+        lambda s, x: x.var(-1),
+        square,
+        "var",
+        lambda n: n["input"].var(-1, correction=0),
+        "example",
     ),
     "sigmoid for gelu": (
-        lambda s, x: F.gelu(x), square, "gelu", lambda n: n["input"] * (1.702 * n["input"]).sigmoid(), "example",
+        lambda s, x: F.gelu(x),
+        square,
+        "gelu",
+        lambda n: n["input"] * (1.702 * n["input"]).sigmoid(),
+        "example",
     ),
-    "half precision": (lambda s, x: x.exp(), square, "exp", lambda n: n["input"].half().exp().float(), "example"),
+    "half precision": (
+        lambda s, x: x.exp(),
+        square,
+        "exp",
+        lambda n: n["input"].half().exp().float(),
+        "example",
+    ),
     "new NaN": (lambda s, x: x.square(), square, "pow", lambda n: (2 * n["input"].log()).exp(), "example"),
-    "right for positives": (lambda s, x: x.abs(), lambda: torch.rand(6, 6), "abs", lambda n: n["input"] * 1, "random"),
-    "right for zeros": (lambda s, x: x.sin(), lambda: torch.zeros(6, 6), "sin", lambda n: n["input"].tanh(), "random"),
+    "right for positives": (
+        lambda s, x: x.abs(),
+        lambda: torch.rand(6, 6),
+        "abs",
+        lambda n: n["input"] * 1,
+        "random",
+    ),
+    "right for zeros": (
+        lambda s, x: x.sin(),
+        lambda: torch.zeros(6, 6),
+        "sin",
+        lambda n: n["input"].tanh(),
+        "random",
+    ),
     "right below six": (
-        lambda s, x: F.relu6(F.linear(x, s.w / 20)), square, "hardtanh", lambda n: n["input"].relu(), "random",
+        lambda s, x: F.relu6(F.linear(x, s.w / 20)),
+        square,
+        "hardtanh",
+        lambda n: n["input"].relu(),
+        "random",
     ),
     "wrong epsilon": (
-        lambda s, x: F.layer_norm(x, [6]), lambda: 4 * square(), "layer_norm",
-        lambda n: F.layer_norm(n["input"], [6], eps=1e-12), "random",
+        lambda s, x: F.layer_norm(x, [6]),
+        lambda: 4 * square(),
+        "layer_norm",
+        lambda n: F.layer_norm(n["input"], [6], eps=1e-12),
+        "random",
     ),
     "truncated division": (
-        lambda s, x: x // 3, lambda: torch.arange(12), "floor_divide",
-        lambda n: torch.div(n["input"], 3, rounding_mode="trunc"), "random",
+        lambda s, x: x // 3,
+        lambda: torch.arange(12),
+        "floor_divide",
+        lambda n: torch.div(n["input"], 3, rounding_mode="trunc"),
+        "random",
     ),
     "dropped mask": (
-        lambda s, x: s.w.masked_fill(x[None] == 0, -1e9), lambda: torch.ones(6, dtype=torch.long), "masked_fill",
-        lambda n: n["input"] * 1, "random",
+        lambda s, x: s.w.masked_fill(x[None] == 0, -1e9),
+        lambda: torch.ones(6, dtype=torch.long),
+        "masked_fill",
+        lambda n: n["input"] * 1,
+        "random",
     ),
-    "dropped dropout": (lambda s, x: F.dropout(x, 0.5), square, "dropout", lambda n: n["input"] * 1, "example"),
-    "other rate": (lambda s, x: F.dropout(x, 0.5), square, "dropout", lambda n: F.dropout(n["input"], 0.1), "example"),
-}  # fmt: skip
+    "dropped dropout": (
+        lambda s, x: F.dropout(x, 0.5),
+        square,
+        "dropout",
+        lambda n: n["input"] * 1,
+        "example",
+    ),
+    "other rate": (
+        lambda s, x: F.dropout(x, 0.5),
+        square,
+        "dropout",
+        lambda n: F.dropout(n["input"], 0.1),
+        "example",
+    ),
+}
 
 
 @pytest.mark.parametrize("case", WRONG)
@@ -210,24 +273,33 @@ RIGHT = {
     "same draws": (lambda s, x: F.dropout(x, 0.5), "dropout", lambda n: F.dropout(n["input"] * 2, 0.5) / 2),
     "known positive": (lambda s, x: x.exp().t().abs(), "abs", lambda n: n["input"] * 1),
     "logarithm of positives": (
-        lambda s, x: (x.exp() * x.sigmoid()).log(), "log",
+        lambda s, x: (x.exp() * x.sigmoid()).log(),
+        "log",
         lambda n: n["input"]["input"].log() + n["input"]["other"].log(),
     ),
     "root": (lambda s, x: (x * x).rsqrt(), "rsqrt", lambda n: 1 / n["input"].sqrt()),
     "indices": (lambda s, x: F.embedding(x.argmax(0), s.w), "embedding", lambda n: n["weight"][n["indices"]]),
     "fully masked row": (
-        lambda s, x: x.masked_fill(torch.ones(6, 6).triu() > 0, -torch.inf).softmax(-1), "softmax",
+        lambda s, x: x.masked_fill(torch.ones(6, 6).triu() > 0, -torch.inf).softmax(-1),
+        "softmax",
         lambda n: n["input"].log_softmax(-1).exp().nan_to_num(),
     ),
     "underflow": (
-        lambda s, x: x.mul(5).softmax(-1).log(), "log", lambda n: n["input"]["input"].log_softmax(-1),
+        lambda s, x: x.mul(5).softmax(-1).log(),
+        "log",
+        lambda n: n["input"]["input"].log_softmax(-1),
     ),
     "cancellation": (
-        lambda s, x: (x + 3e3).var(-1), "var",
+        lambda s, x: (x + 3e3).var(-1),
+        "var",
         lambda n: (n["input"] - n["input"].mean(-1, keepdim=True)).square().sum(-1) / 5,
     ),
-    "frozen weight": (lambda s, x: F.linear(x, s.w), "linear", lambda n: n["input"] @ n["weight"].constant.t()),
-}  # fmt: skip
+    "frozen weight": (
+        lambda s, x: F.linear(x, s.w),
+        "linear",
+        lambda n: n["input"] @ n["weight"].constant.t(),
+    ),
+}
 
 
 @pytest.mark.parametrize("case", RIGHT)
