@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from fxfusion.benchmarking.measure import benchmark as benchmark
     from fxfusion.diagnostics.bisecting import bisect as bisect
     from fxfusion.diagnostics.explaining import explain as explain
-    from fxfusion.integration.inductor import inductor_pass as inductor_pass
     from fxfusion.editor import ModelEditor as ModelEditor
     from fxfusion.errors import CaptureError as CaptureError
     from fxfusion.errors import ConfigError as ConfigError
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from fxfusion.errors import InferShapeError as InferShapeError
     from fxfusion.errors import InputError as InputError
     from fxfusion.errors import PassError as PassError
+    from fxfusion.integration.inductor import inductor_pass as inductor_pass
     from fxfusion.ir.graph import Graph as Graph
     from fxfusion.ir.value import Value as Value
     from fxfusion.matching.search import Match as Match

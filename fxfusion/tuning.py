@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
@@ -77,7 +78,7 @@ def _structure(nodes: Sequence[fx.Node]) -> Hashable:
     """Equal for the same calls on the same descs."""
     position = {node: index for index, node in enumerate(nodes)}
 
-    def operand(node: fx.Node) -> object:
+    def operand(node: fx.Node) -> Any:
         return str(position[node]) if node in position else node.meta.get("val")
 
     return tuple(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from fxfusion.runtime.layouts import axis_order
 def tracing_inputs(fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Zeros with the example's sizes, except that no dynamic size is 1, which tracing would take for static."""
 
-    def size_of(size: int | torch.SymInt) -> int:
+    def size_of(size: Any) -> int:
         if isinstance(size, int):
             return size
         examples = size.node.shape_env.backed_var_to_val

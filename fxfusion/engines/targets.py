@@ -59,7 +59,8 @@ def _engine(target: str) -> Engine:
 def _build(runner: PassRunner, target: str, model: Any, inputs: Any) -> tuple[RunResult, Captured]:
     runner = copy.copy(runner)
     runner.target = target
-    captured = capture_model(model, *inputs, freeze=runner.freeze)
+    examples, keywords, dynamic_shapes = inputs
+    captured = capture_model(model, examples, keywords, dynamic_shapes, runner.freeze)
     report = runner.rewrite(captured)
     if target != "native":
         entry = report.passes[f"engine.{target}"] = PassReport(

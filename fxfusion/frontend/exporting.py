@@ -133,7 +133,8 @@ def infer_leaves(
         expression = size.node.expr
         if (linear := solve_linear(expression)) and linear[0] not in sizes:
             symbol, scale, offset = linear
-            limits = program.range_constraints.get(symbol, size.node.shape_env.var_to_range[symbol])
+            env: Any = size.node.shape_env
+            limits = program.range_constraints.get(symbol, env.var_to_range[symbol])
             low = 1 if symbol not in never_one and limits.lower <= 2 else max(int(limits.lower), 2)
             high = int(limits.upper) if limits.upper.is_Integer else None
             if symbol in never_one and example == scale + offset:

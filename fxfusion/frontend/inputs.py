@@ -112,7 +112,7 @@ def identifier(label: str) -> str:
 def fake_like(engine: ShapeEngine, example: torch.Tensor, shape: list[Any]) -> torch.Tensor | None:
     if all(type(size) is int for size in shape) and tuple(shape) == example.shape:
         return engine.fake(example)
-    order = sorted(range(example.ndim), key=lambda axis: -example.stride(axis))
+    order = sorted(range(example.ndim), key=lambda axis: -example.stride()[axis])
     return engine.dense(
         shape, range(example.ndim) if example.is_contiguous() else order, example.dtype, example.device
     )

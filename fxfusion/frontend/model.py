@@ -82,9 +82,8 @@ def capture_model(
             )
         if not given and model.example_inputs is None:
             raise InputError("This ExportedProgram holds no example inputs, so they must be given")
-        return _from_program(
-            model, None, *((args, kwargs) if given else model.example_inputs), None, freeze is not False
-        )
+        args, kwargs = (args, kwargs) if given else model.example_inputs
+        return _from_program(model, None, args, kwargs, None, freeze is not False)
     frozen = not model.training if freeze is None else freeze
     if isinstance(model, fx.GraphModule) and not has_hooks(model):
         return _from_graph_module(
@@ -105,9 +104,8 @@ def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any) -> ExportedProg
     if wider:
         # If the model takes no other size, the plain export below says so.
         with contextlib.suppress(InputError):
-            return exporting.export_module(
-                model, *pytree.tree_map(lambda x: wider.get(id(x), x), (args, kwargs)), dims
-            )
+            wide_args, wide_kwargs = pytree.tree_map(lambda x: wider.get(id(x), x), (args, kwargs))
+            return exporting.export_module(model, wide_args, wide_kwargs, dims)
     return exporting.export_module(model, args, kwargs, dims)
 
 
@@ -143,7 +141,9 @@ def _from_program(
     def as_exported(flat: list[Any]) -> list[Any]:
         named = inputs.nest(arguments, flat)
         keywords = program.call_spec.in_spec.child(1).context
-        spread = next((named[a.name] for a in arguments if a.kind == "VAR_KEYWORD" and a.name in named), {})
+        spread: dict[str, Any] = next(
+            (named[a.name] for a in arguments if a.kind == "VAR_KEYWORD" and a.name in named), {}
+        )
         bound.arguments = {name: item for name, item in named.items() if name not in keywords}  # type: ignore[assignment]
         return exporting.order_as_exported(
             program, bound.args, {name: (named | spread)[name] for name in keywords}
@@ -248,8 +248,11 @@ def _mark_literal_tensors(recorder: Recorder, model: fx.GraphModule, dispatched:
     """A tensor that ``forward`` itself made is a constant even where the weights are not."""
     for node in model.graph.find_nodes(op="get_attr"):
         held = getattr(model, node.target, None) if node.target.startswith("_tensor_constant") else None
-        if isinstance(held, torch.Tensor) and held._base is None and not held.requires_grad:
-            if not dispatched or all(
-                user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users
-            ):
-                recorder.state[id(held)] = node.target, True
+        lifted = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        if (
+            isinstance(held, torch.Tensor)
+            and held._base is None
+            and not held.requires_grad
+            and (lifted or not dispatched)
+        ):
+            recorder.state[id(held)] = node.target, True

@@ -19,6 +19,7 @@ def structural_copy(module: M, convert: Callable[[torch.Tensor], Any]) -> M:
     memo: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
+        twin: Any
         if id(item) in memo:
             return memo[id(item)]
         if isinstance(item, nn.Module):

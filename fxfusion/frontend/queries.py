@@ -15,6 +15,7 @@ from fxfusion.frontend import spellings
 from fxfusion.frontend.binding import NUMBERS, kind_of
 from fxfusion.ir.ops import arguments, op_name
 from fxfusion.ir.value import NotKnown, Value
+from fxfusion.shapes.symbols import example_value
 
 if TYPE_CHECKING:
     from fxfusion.frontend.recorder import Recorder
@@ -45,9 +46,7 @@ def _known(recorder: Recorder, value: Value) -> torch.Tensor | None:
 
 
 def _shape(recorder: Recorder, value: Value, known: torch.Tensor) -> Any:
-    if recorder.role != "model" or all(
-        type(size) is int or size.node.hint is not None for size in known.shape
-    ):  # type: ignore[attr-defined]
+    if recorder.role != "model" or all(example_value(size) is not None for size in known.shape):
         return known.shape
     node = recorder.unwrap(value)
     return tuple(

@@ -163,7 +163,9 @@ class Recorder:
         if isinstance(function, CustomOpDef):
             function = function._opoverload
         if isinstance(function, OpOverload):
-            call = bind(function, *map_leaves((args, kwargs), self.unwrap), checked=False)
+            call = bind(
+                function, map_leaves(args, self.unwrap), map_leaves(kwargs, self.unwrap), checked=False
+            )
             return self.record(*call) if call else self.foreign("call_function", function, args, kwargs)
         if isinstance(function, OpOverloadPacket):
             return self._resolve(overloads(function), "call_function", function, args, kwargs)
@@ -225,7 +227,7 @@ class Recorder:
 
     def trace(self, run: Callable[[], Any], fallback: Callable[[], Any], intercept: bool = False) -> Any:
         """Runs torch's own Python code on graph values. If it cannot be followed, the call is kept whole."""
-        mark, latest = len(self.created), dict(self._latest) if self.role != "model" else None
+        mark = len(self.created)
         self.inside_torch += 1
         try:
             if not intercept:
@@ -238,11 +240,11 @@ class Recorder:
             if self.role != "model" and not isinstance(error, NotKnown):
                 raise
             for node in reversed(self.created[mark:]):
-                if node.args and self._latest.get(node.args[0]) is node:  # type: ignore[call-overload]
-                    del self._latest[node.args[0]]  # type: ignore[arg-type]
+                for source in node.all_input_nodes:
+                    if self._latest.get(source) is node:
+                        del self._latest[source]
                 self.graph.erase(node)
             del self.created[mark:]
-            self._latest = self._latest if latest is None else latest
         finally:
             self.inside_torch -= 1
         return fallback()

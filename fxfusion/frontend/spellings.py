@@ -70,7 +70,7 @@ def cast(x: Any, *args: Any, non_blocking: bool = False, copy: bool = False, **o
             flags.append(item)
         elif kind != "none":
             options["device" if kind in ("str", "int") else kind] = item
-    non_blocking, copy = (*flags, *(non_blocking, copy)[len(flags) :])
+    non_blocking, copy = flags + [non_blocking, copy][len(flags) :]
     dtype, device, layout = options.get("dtype"), options.get("device"), options.get("memory_format")
     device = torch.device(device) if isinstance(device, (str, int)) else device
     layout = None if layout is torch.preserve_format else layout

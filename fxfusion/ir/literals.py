@@ -43,7 +43,7 @@ def leaves(tree: Any) -> list[Any]:
 
 def exact_key(tree: Any) -> Hashable:
     """A key that tells 2 from 2.0 and True, and 0.0 from -0.0. Tensors count by identity."""
-    kind = type(tree)
+    kind: Any = type(tree)
     if kind is int or tree is None:
         return tree
     if isinstance(tree, torch.Tensor):

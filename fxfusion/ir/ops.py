@@ -91,7 +91,7 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
                 keyword_only=argument.kwarg_only,
                 has_default=argument.has_default_value(),
                 default=default,
-                length=argument.N,
+                length=argument.N,  # type: ignore[attr-defined]
                 written=alias is not None and alias.is_write,
                 aliased=alias is not None,
             )
@@ -167,7 +167,7 @@ def arguments(node: fx.Node) -> Arguments:
         )
         return dict(zip(names, node.args)) | dict(node.kwargs)
     positional, rest = _layout(target)
-    bound = dict(zip(positional, node.args))
+    bound: Arguments = dict(zip(positional, node.args))
     if rest:
         bound |= rest
         bound |= node.kwargs

@@ -228,12 +228,12 @@ class Value:
         __sub__: Any
         __rsub__: Any
         __mul__: Any
-        __rmul__: Any  # noqa: E702
+        __rmul__: Any
         __truediv__: Any
         __rtruediv__: Any
         __matmul__: Any
         __pow__: Any
-        __neg__: Any  # noqa: E702
+        __neg__: Any
 
 
 _METADATA_METHODS = frozenset(

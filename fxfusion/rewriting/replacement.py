@@ -12,7 +12,7 @@ from torch import fx
 from fxfusion.errors import Refused
 from fxfusion.frontend.interpreter import Interpreter
 from fxfusion.frontend.recorder import Recorder
-from fxfusion.frontend.sealing import purify, prune
+from fxfusion.frontend.sealing import prune, purify
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves

@@ -91,8 +91,8 @@ class Session:
         return Reject(reason)
 
     def failure(self, problem: str, node: fx.Node | None, reproducer: str | None = None) -> PassError:
-        where = (node.name, source_line(node)) if node is not None else (None, None)
-        return PassError(problem, self.report.name, *where, reproducer)
+        name, source = (node.name, source_line(node)) if node is not None else (None, None)
+        return PassError(problem, self.report.name, name, source, reproducer)
 
     def made(self, nodes: Sequence[fx.Node]) -> bool:
         """True if one rewrite of this pass made all these nodes, so that matching them would be recursion."""

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxfusion.frontend.sealing import pin_operands
-from fxfusion.ir import aliasing, effects
+from fxfusion.ir import aliasing
 from fxfusion.ir.constants import mark_if_computable
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.provenance import SOURCE_KEYS
@@ -99,9 +99,10 @@ def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[st
 
 
 def _carry_layout(graph: Graph, old: fx.Node, new: fx.Node) -> None:
-    before, after = old.meta.get("val"), new.meta.get("val")
+    before: Any = old.meta.get("val")
+    after: Any = new.meta.get("val")
     moved = isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor) and before is not after
-    moved = moved and (before.ndim != after.ndim or not same_strides(before, after))  # type: ignore[union-attr]
+    moved = moved and (before.ndim != after.ndim or not same_strides(before, after))
     watched = aliasing.buffers(old) & graph.pinned if graph.pinned else set()
     if not watched:
         if moved:

@@ -10,9 +10,9 @@ from torch import fx
 
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
-from fxfusion.runtime.packing import pack_weights
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.module import OptimizedModule
+from fxfusion.runtime.packing import pack_weights
 from fxfusion.shapes.symbols import example_value
 
 

@@ -70,7 +70,8 @@ def _size_rules(graph: Graph, found: list[Leaf]) -> SizeRules:
         rules.conditions.append(
             (f"{code} == {printer.doprint(expression)}", f"{label} == {expression.xreplace(symbols.names)}")
         )
-    for guard in dict.fromkeys(guard.expr for guard in symbols.env.guards):
+    guards: list[Any] = [guard.expr for guard in symbols.env.guards]
+    for guard in dict.fromkeys(guards):
         if guard is not sympy.true and all(str(symbol) in rules.definitions for symbol in guard.free_symbols):
             rules.conditions.append((printer.doprint(guard), printer.doprint(guard.xreplace(symbols.names))))
     return rules

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -68,7 +69,7 @@ class ShapeEngine:
     ) -> torch.Tensor:
         """A fake tensor with these axes from outermost to innermost."""
         strides: list[Any] = [1] * len(shape)
-        for outer, inner in reversed(list(zip(order, order[1:]))):
+        for outer, inner in reversed(list(itertools.pairwise(order))):
             strides[outer] = strides[inner] * shape[inner]
         return self.empty(shape, strides, dtype, device)
 
@@ -176,7 +177,9 @@ class ShapeEngine:
             return False
         for sizes in self.symbols.other_examples(set(free_symbols(dynamic))):
             try:
-                actual, _ = self._run(function, *self.with_sizes((args, kwargs), sizes), autocast)
+                actual, _ = self._run(
+                    function, self.with_sizes(args, sizes), self.with_sizes(kwargs, sizes), autocast
+                )
             except Exception:
                 return False
             shapes = [

@@ -59,7 +59,7 @@ def _callable(engine: ShapeEngine, node: fx.Node) -> Any:
 
 
 def _infer_from_bodies(node: fx.Node, bodies: list[Graph]) -> None:
-    results = [fx.map_arg(body.output.args[0], lambda n: n.meta.get("val")) for body in bodies]
+    results: list[Any] = [fx.map_arg(body.output.args[0], lambda n: n.meta.get("val")) for body in bodies]
     for alternatives in zip(*map(leaves, results)):
         if not all(
             torch.is_tensor(val) and same_shape(val.shape, alternatives[0].shape) for val in alternatives
