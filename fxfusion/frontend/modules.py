@@ -49,7 +49,7 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters, buffers and plain tensor attributes, under every name that they have."""
     for path, owner in module.named_modules(remove_duplicate=False):
         for name, held in (owner._parameters | owner._buffers | vars(owner)).items():
-            if isinstance(held, torch.Tensor):
+            if isinstance(held, torch.Tensor) and not held.is_mkldnn:  # packed weights are not state
                 yield f"{path}.{name}" if path else name, held
 
 

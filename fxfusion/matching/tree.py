@@ -115,6 +115,7 @@ class Parameter(Pattern):
             self.kinds is None
             or kind in self.kinds
             or (kind == "any" and not self.kinds.isdisjoint({"tensor", "tensors"}))
+            or (kind == "anys" and "tensors" in self.kinds)
         ):
             yield state
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -63,13 +64,21 @@ def _snapshot(
     shared = {storage_id(tensor) for tensor in model_tensors}
     memo: dict[Any, Any] = {}
     copies: dict[int, torch.Tensor] = {}
+    viewed: Counter[Any] = Counter()  # more bytes than a buffer has mean tied weights, such as w and w.T
+    for held in attributes.values():
+        if has_data(held):
+            viewed[storage_id(held)] += held.nbytes
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in copies:
             detached = tensor.detach()
             if storage_id(tensor) not in shared or not has_data(tensor):
                 copies[id(tensor)] = detached
-            elif storage_id(tensor) in written or 0 in tensor.stride():
+            elif (
+                storage_id(tensor) in written
+                or 0 in tensor.stride()
+                or viewed[storage_id(tensor)] > tensor.untyped_storage().nbytes()
+            ):
                 # Unlike a clone, this keeps views of one buffer together, and an expanded tensor small.
                 copies[id(tensor)] = copy.deepcopy(detached, memo)
             else:

@@ -58,6 +58,14 @@ class TensorCheck(Check):
     may_copy: bool = False
     allows_grad: bool = True
 
+    def _fits(self, shape: torch.Size) -> bool:
+        if len(shape) != len(self.shape):
+            return False
+        for size, own in zip(shape, self.shape):  # noqa: SIM110 (this runs on every call, and all() is slower)
+            if type(own) is int and size != own:
+                return False
+        return True
+
     def admit(self, item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
             raise InputError(
@@ -69,9 +77,7 @@ class TensorCheck(Check):
                 f"{self.device}. Convert the input, or optimise the model again with such an example."
             )
         shape = item.shape
-        if len(shape) != len(self.shape) or any(
-            size != own for size, own in zip(shape, self.shape) if type(own) is int
-        ):
+        if not self._fits(shape):
             raise InputError(
                 f"{self.label} has the shape {list(shape)}, but this module was built for "
                 f"[{', '.join(map(str, self.shape))}]. {_REBUILD}, or with dynamic_shapes."
@@ -129,6 +135,9 @@ class Interface:
 
     def __post_init__(self) -> None:
         self._broken_rule = self.size_rules.compile() if self.size_rules.conditions else None
+        self._is_flat = all(
+            argument.spec is not None and argument.spec.is_leaf() for argument in self.arguments
+        )
         self.is_typed = any(isinstance(check, TensorCheck) for check in self.checks)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -168,15 +177,20 @@ class Interface:
 
     def check(self, flat: Sequence[Any]) -> list[Any]:
         """The graph's inputs. Raises InputError for any that the module was not built for."""
-        admitted = [check.admit(item) for check, item in zip(self.checks, flat)]
+        inputs = []
+        for check, item in zip(self.checks, flat):
+            admitted = check.admit(item)
+            if check.is_input:
+                inputs.append(admitted)
         if self._broken_rule and (rule := self._broken_rule(flat)):
             shapes = ", ".join(
                 f"{c.label}: {list(x.shape)}" for c, x in zip(self.checks, flat) if torch.is_tensor(x)
             )
             raise InputError(
-                f"This module was built for sizes where {rule}, but got {shapes}. {_REBUILD}, or with wider dynamic_shapes."
+                f"This module was built for sizes where {rule}, but got {shapes}. "
+                f"{_REBUILD}, or with wider dynamic_shapes."
             )
-        return [item for check, item in zip(self.checks, admitted) if check.is_input]
+        return inputs
 
     def enter(self, *given: Any) -> list[Any]:
         if self.is_typed and any_autocast_enabled():
@@ -184,7 +198,7 @@ class Interface:
                 "Autocast is on, but this module was built for fixed dtypes. Call it outside torch.autocast, or "
                 "enter torch.autocast inside the model's forward and optimise it again."
             )
-        return self.check(self.flatten(given))
+        return self.check(given if self._is_flat else self.flatten(given))
 
     def leave(self, flat: Sequence[Any]) -> Any:
         assert self.output_spec is not None

@@ -25,7 +25,8 @@ class _Calling(fx.CodeGen):
         self.interface = interface
 
     def process_inputs(self, *args: Any) -> Any:
-        bound = self.interface.signature.bind(*args)
+        args, kwargs = saving.exported_call(args)
+        bound = self.interface.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return self.interface.enter(*bound.arguments.values())
 
@@ -89,8 +90,21 @@ class OptimizedModule(fx.GraphModule):
             )
         return super().train(mode)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        saving.check_conversion(self, fn)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        saving.save_packed(self, destination, prefix)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        *_, missing, _, errors = rest
+        saving.load_packed(self, state, prefix, missing, errors)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return saving.load_module, (saving.dump_module(self),)
+        return saving.load_module, (saving.dump_module(self),), saving.additions(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> OptimizedModule:
         saved = saving.dump_module(self)
@@ -98,10 +112,13 @@ class OptimizedModule(fx.GraphModule):
         twin = memo[id(self)] = saving.load_module(saved)
         for own, other in zip(self.graph.nodes, twin.graph.nodes):
             other.meta = dict(own.meta)
+        vars(twin).update(copy.deepcopy(saving.additions(self), memo))
         return twin
 
     def __copy__(self) -> OptimizedModule:
-        return saving.load_module(saving.dump_module(self))
+        twin = saving.load_module(saving.dump_module(self))
+        vars(twin).update(saving.additions(self))
+        return twin
 
 
 def _is_in_training_mode(node: fx.Node) -> bool:

@@ -34,9 +34,13 @@ def quietly() -> Iterator[None]:
         _quiet.reset(token)
 
 
+class _PythonArithmetic(PythonReferenceAnalysis):
+    int_truediv = staticmethod(PythonReferenceAnalysis.truediv)  # torch's own builds a sympy expression
+
+
 def evaluate(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
     """Computes a size expression from numbers, SymInts or fx proxies."""
-    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
+    return sympy_interp(_PythonArithmetic, dict(values), expression)
 
 
 def example_value(size: Any) -> Any:

@@ -16,7 +16,8 @@ LAYERS = [
     nn.Upsample(scale_factor=2), nn.Upsample(size=(3, 5), mode="bilinear"),
 ]  # fmt: skip
 CALLS = [
-    lambda x: x[:, 0, None, ..., 1:3], lambda x: x[..., None, 2], lambda x: 1 / x - (2 - x) ** 2, lambda x: 2**x // 3 % 2,
+    lambda x: x[:, 0, None, ..., 1:3], lambda x: x[..., None, 2], lambda x: 1 / x - (2 - x) ** 2,
+    lambda x: 2**x // 3 % 2,
     lambda x: (x > 0) & ~(x > 1), lambda x: x.mT.contiguous().view(-1), lambda x: x.where(x > 0, 0.5),
     lambda x: x.to("cpu", torch.half).type_as(x), lambda x: torch.cat(x.split([1, 3], 1)[::-1], axis=1),
     lambda x: torch.einsum("abcd,abed->abce", x, x), lambda x: F.normalize(x), lambda x: x.masked_fill(x < 0, -1.0),
