@@ -9,6 +9,7 @@ import torch
 
 from fxfusion.errors import InputError
 from fxfusion.frontend.inputs import nest
+from fxfusion.runtime.layouts import axis_order
 from fxfusion.shapes.desc import parse_size
 from fxfusion.shapes.symbols import solve_linear
 
@@ -45,7 +46,9 @@ def at_other_sizes(module: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, t
 
 def _resize(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
     """Repeats or drops slices, so that indices stay in range and masks stay masks."""
+    if list(tensor.shape) == shape:
+        return tensor
+    resized = torch.empty_permuted(shape, axis_order(tensor), dtype=tensor.dtype, device=tensor.device)
     for axis, (old, new) in enumerate(zip(tensor.shape, shape)):
-        if old != new:
-            tensor = tensor.index_select(axis, torch.arange(new, device=tensor.device) % old)
-    return tensor
+        tensor = tensor.detach().index_select(axis, torch.arange(new, device=tensor.device) % old)
+    return resized.copy_(tensor)

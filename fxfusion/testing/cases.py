@@ -1,0 +1,74 @@
+"""A generated model with its inputs, and the verdict on a module that was built from it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import Dim
+
+from fxfusion.pipeline.runner import PassRunner, RunResult
+from fxfusion.testing.equivalence import difference_from_eager
+from fxfusion.testing.resizing import at_other_sizes
+from fxfusion.testing.rounding import rounding_tolerance
+
+
+@dataclass
+class Case:
+    model: nn.Module
+    inputs: tuple[torch.Tensor, ...]
+    dynamic: list[bool]  # for each input, whether its first axis is the dynamic batch
+    needed_slack: bool = (
+        False  # set once a comparison passes only because the model magnifies rounding errors
+    )
+
+    def run(self, runner: PassRunner) -> RunResult:
+        dims = [{0: Dim("batch")} if dynamic else None for dynamic in self.dynamic]
+        return runner.run(self.model, self.inputs, None, dims if any(self.dynamic) else None)
+
+    def difference(
+        self, module: nn.Module, tolerance: float | None = None, gradients: bool = False
+    ) -> str | None:
+        """Tries the inputs, and the smallest and the largest other batch."""
+        others = [(where, args) for where, (args, _) in at_other_sizes(module, self.inputs, {})]
+        for where, args in [("", self.inputs), *others[:1], *others[1:][-1:]]:
+            if where and not self._accepts(args):
+                continue
+            if difference_from_eager(self.model, module, args, None, tolerance, gradients, strides=True):
+                wider = max(tolerance or 0.0, rounding_tolerance(self.model, args))
+                if found := difference_from_eager(
+                    self.model, module, args, None, wider, gradients, strides=True
+                ):
+                    return f"on {where}, {found}" if where else found
+                self.needed_slack = True
+        return None
+
+    def _accepts(self, args: tuple[Any, ...]) -> bool:
+        try:
+            with torch.no_grad(), torch.random.fork_rng():
+                self.model(*copy.deepcopy(args))
+        except RuntimeError:
+            return False
+        return True
+
+
+def module_of(forward: Callable[..., Any], parts: Mapping[str, Any]) -> nn.Module:
+    """A module in eval mode that holds these layers and tensors."""
+    model = type("Generated", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        if torch.is_tensor(part) and not isinstance(part, nn.Parameter):
+            model.register_buffer(name, part)
+        else:
+            setattr(model, name, part)
+    return model.eval()
+
+
+def traced(model: nn.Module) -> fx.GraphModule:
+    """Work on buffers stays in the graph, as it does in an exported one."""
+    tracer = fx.Tracer()
+    tracer.proxy_buffer_attributes = True
+    return fx.GraphModule(model, tracer.trace(model))

@@ -1,0 +1,112 @@
+"""Looks for a graph on which a pass is wrong."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+import torch
+
+from fxfusion.errors import CaptureError, ConfigError, InferShapeError, InputError, PassError, first_line
+from fxfusion.pipeline.passes import PassContext
+from fxfusion.pipeline.registry import PassInfo
+from fxfusion.pipeline.runner import PassRunner
+from fxfusion.pipeline.stages import ActivePass
+from fxfusion.rewriting.records import PassReport
+from fxfusion.rewriting.session import Ledger
+from fxfusion.testing.assertions import find_passes
+from fxfusion.testing.cases import Case
+from fxfusion.testing.searching import ArgumentSearch, ProgramSearch, Search
+from fxfusion.testing.subjects import subjects_of
+
+_PATIENCE = 6  # how many graphs may be tried for each one on which the pass is to fire
+_LEAST_TRIES = 100
+
+
+def check_pass(
+    pass_or_name: Any,
+    *,
+    patterns: Sequence[Callable[..., Any]] = (),
+    cases: int = 100,
+    seed: int = 0,
+    **runner_keywords: Any,
+) -> int:
+    """Builds graphs for a pass, and raises AssertionError with a counter-example if it gets one wrong.
+
+    The graphs are the pass's own patterns, or calls to the ops that it decomposes, on awkward shapes, dtypes and
+    values, as inputs and as constants. ``patterns`` adds functions written as patterns are. A pass with none of
+    these is tried on a stock of small programs. Of a list of passes, all run and the first is checked.
+
+    Each source of graphs is used until the pass has fired on ``cases`` of them, or keeps finding nothing. Gives
+    the number of graphs on which it fired, and fails if that is none.
+    """
+    __tracebackhide__ = True
+    if type(cases) is not int or cases < 1:
+        raise ConfigError(f"cases must be a whole number from 1 up, not {cases!r}")
+    infos = find_passes(pass_or_name)
+    runner = PassRunner(**{"passes": [info.cls for info in infos]} | runner_keywords)
+    check, random = _Check(infos, runner), Random(seed)
+    context = PassContext(runner.options, target=runner.target, frozen=True)
+    instance = ActivePass(infos[0], PassReport(check.name, infos[0].stage.name), Ledger(), context).instance
+    searches: list[Search] = [ArgumentSearch(subject, random) for subject in subjects_of(instance, patterns)]
+    with torch.random.fork_rng(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # torch's remarks on awkward arguments
+        fired = sum(check.follow(search, cases) for search in searches or [ProgramSearch(check.name, random)])
+    if not fired:
+        raise AssertionError(check.why_idle(searches))
+    return fired
+
+
+class _Check:
+    def __init__(self, infos: list[PassInfo], runner: PassRunner) -> None:
+        self.name = infos[0].name
+        self.runner = runner
+        self.tolerance = max(info.tolerance or 0.0 for info in infos)
+        self.tried = 0
+        self.refusals: Counter[str] = Counter()
+
+    def follow(self, search: Search, cases: int) -> int:
+        __tracebackhide__ = True
+        fired = 0
+        for _ in range(max(_PATIENCE * cases, _LEAST_TRIES)):
+            if fired == cases:
+                break
+            if (case := search.propose()) is None:
+                continue
+            did_fire, problem = self._try(case)
+            if problem:
+                raise AssertionError(
+                    f"{self.name} is wrong: {problem}\nCounter-example:\n{search.describe()}"
+                )
+            if did_fire:
+                fired += 1
+                search.reward()
+        return fired
+
+    def _try(self, case: Case) -> tuple[bool, str | None]:
+        try:
+            result = case.run(self.runner)
+        except (CaptureError, InferShapeError, InputError):
+            return False, None  # torch's shape rules reject a few calls that its kernels accept
+        except PassError as error:
+            return True, str(error)
+        self.tried += 1
+        entry = result.report[self.name]
+        self.refusals.update({each.reason for each in entry.rejections} | {entry.skipped or ""} - {""})
+        if not entry.effect_times:
+            return False, None
+        try:
+            return True, case.difference(result.module, self.tolerance)
+        except (RuntimeError, IndexError) as error:
+            return True, f"the rewritten graph fails to run: {first_line(error)}"
+
+    def why_idle(self, searches: list[Search]) -> str:
+        source = ", ".join(search.name for search in searches) or ProgramSearch.name
+        refusals = "".join(f"\n  {count} refused: {reason}" for reason, count in self.refusals.most_common(5))
+        return (
+            f"{self.name} never fired on {self.tried} graphs built from {source}, so nothing was checked. "
+            f"Give patterns=[function] with code that it rewrites, or use assert_fires with a model.{refusals}"
+        )

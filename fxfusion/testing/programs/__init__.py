@@ -1,0 +1,6 @@
+"""Small random programs, made of fragments that each write what some pass looks for, or nearly."""
+
+from fxfusion.testing.programs import layers, plumbing, transformers
+from fxfusion.testing.programs.builder import FRAGMENTS, FRAGMENTS_FOR, Program, build
+
+__all__ = ["FRAGMENTS", "FRAGMENTS_FOR", "Program", "build", "layers", "plumbing", "transformers"]

@@ -1,0 +1,144 @@
+"""Convs and linears: with what can be folded into them, and side by side."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from fxfusion.testing.programs.builder import Builder, fragment
+from fxfusion.testing.programs.steps import (
+    ACTIVATIONS,
+    activation,
+    batch_norm,
+    channel_axis,
+    conv,
+    layer,
+    linear,
+    pooled,
+    residual,
+    scaled,
+    shifted,
+)
+
+
+@fragment("FoldBatchNorm", "OneDnnConv", "ChannelsLast")
+def conv_block(b: Builder) -> str | list[str]:
+    x = conv(b, b.pick(b.usually(4, 3, 5)))
+    for step, probability in ((batch_norm, 0.6), (residual, 0.4), (activation, 0.7), (pooled, 0.2)):
+        x = step(b, x) if b.chance(probability) else x
+    return x
+
+
+@fragment("MatMulToLinear", "MklLinear")
+def linear_block(b: Builder) -> str | list[str]:
+    x = linear(b, b.pick(2, 3))
+    for step, probability in ((batch_norm, 0.3), (activation, 0.5), (residual, 0.4)):
+        x = step(b, x) if b.chance(probability) else x
+    return x
+
+
+@fragment("FoldScale")
+def scale_after_layer(b: Builder) -> str | list[str]:
+    x = layer(b, source := b.pick())
+    if b.chance(0.3):
+        x = b.let(f"{x} + {layer(b, source)}")
+    for _ in range(b.one_of(0, 1, 2)):
+        x = b.one_of(shifted, activation, activation, pooled)(b, x)
+    return b.one_of(scaled, scaled, shifted)(b, x)
+
+
+@fragment("FoldScale")
+def scale_before_layer(b: Builder) -> str | list[str]:
+    x = b.one_of(scaled, scaled, scaled, shifted, batch_norm)(b, b.pick())
+    for _ in range(b.one_of(0, 0, 1, 2)):
+        x = b.one_of(shifted, activation, pooled)(b, x)
+    return [layer(b, x) for _ in range(b.one_of(1, 1, 2))]
+
+
+@fragment("FoldPadding")
+def padded_conv(b: Builder) -> str | list[str]:
+    widths = b.one_of(
+        (1, 1, 1, 1), (1, 1, 1, 1), (1, 1), (0, 1, 0, 1), (2, 2, 1, 1), (-1, -1, 1, 1), (1,) * 6
+    )
+    options = b.usually("", ", value=1.0", ", mode='replicate'")
+    return conv(b, b.let(f"F.pad({b.pick(4)}, {widths}{options})"))
+
+
+@fragment("FoldNormAffine")
+def norm_before_linears(b: Builder) -> str | list[str]:
+    x = b.pick(2, 3)
+    shape = b.usually(b.shape(x)[-1:], b.shape(x)[1:])
+    norm = b.let(f"{b.part(b.one_of(nn.LayerNorm, nn.RMSNorm)(shape, eps=1e-3))}({x})")
+    return [linear(b, norm) for _ in range(b.one_of(1, 2, 3))]
+
+
+@fragment("MergeLinears")
+def siblings(b: Builder) -> str | list[str]:
+    x, kernel = b.pick(2, 3, 4), b.one_of(1, 3)
+    outputs = b.one_of(None, b.width)
+    results = [
+        conv(b, x, kernel, plain=b.chance(0.8)) if len(b.shape(x)) == 4 else linear(b, x, outputs)
+        for _ in range(b.one_of(2, 3))
+    ]
+    if b.chance(0.5):
+        spelling = b.one_of(*ACTIVATIONS)
+        results = [b.let(b.usually(spelling, "{}.sin()").format(result)) for result in results]
+    return b.let(f"torch.cat([{', '.join(results)}], {channel_axis(b, x)})") if b.chance(0.3) else results
+
+
+@fragment("BatchLinears")
+def experts(b: Builder) -> str | list[str]:
+    x, spelling = b.pick(2, 2, 3), b.one_of(*ACTIVATIONS)
+    shared, depth, results = b.chance(0.6), b.one_of(1, 2, 2), []
+    for _ in range(b.one_of(2, 3, 4)):
+        hidden = x if shared else b.like(x)
+        for _ in range(depth):
+            expert = b.part(nn.Linear(b.shape(hidden)[-1], b.width, bias=b.usually(True, False)))
+            hidden = b.let(b.usually(spelling, "{}.sin()").format(b.let(f"{expert}({hidden})")))
+        results.append(hidden)
+    joined = f"torch.{b.usually('stack', 'cat')}([{', '.join(results)}], {b.one_of(1, -1)})"
+    return b.let(joined) if b.chance(0.6) else results
+
+
+@fragment("OnePixelConv")
+def squeeze_and_excite(b: Builder) -> str | list[str]:
+    x = b.pick(4)
+    gate = conv(b, activation(b, conv(b, b.let(f"{x}.mean((2, 3), keepdim=True)"), 1)), 1)
+    return b.let(f"{x} * {gate}.sigmoid()")
+
+
+@fragment("OneDnnLinear")
+def wide_linear(b: Builder) -> str | list[str]:
+    """Only a large linear is lowered."""
+    x = linear(b, activation(b, linear(b, b.pick(2, 3), 512)), 512)
+    for step in b.one_of([], [activation], [residual], [residual, activation]):
+        x = step(b, x)
+    return linear(b, x, b.width) if b.chance(0.7) else x
+
+
+@fragment("UnflattenLinear")
+def flattened_linear(b: Builder) -> str | list[str]:
+    x = b.pick(3)
+    _, tokens, width = b.shape(x)
+    # One line, since the rows in between have no batch axis.
+    rows = f"{b.usually(x, f'{x}.mT')}.reshape(-1, {width})"
+    return b.let(f"F.linear({rows}, {b.weight(6, width)}, {b.weight(6)}).view(-1, {tokens}, 6)")
+
+
+@fragment("MatMulAdd")
+def product_plus_addend(b: Builder) -> str | list[str]:
+    x = b.pick(2)
+    product = b.let(f"{x} @ {b.weight(b.shape(x)[1], b.width)}")
+    return b.let(f"{product} + {b.like(product) if b.chance(0.5) else b.weight(b.width)}")
+
+
+@fragment("FoldBias")
+def bias_after_layer(b: Builder) -> str | list[str]:
+    return shifted(b, layer(b, b.pick()))
+
+
+@fragment("MergeConvs")
+def sibling_convs(b: Builder) -> str | list[str]:
+    x, kernel = b.pick(3, 4, 4), b.one_of(1, 3)
+    results = [conv(b, x, kernel, plain=b.chance(0.8)) for _ in range(b.one_of(2, 3))]
+    results = [activation(b, result) for result in results] if b.chance(0.5) else results
+    return b.let(f"torch.cat([{', '.join(results)}], 1)") if b.chance(0.3) else results

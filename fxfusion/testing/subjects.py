@@ -1,0 +1,115 @@
+"""The functions that a pass says it rewrites: its patterns, or calls to the ops that it decomposes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxfusion._torch import OpOverload
+from fxfusion.ir import ops
+from fxfusion.matching.traced import TracedPattern, trace_pattern
+from fxfusion.matching.tree import Op, Parameter
+from fxfusion.pipeline.passes import DecomposePass, FusionBasePass, PatternFusionPass
+from fxfusion.testing.operands import KINDS, SIZE, Operand, Slot
+
+_SCHEMA_KINDS = {
+    "Tensor": ("tensor",), "List[Tensor]": ("tensors",), "number": ("float", "int"), "float": ("float",),
+    "int": ("int",), "SymInt": ("int",), "bool": ("bool",), "str": ("str",), "List[int]": ("ints",),
+    "ScalarType": ("dtype",),
+}  # fmt: skip
+_GROUPS = (1, 2, SIZE)
+_USUAL = {"stride": [1], "padding": [0], "output_padding": [0], "dilation": [1], "eps": 1e-5}
+
+
+@dataclass
+class Subject:
+    name: str
+    function: Callable[..., Any]  # takes keywords
+    slots: dict[str, Slot]
+
+
+def subjects_of(instance: FusionBasePass, extra: Sequence[Callable[..., Any]]) -> list[Subject]:
+    compiled: list[Any] = [trace_pattern(function, type(instance).__name__) for function in extra]
+    if isinstance(instance, PatternFusionPass):
+        compiled += instance.compiled_patterns
+    subjects = [_of_pattern(each) for each in compiled if isinstance(each, TracedPattern)]
+    if isinstance(instance, DecomposePass):
+        subjects += [subject for op in instance.op_types for subject in _of_op(op)]
+    return subjects
+
+
+def _of_pattern(pattern: TracedPattern) -> Subject:
+    starts = {
+        part: start
+        for output in pattern.outputs
+        for call in output.walk()
+        if isinstance(call, Op)
+        for argument, part in call.expected.items()
+        if (start := _start(call.name, argument))
+    }
+    slots = {}
+    for name, part in pattern.parameters.items():
+        assert isinstance(part, Parameter)
+        kinds = sorted(
+            (part.kinds or {"tensor", "float"}) & KINDS, key=lambda k: (k != "tensor", k == "none", k)
+        )
+        start = starts.get(part, ())
+        slots[name] = Slot(tuple(kinds or ["none"]), start if _fits(start, kinds) else ())
+    assert pattern.function is not None
+    return Subject(pattern.name, pattern.function, slots)
+
+
+def _fits(start: tuple[Any, ...], kinds: Sequence[str]) -> bool:
+    names = {Operand: "tensor", list: "ints", int: "int", float: "float", bool: "bool"}
+    return bool(start) and names[type(start[0])] in kinds
+
+
+def _of_op(op: Any) -> Iterator[Subject]:
+    wanted = ops.op_type(op)
+    namespace, _, name = wanted.spelling.rpartition("::")
+    packet = getattr(getattr(torch.ops, namespace or "aten"), name, None)
+    for overload in ops.overloads(packet) if packet is not None else ():
+        slots = {}
+        for parameter in ops.parameters(overload):
+            kinds = _SCHEMA_KINDS.get(parameter.kind, ())
+            if parameter.written or not (kinds or parameter.has_default):
+                break
+            if kinds:
+                start = _start(wanted.name, "input" if parameter.name == "self" else parameter.name)
+                if not _fits(start, kinds):
+                    start = (parameter.default,) if parameter.has_default and kinds != ("tensor",) else ()
+                slots[parameter.name] = Slot(kinds + ("none",) * parameter.optional, start)
+        else:
+            yield Subject(str(overload), functools.partial(_call, overload), slots)
+
+
+def _call(overload: OpOverload, /, **arguments: Any) -> Any:
+    declared = ops.parameters(overload)
+    args = [arguments.get(p.name, p.default) for p in declared if not p.keyword_only]
+    return overload(
+        *args, **{p.name: arguments[p.name] for p in declared if p.keyword_only and p.name in arguments}
+    )
+
+
+def _start(op: str, argument: str) -> tuple[Any, ...]:
+    """What usually fits an argument of an op. Chance alone would rarely get all of a layer's arguments right."""
+    rank = int(op[-2]) + 2 if op[-2:] in ("1d", "2d", "3d") else None
+    is_layer = op.startswith("conv") or op == "linear" or op.endswith("_norm")
+    if argument == "input" and rank:
+        return (Operand((SIZE,) * rank),)
+    if argument == "groups":
+        return _GROUPS
+    if argument == "weight" and is_layer and rank:
+        return tuple(Operand((SIZE, SIZE // groups, *[3] * (rank - 2))) for groups in _GROUPS)
+    if argument == "weight" and is_layer:
+        return (Operand((SIZE, SIZE) if op == "linear" else (SIZE,)),)
+    if argument in ("bias", "running_mean", "running_var") and is_layer:
+        return (Operand((SIZE,), values="positive" if argument == "running_var" else "normal"),)
+    if argument == "condition" or (op, argument) == ("masked_fill", "mask"):
+        return (Operand((SIZE, SIZE), torch.bool),)
+    usual = _USUAL | {"normalized_shape": [SIZE], "kernel_size": [2], "training": False, "train": False}
+    return (usual[argument],) if argument in usual else ()
