@@ -261,15 +261,15 @@ class Recorder:
         call = None if "out" in options else resolve(candidates, *unwrapped)
         if call is None:
             return self.foreign(op, target, *(spelled or (args, kwargs)))
+        # Before the call is recorded: afterwards, the target of an in-place op unwraps to the op itself.
+        as_spelled = map_leaves(spelled or (args, kwargs), self.unwrap) if spelled or kwargs else unwrapped
         result = self.record(*call)
         given = effects.nodes_in(unwrapped)
         unsure = [node for node in given[spelled is None :] if kind_of(node) == "any"]
         if unsure and self.role == "model" and isinstance(result, Value) and result.node.target is call[0]:
             # The operand may turn out to be a number or a list, so unless a pass rewrites the node, it runs as written.
             slots = effects.operands(result.node)
-            written = map_leaves(
-                map_leaves(spelled or (args, kwargs), self.unwrap), lambda x: _slot(x, slots)
-            )
+            written = map_leaves(as_spelled, lambda x: _slot(x, slots))
             result.node.meta["as_written"] = op, target, written
             if spelled and len(unsure) == len(given) and "val" not in result.node.meta:
                 result.node.meta["kind"] = "any"
