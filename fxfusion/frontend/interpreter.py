@@ -129,7 +129,9 @@ class Interpreter:
         return recorder.call(function, *self._held((args, kwargs)))
 
     def _literal_tensor(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if kwargs.get("requires_grad") or any(isinstance(x, (Value, *SYMBOLIC)) for x in leaves((args, kwargs))):
+        if kwargs.get("requires_grad") or any(
+            isinstance(x, (Value, *SYMBOLIC)) for x in leaves((args, kwargs))
+        ):
             return self.recorder.foreign("call_function", function, args, kwargs)
         held = function(*args, **kwargs)
         graph = self.recorder.graph
@@ -210,19 +212,28 @@ class Interpreter:
     def _flat_region(self, region: regions.Region) -> None:
         recorder, around = self.recorder, self.recorder.graph.autocast
         if region.is_autocast:
-            function, settings = higher_order.wrap_with_autocast, regions.autocast_settings(region.entry, around)
+            function, settings = (
+                higher_order.wrap_with_autocast,
+                regions.autocast_settings(region.entry, around),
+            )
             autocast = regions.autocast_within(around, *settings[:3])
             if autocast == around and region.exit:
                 return self.replay(region.nodes)
         else:
-            function, settings, autocast = higher_order.wrap_with_set_grad_enabled, (region.grad_enabled,), around
+            function, settings, autocast = (
+                higher_order.wrap_with_set_grad_enabled,
+                (region.grad_enabled,),
+                around,
+            )
         for node in region.nodes:
             if node.op == "get_attr":
                 self.step(node)
         calls = dict.fromkeys(node for node in region.nodes if node.op != "get_attr")
         read = {s: self.results[s] for node in calls for s in node.all_input_nodes if s not in calls}
         given = [node for node in calls if any(user not in calls for user in node.users)]
-        body = Body(recorder, list({id(x): x for x in leaves(read) if isinstance(x, Value)}.values()), autocast)
+        body = Body(
+            recorder, list({id(x): x for x in leaves(read) if isinstance(x, Value)}.values()), autocast
+        )
         with body.recorder.active():
             results = self._apart(body.recorder, list(calls), map_leaves(read, body.inner), given)
             made = [x for x in leaves(results) if isinstance(x, Value) and body.outer(x) is None]

@@ -23,7 +23,7 @@ def _inference_batch_norm(
 def _attention(
     q: Any, k: Any, v: Any, dropout_p: float = 0.0, is_causal: bool = False, **options: Any
 ) -> Any:
-    grouped = {"enable_gqa": True} if q.is_tensor and q.shape[1] != k.shape[1] else {}
+    grouped = {"enable_gqa": True} if not (q.is_tensor and k.is_tensor) or q.shape[1] != k.shape[1] else {}
     mask, scale = options.get("attn_mask"), options.get("scale")
     return aten.scaled_dot_product_attention.default(
         q, k, v, mask, dropout_p, is_causal, scale=scale, **grouped

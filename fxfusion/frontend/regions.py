@@ -54,7 +54,12 @@ def autocast_settings(entry: fx.Node, around: Autocast) -> tuple[Any, ...]:
     """The device type, dtype, enabled and cache_enabled of a call that enters autocast."""
     device_type, dtype, enabled, cache = (*entry.args, *(None, None, True, None)[len(entry.args) :])
     assert isinstance(device_type, str)
-    return device_type, dtype or around.get(device_type) or torch.get_autocast_dtype(device_type), enabled, cache
+    return (
+        device_type,
+        dtype or around.get(device_type) or torch.get_autocast_dtype(device_type),
+        enabled,
+        cache,
+    )
 
 
 def autocast_within(around: Autocast, device_type: str, dtype: torch.dtype, enabled: bool) -> Autocast:

@@ -33,7 +33,9 @@ def backend(
 ) -> Callable[..., Any]:
     """Runs the passes on one graph of a compiled model. ``options`` holds keywords of PassRunner."""
     if mode is not None:
-        raise ConfigError(f"mode={mode!r} is a setting of Inductor. The fxfusion backend takes options={{...}}.")
+        raise ConfigError(
+            f"mode={mode!r} is a setting of Inductor. The fxfusion backend takes options={{...}}."
+        )
     runner = _runner(options or {})
     _fix_float_attributes(module.graph)
     autocast = ambient_autocast()

@@ -72,7 +72,9 @@ def _is_op(item: Any) -> bool:
 def _contents(item: Any) -> Any:
     if inspect.isclass(item):
         own = {name: held for name, held in vars(item).items() if callable(held) or not name.startswith("__")}
-        return item.__bases__, {name: held for name, held in own.items() if name not in ("pass_info", "_abc_impl")}
+        return item.__bases__, {
+            name: held for name, held in own.items() if name not in ("pass_info", "_abc_impl")
+        }
     used = {name: item.__globals__[name] for name in _names(item.__code__) if name in item.__globals__}
     cells = [cell.cell_contents for cell in item.__closure__ or ()]
     annotations = {name: str(kind) for name, kind in item.__annotations__.items()}

@@ -52,7 +52,9 @@ class InductorPass(CustomGraphPass):
         return fingerprint(active, self.runner.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> InductorPass:
-        return self  # Inductor copies its settings, and the reports must reach the object that the caller holds
+        return (
+            self  # Inductor copies its settings, and the reports must reach the object that the caller holds
+        )
 
 
 def inductor_pass(

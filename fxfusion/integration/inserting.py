@@ -92,7 +92,13 @@ class PreGradInserter(Inserter):
     def constant(self, held: torch.Tensor) -> fx.Node:
         # AOTAutograd has already collected the module's tensors, so the values go into the graph.
         options = {"dtype": held.dtype, "device": held.device}
-        flat = self._add("call_function", torch.tensor, (held.flatten().tolist(),), options, self.engine.fake(held.flatten()))
+        flat = self._add(
+            "call_function",
+            torch.tensor,
+            (held.flatten().tolist(),),
+            options,
+            self.engine.fake(held.flatten()),
+        )
         return self.call("call_function", torch.ops.aten.reshape.default, (flat, list(held.shape)), {})
 
     def call(self, op: str, target: Any, args: Any, kwargs: Any) -> Any:
@@ -125,7 +131,9 @@ class PostGradInserter(Inserter):
             except NewGuardError:
                 raise
             except Exception as error:
-                raise Refused(f"Inductor cannot decompose the replacement's `{name}`: {first_line(error)}") from error
+                raise Refused(
+                    f"Inductor cannot decompose the replacement's `{name}`: {first_line(error)}"
+                ) from error
 
     def constant(self, held: torch.Tensor) -> fx.Node:
         module = self.graph.owning_module
@@ -137,7 +145,9 @@ class PostGradInserter(Inserter):
     def call(self, op: str, target: Any, args: Any, kwargs: Any) -> Any:
         with self.engine.symbols.unguarded():
             if target in STANDS_FOR:
-                return self._functionalized(target, map_leaves(functional.by_name(target, args, kwargs), self.size))
+                return self._functionalized(
+                    target, map_leaves(functional.by_name(target, args, kwargs), self.size)
+                )
             if not isinstance(target, OpOverload):
                 return self._run(target, *map_leaves((args, kwargs), self.size))
             traced = self._decomposed(target, *self._vals((args, kwargs)))
@@ -178,7 +188,11 @@ class PostGradInserter(Inserter):
 
         with self._faking():
             # The tracer tells its inputs apart by identity.
-            operands = [x.detach() if torch.is_tensor(x) else x for x in leaves((args, kwargs)) if isinstance(x, variable)]
+            operands = [
+                x.detach() if torch.is_tensor(x) else x
+                for x in leaves((args, kwargs))
+                if isinstance(x, variable)
+            ]
             traced = make_fx(call, select_decomp_table())(*operands)
         traced.graph.eliminate_dead_code()
         return traced

@@ -68,7 +68,9 @@ class Shadow:
                 for node in self.outputs
                 for _ in range(max(1, leaves(self.end.args).count(node) if self.end.op == "output" else 1))
             ]
-            recorder.finish([x for node in uses for x in leaves(replay.results[node]) if isinstance(x, Value)])
+            recorder.finish(
+                [x for node in uses for x in leaves(replay.results[node]) if isinstance(x, Value)]
+            )
         seal(self.graph)
         self.nodes = {node.name: node for node in self.graph.fx.nodes}
         self.vals = {name: node.meta.get("val") for name, node in self.nodes.items()}
@@ -127,7 +129,9 @@ class _Replay(CompiledInterpreter):
                 return None  # it writes to a part of a tensor
             if len(owners) != sum(index is not None for index in indices.values()):
                 return None
-            given = {name: item for name, item in given.items() if name not in {f"_{n}_alias" for n in writable}}
+            given = {
+                name: item for name, item in given.items() if name not in {f"_{n}_alias" for n in writable}
+            }
             given |= {name: None if index is None else bases[index] for name, index in indices.items()}
             slots = [owners.get(index) for index in range(len(bases))]
         if not (written := functional.written_names(op, given)):

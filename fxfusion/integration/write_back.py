@@ -98,7 +98,9 @@ class _WriteBack:
 
     def _has_changed(self, source: fx.Node, read: Any) -> bool:
         names = [leaf for leaf in leaves(read) if isinstance(leaf, Name)]
-        return source in self.stale or any(name not in self.owners and name not in self.shadow.inputs for name in names)
+        return source in self.stale or any(
+            name not in self.owners and name not in self.shadow.inputs for name in names
+        )
 
     def _current(self, read: Any, anchor: fx.Node) -> Any:
         """What now holds a value that an original read, in the layout that it had."""
@@ -173,7 +175,9 @@ def _may_overwrite(node: fx.Node, operand: fx.Node) -> bool:
 
 def _substitute(original: fx.Node, changes: dict[fx.Node, Any]) -> None:
     if changes:
-        original.args, original.kwargs = fx.map_arg((original.args, original.kwargs), lambda n: changes.get(n, n))
+        original.args, original.kwargs = fx.map_arg(
+            (original.args, original.kwargs), lambda n: changes.get(n, n)
+        )
 
 
 def _hoist(original: fx.Node, anchor: fx.Node) -> None:

@@ -110,7 +110,9 @@ def load_packed(
         if given is None:
             missing.append(prefix + name)
         elif given.shape != packing.weight.shape:
-            errors.append(f"{prefix}{name} has the shape {list(given.shape)}, not {list(packing.weight.shape)}")
+            errors.append(
+                f"{prefix}{name} has the shape {list(given.shape)}, not {list(packing.weight.shape)}"
+            )
         else:
             packing.weight.copy_(given.detach())
             module.packed.add(name, packing)
