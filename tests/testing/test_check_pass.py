@@ -14,7 +14,6 @@ from fxfusion import (
     Reject,
     SubgraphBoundary,
     SubgraphRewriter,
-    pattern,
 )
 from fxfusion.pipeline.registry import registered_passes
 from fxfusion.testing import check_pass
@@ -160,7 +159,7 @@ def test_a_hook_that_crashes_on_an_awkward_shape():
 
 def test_a_lossy_pass_is_held_to_its_own_tolerance():
     assert check_pass(rule(lambda x: x.tanh(), lambda x: x.tanh() * 1.01, floats, tolerance=0.02), cases=10)
-    with pytest.raises(AssertionError, match="tolerance is 0.005"):
+    with pytest.raises(AssertionError, match=r"tolerance is 0\.005"):
         check_pass(rule(lambda x: x.tanh(), lambda x: x.tanh() * 1.01, floats, tolerance=0.005))
 
 
@@ -212,7 +211,7 @@ def test_a_whole_graph_pass_is_tried_on_the_stock_programs():
 
 
 def test_bad_arguments():
-    with pytest.raises(ConfigError, match="Did you mean 'builtin.DeadCode'"):
+    with pytest.raises(ConfigError, match=r"Did you mean .builtin\.DeadCode"):
         check_pass("builtin.DedCode")
     with pytest.raises(ConfigError, match="cases must be"):
         check_pass("builtin.DeadCode", cases=0)
