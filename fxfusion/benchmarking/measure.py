@@ -144,7 +144,13 @@ def _real_examples(model: Any, example_inputs: Any, example_kwargs: Any) -> tupl
 def _copier() -> Callable[[torch.Tensor], torch.Tensor]:
     """Unlike clone, it keeps strides, and keeps views of one buffer together."""
     memo: dict[int, Any] = {}
-    return lambda tensor: copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), memo)
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_mkldnn:
+            return tensor  # a packed weight cannot be copied, and is never written
+        return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), memo)
+
+    return own
 
 
 def _caller(module: nn.Module, args: Any, kwargs: Any, accelerators: list[torch.device]) -> Callable[[], Any]:

@@ -143,7 +143,7 @@ def _settings(given: Given) -> dict[str, Any]:
     if both := sorted(on.keys() & off.keys()):
         raise ConfigError(f"{both[0]} is given to both --enable and --disable")
     from_file = read_switches(given["switches"], known)
-    settings = {
+    settings: dict[str, Any] = {
         key: given[key] for key in ("freeze", "verify", "tune", "max_rewrites", "dump_dir") if key in given
     }
     settings |= {

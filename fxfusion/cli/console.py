@@ -24,8 +24,9 @@ class OneLineGroup(click.Group):
     """Ends in one line and a non-zero status for a user's mistake. Anything else keeps its traceback."""
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs["standalone_mode"] = False
         try:
-            sys.exit(super().main(*args, **kwargs | {"standalone_mode": False}) or 0)
+            sys.exit(super().main(*args, **kwargs) or 0)
         except click.exceptions.NoArgsIsHelpError as error:
             error.show()
             status = error.exit_code

@@ -59,12 +59,14 @@ def _order(infos: list[PassInfo], known: dict[str, PassInfo]) -> list[PassInfo]:
             for name in (first, second):
                 if name not in known:
                     raise ConfigError(
-                        f"{info.name} is ordered against {name!r}, which is not a pass.{did_you_mean(name, known)}"
+                        f"{info.name} is ordered against {name!r}, which is not a pass."
+                        f"{did_you_mean(name, known)}"
                     )
             if first in position and second in position:
                 if known[first].stage > known[second].stage:
                     raise ConfigError(
-                        f"{first} cannot run before {second}: its stage, {known[first].stage.name}, comes later"
+                        f"{first} cannot run before {second}: "
+                        f"its stage, {known[first].stage.name}, comes later"
                     )
                 sorter.add(second, first)
     try:

@@ -39,6 +39,11 @@ def test_it_measures_and_prints_every_kind_of_model(form):
         assert part in str(result)
 
 
+def test_a_result_with_packed_weights_can_itself_be_measured():
+    x = torch.randn(2, 3, 8, 8)
+    assert fxfusion.benchmark(fxfusion.optimize(conv_net().eval(), x), x, seconds=0).mismatch is None
+
+
 def test_a_wrong_pass_shows_as_an_error_of_its_size():
     result = fxfusion.benchmark(nn.ReLU(), torch.randn(9), passes=[scaling_pass()], seconds=0)
     assert result.largest_error == pytest.approx(0.01, rel=1e-3)
