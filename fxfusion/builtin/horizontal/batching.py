@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphBoundary, Value
-from fxfusion.builtin.horizontal.lanes import cut_of, lanes_of
+from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, Reject, SubgraphBoundary, Value
+from fxfusion.builtin.horizontal.lanes import are_neighbours, cut_of, lanes_of
+from fxfusion.builtin.horizontal.rules import is_activation
 from fxfusion.builtin.horizontal.siblings import Siblings, bias_of, example_count, is_typed
 
 # Batching saves the overhead of calls. Beyond these sizes that is small next to the copy of the inputs.
@@ -23,8 +24,9 @@ MAX_MULTIPLIES = 1 << 24
 class BatchLinears(FusionBasePass):
     """Linears of one shape on different inputs, such as experts or towers, are one baddbmm and an unbind.
 
-    None is computed from another, and their weights are frozen matrices that nothing else uses. For the example
-    inputs each has at most 262,144 weights, 1,024 rows and 16,777,216 multiplications.
+    None is computed from another, and their weights are frozen matrices that nothing else uses. For the
+    example inputs each has at most 262,144 weights, 1,024 rows and 16,777,216 multiplications. A mere pair
+    whose inputs must be stacked and flattened stays if its results go separate ways at once.
     """
 
     optional = True
@@ -35,7 +37,7 @@ class BatchLinears(FusionBasePass):
         for layer in graph.find("linear"):
             if layer.users and is_typed(layer) and layer["weight"].ndim == 2:
                 shapes[repr((layer.shape, layer["weight"].shape, layer.dtype, layer.device))].append(layer)
-        kinds = {}
+        kinds: dict[Value, str] = {}
         for kind, layers in shapes.items():
             if len(layers) > 1 and (reason := _too_large(layers[0])):
                 for layer in layers:
@@ -60,7 +62,7 @@ def _too_large(layer: Value) -> str | None:
 
 
 def _levels(graph: Graph, kinds: dict[Value, str]) -> list[list[Value]]:
-    """Groups the layers by kind and by the longest chain of that kind behind them, so none feeds its group."""
+    """Groups layers by kind and by the longest chain of that kind behind them, so none feeds its group."""
     levels: dict[Hashable, list[Value]] = defaultdict(list)
     chains: dict[Value, dict[str, int]] = {}
     for node in graph.nodes:
@@ -85,7 +87,17 @@ def _in_order_of_inputs(layers: list[Value]) -> list[Value]:
     return layers
 
 
+def _is_stray_pair(layers: list[Value]) -> bool:
+    """Such as the first layers of an encoder and its decoder, which are alike and independent by chance."""
+    if len(layers) > 2 or layers[0].ndim <= 2 or are_neighbours([layer["input"] for layer in layers]):
+        return False
+    users = (user for layer in layers for user in layer.users)
+    return not any(is_activation(user) or user.op in ("linear", "stack", "cat", "output") for user in users)
+
+
 def _batched(layers: list[Value], *inputs: Value) -> Any:
+    if _is_stray_pair(layers):
+        return Reject("stacking and reshaping for one pair would cost more calls than it saves")
     x = lanes_of([layer["input"] for layer in layers]).at(0)
     rows = x.unsqueeze(1) if x.ndim == 2 else x.flatten(1, -2) if x.ndim > 3 else x
     weight = torch.stack([layer["weight"].constant.t() for layer in layers])

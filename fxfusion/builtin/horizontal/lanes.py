@@ -15,7 +15,7 @@ CUTS = ("split", "chunk", "unbind")
 
 @dataclass(frozen=True)
 class Lanes:
-    """``tensor.unbind(axis)`` gives the values. The axis stays where it is, because moving it costs a call."""
+    """``tensor.unbind(axis)`` gives the values. The axis stays where it is, as moving it costs a call."""
 
     tensor: Any
     axis: int

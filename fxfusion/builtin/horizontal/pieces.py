@@ -30,9 +30,10 @@ _LAYERS = ("linear", "baddbmm", "matmul", *CONVS)
 class BatchPieces(FusionBasePass):
     """The same op on neighbouring pieces of a split or an unbind is one op in front of it.
 
-    The op is pointwise, a softmax, a reduction, a layer norm, a view behind an unbind, or a product written as
-    matmul, einsum or multiply and sum, which becomes one matmul. Each of its other operands is shared, constant
-    or a neighbouring piece too. It covers all the pieces, at least four, or pieces of a layer's output.
+    The op is pointwise, a softmax, a reduction, a layer norm, a view behind an unbind, or a product written
+    as matmul, einsum or multiply and sum, which becomes one matmul. Each of its other operands is shared,
+    constant or a neighbouring piece too. It covers all the pieces, at least four, or pieces of a layer's
+    output.
     """
 
     optional = True
@@ -49,12 +50,7 @@ class BatchPieces(FusionBasePass):
                 # An earlier run may have replaced these calls, or what they read.
                 if any(call.erased for call in calls):
                     continue
-                products = [product_at(call) for call in calls]
-                nodes = [
-                    n for c, product in zip(calls, products) for n in (product.nodes if product else [c])
-                ]
-                outputs = [product.nodes[-1] if product else c for c, product in zip(calls, products)]
-                made = rewriter.replace(SubgraphBoundary(nodes, outputs=outputs), _replacement(calls))
+                made = rewriter.replace(_boundary(calls), _replacement(calls))
                 if isinstance(made, tuple) and (following := cut_of(made[0])) is not None:
                     pending.append(following)
 
@@ -83,7 +79,7 @@ def _signature(call: Value, piece: Value) -> Hashable:
     if not call.is_pure or not call.users or not is_typed(call):
         return None
     keywords = call.node.kwargs
-    if any(call.arguments.get(name) in call.inputs for name in keywords):
+    if any(isinstance(call.arguments.get(name), Value) for name in keywords):
         return None
     if is_activation(call):
         return call.op, repr((call.args[1:], keywords))
@@ -105,6 +101,12 @@ def _role(operand: Any, piece: Value) -> Hashable:
         return cut, operand["index"] - piece["index"], kind
     owned_constant = len(operand.node.users) == 1 and operand.constant is not None
     return kind if owned_constant else operand
+
+
+def _boundary(calls: list[Value]) -> SubgraphBoundary:
+    """A multiply takes its sum with it."""
+    parts = [product.nodes if (product := product_at(call)) else [call] for call in calls]
+    return SubgraphBoundary([node for part in parts for node in part], outputs=[part[-1] for part in parts])
 
 
 def _replacement(calls: list[Value]) -> Any:

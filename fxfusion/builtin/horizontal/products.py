@@ -40,12 +40,11 @@ def product_at(node: Value) -> Product | None:
         labels = _matmul_labels(*(operand.ndim for operand in operands))
     elif node.op == "einsum":
         labels = _einsum_labels(node["equation"], [value.ndim for value in (*operands, node)])
-    elif len(node.users) == 1 and (total := node.users[0]).op == "sum" and total.is_tensor:
-        if node.ndim and total["dim"] and total.dtype == node.dtype:
-            nodes.append(total)
-            summed = {dim % node.ndim - node.ndim for dim in total["dim"]}
-            kept = [axis for axis in _from_end(node.ndim) if total["keepdim"] or axis not in summed]
-            labels = [*(_from_end(operand.ndim) for operand in operands), kept]
+    elif _is_broadcast_and_summed(node):
+        nodes.append(total := node.users[0])
+        summed = {dim % node.ndim - node.ndim for dim in total["dim"]}
+        kept = [axis for axis in _from_end(node.ndim) if total["keepdim"] or axis not in summed]
+        labels = [*(_from_end(operand.ndim) for operand in operands), kept]
     if labels is None:
         return None
     a, b, result = (
@@ -55,6 +54,14 @@ def product_at(node: Value) -> Product | None:
     # A matmul sums over something, and only over axes that both operands have.
     summed_a, summed_b = (set(each) - {None, *result} for each in (a, b))
     return Product(nodes, list(operands), [a, b], result) if summed_a and summed_a == summed_b else None
+
+
+def _is_broadcast_and_summed(mul: Value) -> bool:
+    """Without a broadcast these would be many tiny dot products, at which a matmul is slower."""
+    total, *others = mul.users
+    if others or total.op != "sum" or not total.is_tensor or total.dtype != mul.dtype:
+        return False
+    return bool(total["dim"]) and not same_shape(mul["input"].shape, mul["other"].shape)
 
 
 def _from_end(count: int) -> Labels:

@@ -70,9 +70,9 @@ class MergeLinears(_MergeLayers):
 class MergeConvs(_MergeLayers):
     """Convs that read one input are one conv with all their output channels and a split.
 
-    They have the same kernel size, stride, padding and dilation, one group, and frozen weights that nothing else
-    uses. Convs with over 65,536 output elements must also be followed by the same activation, or by none,
-    because lowering can fuse only one into the merged conv.
+    They have the same kernel size, stride, padding and dilation, one group, and frozen weights that nothing
+    else uses. Convs with over 65,536 output elements must also be followed by the same activation, or by
+    none, because lowering can fuse only one into the merged conv.
     """
 
     ops = CONVS

@@ -28,7 +28,7 @@ def long_axes(shape: Sequence[Any]) -> list[int]:
 
 
 def order_of(node: Value) -> list[int] | None:
-    """The permutation that a call applies, if it is a transpose or a reshape that only moves axes of size 1."""
+    """The permutation that a transpose applies, or a reshape that only moves axes of size 1."""
     if node.op not in RESHAPES + TRANSPOSES or not is_typed(node):
         return None
     if node.op in TRANSPOSES:

@@ -27,8 +27,8 @@ _REPEATS = ("expand", "broadcast_to", "repeat", "tile")
 class DropBroadcast(FusionBasePass):
     """repeat(a) @ b is a @ b, and repeat(a) * b is a * b, for expand, repeat and tile, on either operand.
 
-    Only new axes and axes of size 1 are repeated, for a matmul only batch axes, and the other operand has their
-    full size. A matmul's constant operand that holds the same matrix throughout counts as repeated.
+    Only new axes and axes of size 1 are repeated, for a matmul only batch axes, and the other operand has
+    their full size. A matmul's constant operand that holds the same matrix throughout counts as repeated.
     """
 
     recursive = True

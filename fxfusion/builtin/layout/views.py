@@ -96,15 +96,23 @@ class MergeMixedViews(_ChainPass):
         x = first["input"]
         if keeps_order(first) and keeps_order(outer) and (order := order_of(inner)):
             if moved := _reshape_first(first.shape, order, outer.shape):
-                return lambda: permuted(reshaped(x, moved[0]), moved[1])
+                return partial(_reshape_and_permute, x, *moved)
             if early := _transpose_first(x.shape, order, inner.shape):
-                return lambda: reshaped(permuted(x, early), outer.shape)
+                return partial(_permute_and_reshape, x, early, outer.shape)
         if keeps_order(inner) and (before := order_of(first)) and (after := order_of(outer)):
             if moved := _reshape_first(x.shape, before, inner.shape):
-                return lambda: permuted(reshaped(x, moved[0]), [moved[1][axis] for axis in after])
+                return partial(_reshape_and_permute, x, moved[0], [moved[1][axis] for axis in after])
             if early := _transpose_first(first.shape, after, outer.shape):
-                return lambda: reshaped(permuted(x, [before[axis] for axis in early]), outer.shape)
+                return partial(_permute_and_reshape, x, [before[axis] for axis in early], outer.shape)
         return None
+
+
+def _reshape_and_permute(x: Value, shape: Sequence[Any], order: Sequence[int]) -> Any:
+    return permuted(reshaped(x, shape), order)
+
+
+def _permute_and_reshape(x: Value, order: Sequence[int], shape: Sequence[Any]) -> Any:
+    return reshaped(permuted(x, order), shape)
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
@@ -114,7 +122,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 def _reshape_first(
     shape: Sequence[Any], order: Sequence[int], target: Sequence[Any]
 ) -> tuple[list[Any], list[int]] | None:
-    """The shape and order for which ``x.reshape(...).permute(...)`` is ``x.permute(order).reshape(target)``."""
+    """The arguments for which ``x.reshape(...).permute(...)`` is ``x.permute(order).reshape(target)``."""
     if any(same_size(size, 0) for size in shape):
         return None
     long = long_axes(shape)
