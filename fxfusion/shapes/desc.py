@@ -7,13 +7,15 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
 from fxfusion._torch import FloorDiv
 from fxfusion.errors import InputError
+from fxfusion.ir.literals import SYMBOLIC
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -22,6 +24,10 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: FloorDiv,
 }
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+Names = Mapping[sympy.Symbol, sympy.Symbol]
+# The user's names for torch's symbols, for the fakes in a graph's meta, which outlive their engine.
+SYMBOL_NAMES: WeakKeyDictionary[ShapeEnv, Names] = WeakKeyDictionary()
 
 
 def parse_size(text: str) -> sympy.Expr:
@@ -46,19 +52,25 @@ def parse_size(text: str) -> sympy.Expr:
 
     try:
         return sympy.expand(read(ast.parse(text.strip(), mode="eval").body))
-    except SyntaxError:
+    except (SyntaxError, ValueError, ZeroDivisionError):
         raise InputError(f"The size {text!r} is not made of names, whole numbers, +, -, * and //") from None
+
+
+def _named(size: Any, names: Names | None = None) -> str:
+    return str(size.node.expr.xreplace(names or SYMBOL_NAMES.get(size.node.shape_env, {})))
 
 
 def _canonical(size: Any) -> int | str:
     if isinstance(size, torch.SymInt):
-        size = str(size)
+        size = _named(size)
     if isinstance(size, str):
         try:
             expression = parse_size(size)
         except InputError:
             return size  # inferred sizes can hold functions such as Min; as inputs they are refused later
-        return int(expression) if expression.is_number else str(expression)
+        if not expression.is_number:
+            return str(expression)
+        size = int(expression)
     if isinstance(size, bool) or not hasattr(size, "__index__") or size < 0:
         raise InputError(f"A size is a whole number from 0 up or a name such as 'n', not {size!r}")
     return operator.index(size)
@@ -86,18 +98,21 @@ class TensorDesc:
             raise InputError(f"dtype must be a torch.dtype, not {dtype!r}")
         if memory_format not in (torch.contiguous_format, _CHANNELS_LAST.get(len(shape))):
             raise InputError(f"{memory_format} does not apply to a tensor of {len(shape)} dimensions")
+        try:
+            device = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise InputError(f"device must be a torch.device or its name, not {device!r}") from None
         object.__setattr__(self, "shape", tuple(map(_canonical, shape)))
         object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "device", torch.device(device))
+        object.__setattr__(self, "device", device)
         object.__setattr__(self, "memory_format", memory_format)
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, names: Mapping[sympy.Symbol, sympy.Symbol] | None = None) -> TensorDesc:
+    def of(cls, tensor: torch.Tensor, names: Names | None = None) -> TensorDesc:
         """Describes a real or fake tensor. ``names`` maps torch's symbols to the user's."""
-        shape = [
-            size if isinstance(size, int) else str(size.node.expr.xreplace(names or {}))
-            for size in tensor.shape
-        ]
+        if not isinstance(tensor, torch.Tensor):
+            raise InputError(f"TensorDesc.of takes a tensor, not {type(tensor).__name__}")
+        shape = [size if isinstance(size, int) else _named(size, names) for size in tensor.shape]
         channels_last = _CHANNELS_LAST.get(tensor.ndim)
         if (
             channels_last
@@ -163,10 +178,12 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     return has_order(tensor, range(tensor.ndim))
 
 
-def describe(val: Any, names: Mapping[sympy.Symbol, sympy.Symbol] | None = None) -> str:
+def describe(val: Any, names: Names | None = None) -> str:
     """The type of any inferred value, as text."""
     if isinstance(val, torch.Tensor):
         return str(TensorDesc.of(val, names))
     if isinstance(val, (tuple, list)):
-        return f"({', '.join(describe(item, names) for item in val)})"
-    return str(val)
+        return f"({', '.join(describe(item, names) for item in val)}{',' * (len(val) == 1)})"
+    if isinstance(val, dict):
+        return f"{{{', '.join(f'{key!r}: {describe(item, names)}' for key, item in val.items())}}}"
+    return _named(val, names) if isinstance(val, SYMBOLIC) else str(val)
