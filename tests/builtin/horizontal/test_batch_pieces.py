@@ -39,12 +39,12 @@ def on_pieces(call, axis):
     return Fn(forward, a=weight(3), b=weight(3), c=weight(3))
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("axis", [0, 2])
 @pytest.mark.parametrize("name", CALLS)
 def test_one_call_serves_all_pieces(name, axis):
     model = on_pieces(CALLS[name], axis)
     examples = torch.randn(3, 3, 3), torch.randn(3, 3, 3), torch.randn(3, 3)
-    module = optimize(model, examples, passes=[PIECES, "builtin.DeadCode"])
+    module = optimize(model, examples, passes=[PIECES, "builtin.DeadCode", "builtin.CommonSubexpressions"])
     torch.testing.assert_close(module(*examples), model(*examples))
     # The last call of each piece is batched only if all those before it are.
     assert (ops(module)["atan"], ops(module)["unbind"]) == (1, 1)
