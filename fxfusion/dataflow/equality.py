@@ -161,7 +161,7 @@ class _Comparison:
             for name in ours:
                 yield f"the argument `{name}` of {show(mine)}", ours[name], others[name], Site(mine, name)
         elif not effects.nodes_in((mine, theirs)):
-            if not agree(self.state, *map_leaves((mine, theirs), _plain_size), site):
+            if not agree(self.state, map_leaves(mine, _plain_size), map_leaves(theirs, _plain_size), site):
                 raise differ()
         elif _items(mine) is None or _items(mine).keys() != (_items(theirs) or {}).keys():
             raise differ()

@@ -63,7 +63,7 @@ def _distance_to_edge(subject: Any) -> float:
     level, distance = effects.nodes_in(subject), 0
     seen = set(level)
     while level:
-        further = []
+        further: list[fx.Node] = []
         for node in level:
             if node.meta.get("stands_in") == "unread":
                 return distance

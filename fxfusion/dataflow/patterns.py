@@ -101,7 +101,7 @@ class DFPattern:
                 parts[part] = part._tree
                 pending += reversed(part._parts)
         bindable = set(self._tree.walk()) - {self._tree}
-        inputs = {
+        inputs: dict[DFPattern, Pattern] = {
             part: node for part, node in parts.items() if isinstance(node, tree.Leaf) and node in bindable
         }
         return CompiledPattern(str(self), [tree.Rooted(self._tree)], inputs, parts)

@@ -38,6 +38,7 @@ _EXPORT_CHECKS = "torch.export._unlift"  # the home of the input checks in Expor
 class LayerCall:
     """The nodes that a call to one of torch's layers became. If no edit touches them, the call comes back."""
 
+    name: str
     path: str
     module: nn.Module
     nodes: list[fx.Node]  # the last gives the result
@@ -70,7 +71,7 @@ class Reader(Interpreter):
         reader = next((each for each in made if given[0] in each.all_input_nodes), None)
         if reader and isinstance(result, Value) and result.node is made[-1] and made[-1].op != "call_module":
             position = effects.operands(reader).index(given[0])
-            self.layers.append(LayerCall(path, module, made, reader, position))
+            self.layers.append(LayerCall(node.name, path, module, made, reader, position))
         return result
 
     def call_function(self, node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -85,7 +85,8 @@ class _CallbackEditor(Editor):
         """Chooses matches that do not overlap, then rewrites them in the order in which they run."""
         pending = self.roots(graph)
         while pending:
-            chosen, covered = [], {}
+            chosen = []
+            covered: dict[fx.Node, fx.Node] = {}  # each inner node, and the root of the match that has it
             for root in pending:
                 if root not in covered and (match := next(self.matches(graph, root), None)):
                     chosen.append(root)
@@ -159,7 +160,7 @@ def rewrite(
     share_weights: bool = True,
 ) -> fx.GraphModule:
     """A new GraphModule, in which the callbacks have taken turns until none changes anything."""
-    given = callbacks if isinstance(callbacks, (list, tuple)) else [callbacks]
+    given = callbacks if isinstance(callbacks, Sequence) else [callbacks]
     editors = [_CallbackEditor(callback, rewrite_once) for callback in given]
     source = read_for_editing(gm)
     for editor in editors:

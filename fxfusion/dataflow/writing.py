@@ -13,6 +13,7 @@ from fxfusion.dataflow.reading import LayerCall, Source
 from fxfusion.frontend.modules import structural_copy
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph, create_node
+from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes.propagation import complete
@@ -50,7 +51,9 @@ class Writer(Emitter):
         if (layer := self.layers.get(node)) is None:
             return super()._emit(node)
         self.attributes[layer.path] = layer.module
-        return self._create(node, "call_module", layer.path, self._operands(node), {})
+        call = create_node(self.fx, "call_module", layer.path, tuple(self._operands(node)), {}, layer.name)
+        call.meta = {key: node.meta[key] for key in ("val", *SOURCE_KEYS) if key in node.meta}
+        return call
 
 
 def _is_intact(layer: LayerCall, graph: Graph) -> bool:

@@ -37,9 +37,11 @@ class InferShapeUtil:
         ``inputs`` is one input, a tuple with an item for each argument, or a dict by argument name.
         """
         _check_graph_module(gm, "infer_graph")
-        given = (None, inputs) if isinstance(inputs, Mapping) else (() if inputs is None else inputs, None)
+        args, kwargs = (
+            (None, inputs) if isinstance(inputs, Mapping) else (() if inputs is None else inputs, None)
+        )
         try:
-            captured = capture_model(gm, *given, freeze=False)
+            captured = capture_model(gm, args, kwargs, freeze=False)
         except InputError as error:
             if error.__cause__ is None:
                 raise
