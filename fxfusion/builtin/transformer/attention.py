@@ -34,8 +34,9 @@ class Attention(FusionBasePass):
     addends, masked_fill or where, upcasts, reshapes of the batch axes and dropout in eval mode.
 
     The softmax is over the keys, and nothing else reads the scores or the probabilities. A fill is -10,000 or
-    lower, and the scores are taken to be finite and far above it. Without frozen weights an added mask must
-    be a constant, because the gradients of a fully masked row would differ.
+    lower. The scores are taken to be finite, and the highest unmasked one of each row to lie far above the
+    fill. Without frozen weights an addend must be a constant, because the gradients of a row that it masks
+    throughout would differ.
     """
 
     optional = True

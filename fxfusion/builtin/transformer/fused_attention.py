@@ -134,8 +134,8 @@ class AttentionLayout(FusionBasePass):
     """Attention on operands with fewer than four axes, or with a strided last axis, is attention on dense
     operands with leading axes of size 1, which the fused kernel can take.
 
-    The operands have the same batch axes, and there is no dropout. With a floating-point mask the weights must
-    be frozen, because the fused kernel has other gradients in a fully masked row.
+    The operands have the same batch axes, and there is no dropout. With a floating-point mask the weights
+    must be frozen, because the fused kernel has other gradients in a fully masked row.
     """
 
     optional = True

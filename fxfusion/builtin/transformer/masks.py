@@ -119,6 +119,9 @@ class Terms:
         swamping = -_SCORE_RANGE / self.precision
         highest = bias.amax(-1, keepdim=True)
         lost = highest <= max(swamping, weakest / 2)
+        if weakest > _OVERWHELMING and not self.may_add_mask:
+            # Added to a high score, the fill might not hide it.
+            bias = bias.masked_fill((bias <= weakest / 2) & ~lost, -math.inf)
         if lost.constant is not None and not lost.constant.any():
             return query, bias.to(query.dtype)
         if self.may_add_mask and not frozen:

@@ -179,6 +179,12 @@ def test_gradients_through_a_filled_row(dtype):
     assert_fused(model, (*operands(dtype=dtype), shown()), gradients=True)
 
 
+def test_a_weak_fill_hides_a_higher_score():
+    q, k, v = operands()
+    k[:, :, -1] *= 1e5
+    assert_fused(attending(FILLS["where"](-1e4)), (q, k, v, torch.arange(N) < N - 1))
+
+
 def test_an_infinite_fill_becomes_a_boolean_mask():
     module = assert_fused(attending(FILLS["where"](-math.inf)), (*operands(), shown()))
     assert ops(module) == {SDPA: 1}
