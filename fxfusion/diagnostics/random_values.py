@@ -54,7 +54,11 @@ class RandomValues:
         if not has_data(real) or not real.numel():
             return real
         if real.is_floating_point() or real.is_complex():
-            return self._numbers(real, self._normal(real) * scale)
+            kept = _fills(real)
+            if real.ndim and real.shape[-1] > 1:
+                # A row that is masked throughout gives only rounding noise once the scores are large.
+                kept &= ~kept.all(-1, keepdim=True)
+            return _merged(real, kept, self._normal(real) * scale)
         if real.dtype == torch.bool:
             return self._flags(real)
         if not any_integer:
@@ -71,15 +75,11 @@ class RandomValues:
         if not has_data(real) or not (real.is_floating_point() or real.is_complex()):
             return real
         step = self._normal(real).sgn() * torch.finfo(real.dtype).eps
-        return self._numbers(real, real.to(step.dtype) * (1 + step))
+        return _merged(real, _fills(real), real.to(step.dtype) * (1 + step))
 
     def _normal(self, real: torch.Tensor) -> torch.Tensor:
         dtype = real.dtype if real.is_complex() or real.dtype == torch.float64 else torch.float32
         return torch.randn(real.shape, generator=self._generator, dtype=dtype, device="cpu").to(real.device)
-
-    def _numbers(self, real: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
-        wide = real.to(drawn.dtype)
-        return torch.empty_like(real).copy_(torch.where(wide.real < _MASK_FILL, wide, drawn))
 
     def _flags(self, real: torch.Tensor) -> torch.Tensor:
         drawn = torch.empty_like(real).copy_(self._normal(real) > 0)
@@ -88,3 +88,12 @@ class RandomValues:
             drawn[..., 0] = real[..., 0]
             drawn[..., -1] = real[..., 0] == 0
         return drawn
+
+
+def _fills(real: torch.Tensor) -> torch.Tensor:
+    return real.real.float() < _MASK_FILL
+
+
+def _merged(real: torch.Tensor, kept: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
+    """In the layout of ``real``, which a rewrite may depend on."""
+    return torch.empty_like(real).copy_(torch.where(kept, real.to(drawn.dtype), drawn))

@@ -398,3 +398,11 @@ def test_the_default_pipeline_raises_no_alarm(dtype, freeze):
     report = PassRunner(verify=True, freeze=freeze).run(randomized(model).to(dtype), inputs).report
     count = len(report.rewrites)
     assert count and report.notes == [f"Verified {count} of {count} rewrites."]
+
+
+def test_a_fully_masked_row_in_half_precision_raises_no_alarm():
+    mask = torch.zeros(2, 1, 8, 8, dtype=torch.float16)
+    mask[:, :, :4] = torch.finfo(torch.float16).min
+    model = Fn(lambda s, q, k, v, mask: (q @ k.mT / 2 + mask).softmax(-1) @ v)
+    report = verified("builtin.Attention", model, *torch.randn(3, 2, 2, 8, 8).half(), mask).report
+    assert report.notes == ["Verified 1 of 1 rewrites."]
