@@ -23,6 +23,7 @@ from fxfusion.ir.literals import SYMBOLIC, leaves
 from fxfusion.ir.value import Value
 from fxfusion.runtime.interface import Argument
 from fxfusion.shapes.engine import ShapeEngine
+from fxfusion.shapes.symbols import example_value
 
 
 def fake_of(node: fx.Node) -> Any:
@@ -66,7 +67,7 @@ class CompiledInterpreter(Interpreter):
 
 
 def _is_backed(fake: Any) -> bool:
-    return torch.is_tensor(fake) and all(type(n) is int or n.node.hint is not None for n in fake.shape)
+    return torch.is_tensor(fake) and None not in map(example_value, fake.shape)
 
 
 @dataclass

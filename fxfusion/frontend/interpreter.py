@@ -238,14 +238,14 @@ class Interpreter:
             results = self._apart(body.recorder, list(calls), map_leaves(read, body.inner), given)
             made = [x for x in leaves(results) if isinstance(x, Value) and body.outer(x) is None]
             body.finish(made := list({id(x): x for x in made}.values()))
-        if region.exit and not (region.is_autocast or region.grad_enabled or region.switches_again):
-            if body.is_functional:
-                detached = {id(x): _detached(x) for x in body.operands}
-                read = map_leaves(read, lambda x: detached.get(id(x), x))
-                originals = {id(new): old for old, new in zip(body.operands, detached.values())}
-                results = self._apart(recorder, list(calls), read, given)
-                self.results |= map_leaves(results, lambda x: originals.get(id(x), x))
-                return None
+        if region.only_stops_gradients and body.is_functional:
+            detached = {id(x): _detached(x) for x in body.operands}
+            originals = {id(new): old for old, new in zip(body.operands, detached.values())}
+            results = self._apart(
+                recorder, list(calls), map_leaves(read, lambda x: detached.get(id(x), x)), given
+            )
+            self.results |= map_leaves(results, lambda x: originals.get(id(x), x))
+            return None
         # Inference mode has no higher-order op, and a setting that outlasts its region has to be made for real.
         keeps_switches = region.is_inference_mode or region.exit is None
         if keeps_switches:

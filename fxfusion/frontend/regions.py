@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -37,8 +38,9 @@ class Region:
         return bool(self.entry.args[0]) != self.is_inference_mode
 
     @property
-    def switches_again(self) -> bool:
-        return any(node.target in (_set_grad_enabled, _enter_inference_mode) for node in self.nodes)
+    def only_stops_gradients(self) -> bool:
+        switches_again = any(node.target in (_set_grad_enabled, _enter_inference_mode) for node in self.nodes)
+        return not (self.exit is None or self.is_autocast or self.grad_enabled or switches_again)
 
 
 def is_switch(node: fx.Node) -> bool:
@@ -52,8 +54,8 @@ def ambient_autocast() -> Autocast:
 
 def autocast_settings(entry: fx.Node, around: Autocast) -> tuple[Any, ...]:
     """The device type, dtype, enabled and cache_enabled of a call that enters autocast."""
-    device_type, dtype, enabled, cache = (*entry.args, *(None, None, True, None)[len(entry.args) :])
-    assert isinstance(device_type, str)
+    given: list[Any] = [*entry.args, *(None, None, True, None)[len(entry.args) :]]
+    device_type, dtype, enabled, cache = given
     return (
         device_type,
         dtype or around.get(device_type) or torch.get_autocast_dtype(device_type),
@@ -73,7 +75,7 @@ def nested(nodes: Sequence[fx.Node]) -> list[fx.Node | Region]:
     toggles = [i for i, item in enumerate(items) if getattr(item, "target", None) is _set_grad_enabled]
     settings = [items[index].args[0] for index in toggles]  # type: ignore[union-attr]
     # Dynamo records only changes, so the second of two calls restores what held before the first.
-    paired = len(toggles) % 2 == 0 and all(a != b for a, b in zip(settings, settings[1:]))
+    paired = len(toggles) % 2 == 0 and all(a != b for a, b in pairwise(settings))
     spans = zip(toggles[::2], toggles[1::2]) if paired else zip(toggles, [*toggles[1:], len(items)])
     grouped: list[Any] = []
     done = 0

@@ -16,7 +16,7 @@ from torch._dynamo.source import AttrSource
 
 from fxfusion.errors import ConfigError, did_you_mean
 from fxfusion.frontend.compiled import CompiledGraph, fake_of
-from fxfusion.frontend.regions import Autocast, ambient_autocast
+from fxfusion.frontend.regions import Autocast, ambient_autocast, is_switch
 from fxfusion.integration.isolation import isolated
 from fxfusion.integration.snapshots import Snapshots
 from fxfusion.pipeline.runner import PassRunner
@@ -66,6 +66,17 @@ def _fix_float_attributes(graph: fx.Graph) -> None:
                     float(fake)
 
 
+def _needs_gradients(graph: fx.Graph, live: Sequence[Any]) -> bool:
+    """True if a gradient may be taken through the graph, or if it uses a transform of torch.func."""
+    if any(
+        node.target == "requires_grad_" or "functorch" in (getattr(node.target, "__module__", None) or "")
+        for node in graph.nodes
+    ):
+        return True
+    may_record = torch.is_grad_enabled() or any(map(is_switch, graph.nodes))
+    return may_record and any(getattr(item, "requires_grad", False) for item in live)
+
+
 def _compile(
     runner: PassRunner,
     module: fx.GraphModule,
@@ -74,7 +85,7 @@ def _compile(
     weights: Mapping[int, torch.Tensor] | None,
 ) -> Callable[..., Any]:
     live = [item for position, item in enumerate(inputs) if position not in (weights or ())]
-    if torch.is_grad_enabled() and any(getattr(item, "requires_grad", False) for item in live):
+    if _needs_gradients(module.graph, live):
         runner = copy.copy(runner)
         runner.target = "portable"  # lowered ops have no gradient
     with isolated():

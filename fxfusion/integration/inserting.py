@@ -105,8 +105,9 @@ class PreGradInserter(Inserter):
         vals, val = self._vals((tuple(args), dict(kwargs))), None
         known = all(self.val(node) is not None for node in effects.nodes_in((args, kwargs)))
         if known and (isinstance(target, OpOverload) or target is operator.getitem):
-            val, _ = self.engine.infer(target, *vals, self.shadow.graph.autocast, may_guard=False)
-        return self._add(op, target, *map_leaves((args, kwargs), self.size), val)
+            val, _ = self.engine.infer(target, vals[0], vals[1], self.shadow.graph.autocast, may_guard=False)
+        args, kwargs = map_leaves((args, kwargs), self.size)
+        return self._add(op, target, args, kwargs, val)
 
 
 class PostGradInserter(Inserter):

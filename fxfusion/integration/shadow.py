@@ -23,6 +23,8 @@ from fxfusion.ir.ops import parameters
 from fxfusion.ir.value import Value
 from fxfusion.shapes.engine import ShapeEngine
 
+_CAST = torch.ops.prims.convert_element_type.default
+_FUNCTIONALIZED = ("auto_functionalized", "auto_functionalized_v2")
 _VIEW_DETAILS = ("size", "slice_dim")
 
 
@@ -100,14 +102,12 @@ class _Replay(CompiledInterpreter):
 
     def call_function(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target = node.target
-        if target is torch.ops.prims.convert_element_type.default and args[0].is_tensor:
-            if args[0].dtype != args[1]:
-                return args[0].to(args[1])
+        if target is _CAST and args[0].is_tensor and args[0].dtype != args[1]:
+            return args[0].to(args[1])
         if not isinstance(target, HigherOrderOperator):
             return super().call_function(node, args, kwargs)
-        if target.name() in ("auto_functionalized", "auto_functionalized_v2"):
-            if (results := self._functionalized(args[0], dict(kwargs))) is not None:
-                return results
+        if target.name() in _FUNCTIONALIZED and (results := self._functionalized(args[0], dict(kwargs))):
+            return results
         # Inductor runs its hooks on the graphs inside a higher-order op by itself.
         args, kwargs = map_leaves((args, kwargs), self.recorder.unwrap)
         call = self.recorder.graph.create("call_function", target, args, kwargs, {"opaque": True}, node.name)

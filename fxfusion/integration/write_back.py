@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -37,7 +37,9 @@ class _WriteBack:
             if isinstance(trace.result, Name):
                 self.carriers.setdefault(trace.result, original)
         self.kept = {o: trace for o, trace in shadow.traces.items() if trace.made and self._is_intact(trace)}
-        self.owners = {name: original for original, trace in self.kept.items() for name in trace.made}
+        self.owners: dict[str, fx.Node] = {
+            name: original for original, trace in self.kept.items() for name in trace.made
+        }
         self.carriers = {name: o for name, o in self.carriers.items() if name in self.owners} | shadow.inputs
         self.stale: dict[fx.Node, None] = {}  # originals that are gone, and those that only pass them on
         for original, trace in shadow.traces.items():
@@ -138,7 +140,7 @@ class _WriteBack:
         for carrier in effects.nodes_in(carriers):
             _hoist(carrier, anchor)
         if node.target is operator.getitem and isinstance(carriers[0], (tuple, list)):
-            return carriers[0][node.args[1]]
+            return carriers[0][cast(int, node.args[1])]
         wanted = node.meta.get("operand_layouts") or [None] * len(carriers)
         operands = map(self._laid_out, carriers, wanted)
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(operands))

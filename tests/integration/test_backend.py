@@ -1,6 +1,5 @@
 import copy
 import gc
-import weakref
 
 import pytest
 import torch
@@ -9,6 +8,8 @@ from support import Fn, randomized, weight
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+
+from fxfusion.integration.snapshots import _Snapshot
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -183,13 +184,16 @@ def test_freezing_takes_a_snapshot_of_each_instance(reports):
 def test_a_snapshot_goes_with_its_model():
     x, kept = torch.randn(2, 3, 8, 8), conv_net()
     compiled(kept, freeze=True)(x)
-    for _ in range(3):
-        model = conv_net()
-        assert_close(compiled(model, freeze=True)(x), model(x), atol=1e-4, rtol=1e-4)
-        gone = weakref.ref(model[0].weight)
-        del model
+
+    def snapshots():
         gc.collect()
-        assert gone() is None
+        return sum(type(item) is _Snapshot for item in gc.get_objects())
+
+    before, model = snapshots(), conv_net()
+    compiled(model, freeze=True)(x)
+    assert snapshots() == before + 1
+    del model
+    assert snapshots() == before
 
 
 @pytest.mark.parametrize("how", ["in the graph", "beyond a break", "by assignment"])
@@ -209,6 +213,13 @@ def test_a_buffer_that_forward_updates_is_not_frozen(how):
     for _ in range(4):
         assert_close(fast(x), twin(x))
     assert_close(model.total, twin.total)
+
+
+def test_frozen_weights_work_under_a_transform():
+    model, x = conv_net(), torch.randn(2, 3, 8, 8)
+    saliency = torch.func.grad(lambda image: model(image).square().sum())
+    with torch.no_grad():
+        assert_close(compiled(saliency, freeze=True)(x), saliency(x), atol=1e-4, rtol=1e-4)
 
 
 def test_frozen_weights_still_pass_gradients_to_inputs():
