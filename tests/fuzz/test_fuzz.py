@@ -59,6 +59,18 @@ def test_every_built_in_pass_fires_on_some_program(name):
     assert any(fires(fragment, seed) for seed in range(60) for fragment in FRAGMENTS_FOR[name])
 
 
+def test_the_engine_hides_the_strides_that_a_user_s_pass_changes(request):
+    @REG_DECOMPOSE_PASS(["linear", "conv2d", "add", "mul", "relu", "softmax", "cat"])
+    class OtherStrides(DecomposePass):
+        def replacement(self, node):
+            result = node.node.target(*node.args, **node.node.kwargs)
+            return result.transpose(0, -1).contiguous().transpose(0, -1)
+
+    tally = Tally()
+    fuzz(15, request.config.getoption("--fuzz-seed"), tally)
+    assert tally.fired["OtherStrides"]
+
+
 def test_the_fuzzer_finds_a_wrong_pass():
     @REG_DECOMPOSE_PASS(["linear"])
     class ForgetsTheBias(DecomposePass):

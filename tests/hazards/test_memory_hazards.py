@@ -62,7 +62,7 @@ class TestMutation:
             return m.norm(y)
 
         model = Fn(forward, conv=conv(), norm=nn.BatchNorm2d(4))
-        pipeline.refuses(FOLD, model, randn(4, 4, 4, 4), reason="also used|mutation")
+        pipeline.refuses(FOLD, model, randn(4, 4, 4, 4), reason="outside user")
 
     def test_a_shared_input_changes_between_siblings(self, pipeline):
         def forward(m, x):
@@ -148,12 +148,12 @@ class TestOutsideUsers:
             return probabilities @ v, probabilities
 
         inputs = randn(3, 4, 4, 4, 4).unbind()
-        result = pipeline.refuses(naive.SoftmaxProduct, Fn(forward), *inputs, reason="also used by")
+        result = pipeline.refuses(naive.SoftmaxProduct, Fn(forward), *inputs, reason="outside user")
         assert not ops(result.module)["scaled_dot_product_attention"]
 
     def test_a_conv_s_result_is_used_beside_the_norm(self, pipeline):
         model = Fn(lambda m, x: m.norm(y := m.conv(x)).relu() + y, conv=conv(), norm=nn.BatchNorm2d(4))
-        pipeline.refuses(FOLD, model, randn(4, 4, 4, 4), reason="also used by")
+        pipeline.refuses(FOLD, model, randn(4, 4, 4, 4), reason="outside user")
 
 
 class TestStrides:

@@ -63,7 +63,7 @@ class Builder:
 
     def __init__(self, seed: int) -> None:
         self.reseed(seed)
-        self.program = Program(self.one_of(*DTYPES), self.chance(0.9), self.chance(0.2), self.chance(0.85))
+        self.program = Program(self.one_of(*DTYPES), self.chance(0.94), self.chance(0.1), self.chance(0.85))
         self.dtype = self.program.dtype
         self.batch = self.one_of(1, 2, 4, 4)
         self.width = self.one_of(4, 4, 4, 8, 8, 64)
