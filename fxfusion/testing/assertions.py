@@ -104,7 +104,10 @@ class _Trial:
         runner_keywords: dict[str, Any],
     ) -> None:
         infos = find_passes(pass_or_name)
-        defaults = {"passes": [info.cls for info in infos], "freeze": False if gradients else None}
+        defaults: dict[str, Any] = {
+            "passes": [info.cls for info in infos],
+            "freeze": False if gradients else None,
+        }
         runner = PassRunner(**(defaults | runner_keywords))
         self.result = runner.run(model, example_inputs, example_kwargs, dynamic_shapes)
         self.entry = self.result.report[infos[0].name]

@@ -47,7 +47,8 @@ def check_pass(
     if type(cases) is not int or cases < 1:
         raise ConfigError(f"cases must be a whole number from 1 up, not {cases!r}")
     infos = find_passes(pass_or_name)
-    runner = PassRunner(**{"passes": [info.cls for info in infos]} | runner_keywords)
+    defaults: dict[str, Any] = {"passes": [info.cls for info in infos]}
+    runner = PassRunner(**(defaults | runner_keywords))
     check, random = _Check(infos, runner), Random(seed)
     context = PassContext(runner.options, target=runner.target, frozen=True)
     instance = ActivePass(infos[0], PassReport(check.name, infos[0].stage.name), Ledger(), context).instance
