@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import fxfusion
 
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 routes = pytest.mark.parametrize("route", ["optimize", "compile", "dynamo graph"])
 
 

@@ -99,7 +99,7 @@ torch.testing.assert_close(fast(*args, **kwargs), expected, atol=1e-4, rtol=1e-4
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
-def test_a_copy_keeps_its_input_checks_and_regions(duplicate):
+def test_a_copy_keeps_its_input_checks_and_regions(fresh_dynamo, duplicate):
     def forward(m, x):
         with torch.autocast("cpu"):
             low = x @ m.w
