@@ -83,7 +83,7 @@ def _timm(name: str, size: int = 64, **options: Any) -> Architecture:
 
 
 def _transformers(
-    model_type: str, inputs: Callable[[int], Inputs], attention: str = "eager", **options: Any
+    model_type: str, inputs: Callable[[int], Inputs], attention: str = "eager", /, **options: Any
 ) -> Architecture:
     def construct() -> nn.Module:
         library = import_module("transformers")

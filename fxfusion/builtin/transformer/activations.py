@@ -162,11 +162,11 @@ class SiLU(PatternFusionPass):
     """
 
     @pattern
-    def gated(self, x: Value) -> Any:
+    def gated(self, x: torch.Tensor) -> Any:
         return torch.sigmoid(x) * x
 
     @pattern
-    def quotient(self, x: Value) -> Any:
+    def quotient(self, x: torch.Tensor) -> Any:
         return x / (1 + torch.exp(-x))
 
     def meet_requirements(self, match: Match) -> Any:

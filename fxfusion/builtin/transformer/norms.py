@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from fxfusion import (
     REG_FUSION_PASS,
@@ -164,17 +165,17 @@ class NormAffine(PatternFusionPass):
     recursive = True  # first the gain, then the shift
 
     @pattern
-    def layer_norm_gain(self, x: Value, shape: list[int], eps: float, gain: Value) -> Any:
+    def layer_norm_gain(self, x: Tensor, shape: list[int], eps: float, gain: Tensor) -> Any:
         return capture("norm", torch.layer_norm(x, shape, None, None, eps)) * gain
 
     @pattern
     def layer_norm_shift(
-        self, x: Value, shape: list[int], weight: Value | None, eps: float, shift: Value
+        self, x: Tensor, shape: list[int], weight: Tensor | None, eps: float, shift: Tensor
     ) -> Any:
         return capture("norm", torch.layer_norm(x, shape, weight, None, eps)) + shift
 
     @pattern
-    def rms_norm_gain(self, x: Value, shape: list[int], eps: float | None, gain: Value) -> Any:
+    def rms_norm_gain(self, x: Tensor, shape: list[int], eps: float | None, gain: Tensor) -> Any:
         return capture("norm", torch.rms_norm(x, shape, None, eps)) * gain
 
     def meet_requirements(self, match: Match) -> Any:
