@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxfusion._torch import PythonReferenceAnalysis, symbol_source, sympy_interp
 from fxfusion.ir.literals import SYMBOLIC
+from fxfusion.shapes.desc import SYMBOL_NAMES
 
 _quiet = ContextVar("quiet", default=False)
 # torch logs a stack trace for every failure that it also raises, and here failures are routine.
@@ -67,6 +68,7 @@ class Symbols:
     def __init__(self, env: ShapeEnv) -> None:
         self.env = env
         self.names: dict[sympy.Symbol, sympy.Symbol] = {}
+        SYMBOL_NAMES.setdefault(env, self.names)
         self.sizes: dict[str, torch.SymInt] = {}
 
     def declare(self, name: str, example: int, low: int = 1, high: int | None = None) -> torch.SymInt:
