@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import fx
 
 from fxfusion.errors import ConfigError, Refused
 from fxfusion.ir import effects
+from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
 
 
@@ -28,7 +30,7 @@ class SubgraphBoundary:
         inputs: Sequence[Value] | None = None,
         outputs: Sequence[Value] | None = None,
     ) -> None:
-        given = list(dict.fromkeys([nodes] if isinstance(nodes, Value) else nodes))
+        given = list(dict.fromkeys(map(_as_value, [nodes] if isinstance(nodes, (Value, fx.Node)) else nodes)))
         if not given or not all(isinstance(value, Value) and effects.is_call(value.node) for value in given):
             raise ConfigError(
                 "A SubgraphBoundary takes one or more calls, as graph.nodes and graph.find() give them"
@@ -83,6 +85,12 @@ class SubgraphBoundary:
                 f"the replacement gives {len(results)} outputs where the matched nodes give {taken}"
             )
         return pairs
+
+
+def _as_value(item: Any) -> Any:
+    """``value.node`` will do in place of the value."""
+    owner = Graph.owning(item) if isinstance(item, fx.Node) else None
+    return owner.value(item) if owner else item
 
 
 def result_items(node: fx.Node) -> list[fx.Node]:

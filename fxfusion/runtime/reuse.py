@@ -31,14 +31,20 @@ def reuse_dead_buffers(graph: Graph) -> bool:
     """True if any op became in-place. After this the graph is fit only to be emitted."""
     roots: dict[fx.Node, frozenset[fx.Node]] = {}
     last_reader: dict[fx.Node, fx.Node] = {}
+    # A reshape of an expanded tensor is a dense copy for the example's sizes, but may be a view for others.
+    may_overlap: set[fx.Node] = set()
     for node in graph.fx.nodes:
         sources = effects.aliased_operands(node)
+        if any(source in may_overlap or not _is_dense(source.meta.get("val")) for source in sources):
+            may_overlap.add(node)
         roots[node] = frozenset().union(*map(roots.__getitem__, sources)) if sources else frozenset([node])
         for operand in node.all_input_nodes:
             last_reader.update(dict.fromkeys(roots[operand], node))
 
     def is_dead(operand: Any, node: fx.Node) -> bool:
         if not isinstance(operand, fx.Node) or not _can_hold(operand.meta.get("val"), node.meta["val"]):
+            return False
+        if operand in may_overlap:
             return False
         others = [each for each in effects.operands(node) if not roots[each].isdisjoint(roots[operand])]
         return len(others) == 1 and all(
@@ -84,6 +90,10 @@ def _is_our_own(root: fx.Node) -> bool:
     }
 
 
+def _is_dense(val: Any) -> bool:
+    return torch.is_tensor(val) and has_order(val, axis_order(val))
+
+
 def _can_hold(buffer: Any, result: torch.Tensor) -> bool:
     if (
         not torch.is_tensor(buffer)
@@ -92,4 +102,4 @@ def _can_hold(buffer: Any, result: torch.Tensor) -> bool:
     ):
         return False
     size = math.prod(example_value(size) or 0 for size in result.shape) * result.element_size()
-    return size >= MIN_BYTES and same_strides(buffer, result) and has_order(buffer, axis_order(buffer))
+    return size >= MIN_BYTES and same_strides(buffer, result) and _is_dense(buffer)
