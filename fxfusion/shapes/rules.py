@@ -25,6 +25,7 @@ _ONE_DTYPE = CONVOLUTIONS | {
     "dot",
     "bilinear",
 }
+_NOT_BOOLEAN = _ONE_DTYPE | {"relu", "neg", "sub", "hardtanh"}
 _NORMS = frozenset({"layer_norm", "batch_norm", "group_norm"})
 _FLOATING = _NORMS | {"gelu", "silu", "softmax", "log_softmax", "hardswish", "leaky_relu", "rms_norm"}
 
@@ -41,6 +42,8 @@ def check_operands(op: OpOverload, args: tuple[Any, ...], autocast: bool) -> Non
             raise RuntimeError("its parameters must have the input's dtype, or be float32 for a 16-bit input")
     if name in _FLOATING and not tensors[0].is_floating_point() and not isinstance(args[-1], torch.dtype):
         raise RuntimeError("it takes floating-point tensors")
+    if name in _NOT_BOOLEAN and torch.bool in dtypes:
+        raise RuntimeError("it does not take boolean tensors")
     if name in ("addmm", "baddbmm") and args[1].ndim > 1 and args[2].ndim > 1:
         _check_addend(args[0], (*args[1].shape[:-1], args[2].shape[-1]))
     if name == "linear" and args[2] is not None and args[1].ndim == 2:
