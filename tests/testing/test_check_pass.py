@@ -91,7 +91,11 @@ WRONG = {
     ),
 }
 RIGHT = {
-    "positive scale": (scaled_relu, lambda x, scale: x.relu() * scale, lambda x, scale: scale > 0),
+    "positive scale": (
+        scaled_relu,
+        lambda x, scale: x.relu() * scale,
+        lambda x, scale: scale > 0 and floats(x=x),
+    ),
     "distribution": (lambda a, b, c: a * c - b * c, lambda a, b, c: (a - b) * c, floats),
     "transposed product": (
         lambda a, b: (a @ b).mT,
