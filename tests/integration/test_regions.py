@@ -149,7 +149,7 @@ def test_frozen_weights_are_folded_in_a_branch_and_survive_a_copy():
     def forward(m, x):
         return torch.cond(x.sum() > 0, lambda x: m.norm(m.conv(x)).relu(), lambda x: m.conv(x).relu(), (x,))
 
-    model = randomized(Fn(forward, conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8)))
+    model = randomized(Fn(forward, conv=nn.Conv2d(3, 8, 1), norm=nn.BatchNorm2d(8)))
     x = torch.randn(2, 3, 8, 8)
     result = fxfusion.PassRunner().run(model, x)
     assert "batch_norm" in {step.op for rewrite in result.report.rewrites for step in rewrite.before}
