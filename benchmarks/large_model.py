@@ -11,7 +11,7 @@ import sys
 import click
 import torch
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import fxfusion
 from fxfusion.pipeline.runner import RunResult
@@ -20,7 +20,8 @@ from fxfusion.pipeline.runner import RunResult
 def meta_llama(layers: int) -> nn.Module:
     """LlamaConfig's defaults are the sizes of the 7B model."""
     with torch.device("meta"):
-        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, attn_implementation="eager")).eval()
+        config = LlamaConfig(num_hidden_layers=layers)
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
 def rewrite(model: nn.Module, tokens: int = 128) -> RunResult:
