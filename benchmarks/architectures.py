@@ -145,7 +145,7 @@ ARCHITECTURES = {
     "timm/byobnet": _timm("test_byobnet"),
     "timm/efficientnet_same_padding": _timm("test_efficientnet", pad_type="same"),
     "timm/efficientnet_group_norm": _timm("test_efficientnet_gn"),
-    "timm/lcnet": _timm("lcnet_035"),
+    "timm/mambaout": _timm("test_mambaout"),
     "timm/convnext_v2": _timm("convnextv2_atto", depths=_ONE_EACH),
     "timm/poolformer": Architecture(
         lambda: import_module("timm.models").MetaFormer(depths=_ONE_EACH, dims=(16, 32, 48, 64)), images
