@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -76,16 +77,26 @@ class Report(Mapping[str, PassReport]):
                 _remarks(entry),
             )
             for entry in self.values()
-            if not entry.is_idle_builtin
+            if not entry.is_idle_builtin and not _is_skipped_builtin(entry)
         ]
+        skipped: dict[str | None, list[str]] = {}
+        for entry in filter(_is_skipped_builtin, self.values()):
+            skipped.setdefault(entry.skipped, []).append(entry.name)
         headers = ("pass", "stage", "matched", "rewritten", "ms", "remarks")
         lines = [tabulate(rows, headers, disable_numparse=[0, 5])] if rows else []
+        lines += [
+            textwrap.fill(f"Skipped ({why}): {', '.join(names)}.", 110) for why, names in skipped.items()
+        ]
         lines += [f"{idle} {'other ' if rows else ''}built-in passes found nothing to match."] if idle else []
         return "\n".join(
             [*lines, f"Calls: {self.nodes_before} before, {self.nodes_after} after.", *self.notes]
         )
 
     __repr__ = __str__
+
+
+def _is_skipped_builtin(entry: PassReport) -> bool:
+    return entry.name.startswith("builtin.") and entry.skipped is not None and not entry.matched
 
 
 def _remarks(entry: PassReport) -> str:

@@ -17,6 +17,7 @@ from fxfusion.diagnostics.verifying import Verifier
 from fxfusion.errors import ConfigError, FxFusionError, did_you_mean
 from fxfusion.frontend.model import Captured, capture_model
 from fxfusion.ir.graph import Graph
+from fxfusion.pipeline.collector import without_full_collections
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.passes import CustomPassStage, PassContext
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
@@ -96,9 +97,10 @@ class PassRunner:
             from fxfusion.engines import run_on_engine
 
             return run_on_engine(self, model, example_inputs, example_kwargs, dynamic_shapes)
-        captured = capture_model(model, example_inputs, example_kwargs, dynamic_shapes, self.freeze)
-        report = self.rewrite(captured)
-        module = build_module(captured, reuse_buffers=self.passes is None and self.target == "native")
+        with without_full_collections():
+            captured = capture_model(model, example_inputs, example_kwargs, dynamic_shapes, self.freeze)
+            report = self.rewrite(captured)
+            module = build_module(captured, reuse_buffers=self.passes is None and self.target == "native")
         return RunResult(module, report, captured.examples)
 
     def rewrite(self, captured: Captured, ledger: Ledger | None = None) -> Report:
@@ -169,7 +171,12 @@ class PassRunner:
         if stage is CustomPassStage.BEFORE_INFER_SHAPE:
             for part in graph.with_bodies():
                 complete(part)
+            return  # folding now would hide `x @ w.T` or `1 + w` from a pattern that is written like the model
         run_until_stable(graph, clean_up, turn)
+        if stage is CustomPassStage.AFTER_INFER_SHAPE:
+            # A second turn, for the patterns that only match once the graph is clean.
+            run_until_stable(graph, own, turn)
+            run_until_stable(graph, clean_up, turn)
 
 
 _NO_EXAMPLES = "it needs shapes, and there are no example inputs"

@@ -155,3 +155,16 @@ def test_a_long_graph_hits_no_recursion_limit():
         relu_pass(lambda x: x.clamp(min=0)), torch.fx.GraphModule(nn.Module(), graph), torch.randn(3)
     )
     assert entry.effect_times == 1500
+
+
+@pytest.mark.parametrize(
+    ("matching", "forward"),
+    [
+        (lambda self, x, w: x * (1 + w), lambda self, x: x * (1 + self.w)),
+        (lambda self, x, w: x.sin() * x.sin() * w, lambda self, x: (x.sin() + 0) * x.sin() * self.w),
+    ],
+)
+def test_in_the_default_pipeline_a_pattern_sees_the_model_as_written_and_then_cleaned(matching, forward):
+    cls = make_pass(matching)
+    report = fxfusion.PassRunner().run(Fn(forward, w=weight(3)), torch.randn(3)).report
+    assert report[cls.__name__].match_times == 1
