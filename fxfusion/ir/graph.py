@@ -145,6 +145,9 @@ class Graph:
             self._attributes[key] = self.create("get_attr", target, (), {}, meta, target.replace(".", "_"))
         return self._attributes[key]
 
+    def reader_of(self, held: Any) -> fx.Node | None:
+        return self._attributes.get(_attribute_key(held))
+
     def unique_name(self, name: str) -> str:
         while name in self.attribute_names:
             name = f"{name}_{len(self.attribute_names)}"

@@ -29,7 +29,7 @@ def splice(
         placement.anchor.prepend(node)
     users = [list(old.users) for old, _ in rewrite.pairs]
     copied = dict(rewrite.inputs)
-    with graph.fx.inserting_before(placement.anchor):
+    with graph.fx.inserting_before(_after_shared_attributes(rewrite, placement.anchor)):
         for node in rewrite.new_nodes:
             copied[node] = _copy(graph, node, copied, marks, root.name)
         results = _separate(graph, [(old, copied[new]) for old, new in rewrite.pairs], marks)
@@ -57,9 +57,7 @@ def _copy(
 ) -> fx.Node:
     if node.op == "get_attr":
         new = graph.attribute(node.meta["attribute"], f"{name}_constant", "fixed" in node.meta)
-        if new.users:
-            _move_to_front(graph, new)
-        else:
+        if not new.users:
             new.meta |= marks
         return new
     args, kwargs = fx.map_arg((node.args, node.kwargs), copied.__getitem__)
@@ -71,11 +69,15 @@ def _copy(
     return new
 
 
-def _move_to_front(graph: Graph, attribute: fx.Node) -> None:
-    """The graph already reads this tensor, but perhaps only later on."""
-    first = next(node for node in graph.fx.nodes if node.op != "placeholder")
-    if first is not attribute:
-        first.prepend(attribute)
+def _after_shared_attributes(rewrite: Rewrite, anchor: fx.Node) -> fx.Node:
+    """The graph may read one of the replacement's tensors already, but only later on. Gives the new anchor."""
+    for node in rewrite.new_nodes:
+        existing = rewrite.graph.reader_of(node.meta["attribute"]) if node.op == "get_attr" else None
+        if existing is anchor:
+            anchor = anchor.next
+        elif existing is not None and existing > anchor:
+            anchor.prepend(existing)
+    return anchor
 
 
 def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[str, Any]) -> list[fx.Node]:

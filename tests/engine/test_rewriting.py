@@ -168,3 +168,9 @@ def test_in_the_default_pipeline_a_pattern_sees_the_model_as_written_and_then_cl
     cls = make_pass(matching)
     report = fxfusion.PassRunner().run(Fn(forward, w=weight(3)), torch.randn(3)).report
     assert report[cls.__name__].match_times == 1
+
+
+def test_a_replacement_reads_a_tensor_that_the_graph_reads_next():
+    model = torch.fx.symbolic_trace(Fn(lambda self, x: x.relu() * self.zero, zero=torch.zeros(3)))
+    module, entry = run(relu_pass(lambda x: torch.maximum(x, model.zero)), model, torch.randn(3))
+    assert (entry.effect_times, len(list(module.buffers()))) == (1, 1)

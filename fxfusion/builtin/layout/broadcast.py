@@ -57,10 +57,8 @@ def _is_repeated(operand: Value, product: Value) -> bool:
 
 def _without_repeat(product: Value, side: str, *inputs: Value) -> Any:
     repeated = product[side]
-    if repeated.op in _REPEATS:
-        source = repeated["input"]
-    else:
-        source = repeated.constant[(0,) * (repeated.ndim - 2)].clone()
+    first_matrix = (0,) * (repeated.ndim - 2)
+    source = repeated["input"] if repeated.op in _REPEATS else repeated.constant[first_matrix].clone()
     if product.op == "matmul" and (source.ndim < 2 or not same_shape(source.shape[-2:], repeated.shape[-2:])):
         return Reject("rows or columns are repeated, and a matmul broadcasts only its batch axes")
     sizes = zip(source.shape[::-1], repeated.shape[::-1])

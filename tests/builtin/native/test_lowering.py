@@ -162,3 +162,10 @@ def test_a_gradient_through_a_lowered_op_is_an_error_that_says_what_to_do():
     module = lowered(nn.Sequential(nn.Conv2d(2, 2, 3)), torch.randn(1, 2, 4, 4))
     with pytest.raises(fxfusion.InputError, match="target='portable'"):
         module(torch.randn(1, 2, 4, 4, requires_grad=True))
+
+
+def test_a_reshape_that_may_be_an_expanded_view_is_not_overwritten():
+    model = Fn(lambda self, x, m: m.exp().expand(x.shape[0], 4, 8, 32, 32).reshape(-1, 8, 32, 32) + 1)
+    mask, dims = torch.randn(4, 1, 32, 32), ({0: torch.export.Dim("n")}, None)
+    module = lowered(model, torch.ones(2), mask, dynamic_shapes=dims)
+    assert difference(model(torch.ones(1), mask), module(torch.ones(1), mask)) is None
