@@ -15,7 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from fxfusion._torch import pytree
+from fxfusion._torch import pytree, storage_id
 from fxfusion.errors import CaptureError, InputError, first_line
 from fxfusion.frontend.inputs import Leaf, fake_like, identifier
 from fxfusion.frontend.interpreter import Interpreter
@@ -36,15 +36,18 @@ def export_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
 
     def protect(tensor: torch.Tensor) -> torch.Tensor:
         # Export swaps parameters and buffers for fakes, but really runs in-place ops on other attributes.
-        if id(tensor) in registered:
+        if id(tensor) in registered and not tensor.is_inference():
             return tensor
         twin = tensor.detach().clone()
+        if isinstance(tensor, nn.Parameter):
+            twin = nn.Parameter(twin, tensor.requires_grad)
         originals[id(twin)] = tensor
         return twin
 
-    # Export would merge two inputs that are given the same tensor.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
-    twin = structural_copy(model, protect)
+    with torch.inference_mode(False):  # export traces with gradients, which inference tensors refuse
+        # Export would merge two inputs that are given the same tensor.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
+        twin = structural_copy(model, protect)
     if isinstance(twin, torch.fx.GraphModule):
         # Export would run the graph itself and skip the module's hooks.
         twin.__class__ = type(type(model).__name__, (nn.Module,), {"forward": type(model).forward})
@@ -65,7 +68,30 @@ def export_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
     print(printed.getvalue(), end="", file=sys.stderr)
     for name, held in program.constants.items():
         program.constants[name] = originals.get(id(held), held)
+    _keep_replaced_buffers(program.graph)
     return program
+
+
+def _keep_replaced_buffers(graph: torch.fx.Graph) -> None:
+    """Export ends ``self.b = new`` with ``b.copy_(new)``, which would overwrite a returned old ``b``."""
+    output = graph.output_node()
+    stores = [
+        node
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        if node.name.startswith("copy__default")  # the model's own are named copy_, copy__1 and so on
+    ]
+    replaced = {_memory(store.args[0]) for store in stores if len(set(map(_memory, store.args[:2]))) > 1}
+    for old in output.all_input_nodes:
+        if _memory(old) in replaced:
+            with graph.inserting_before(stores[0]):
+                kept = graph.call_function(torch.ops.aten.clone.default, (old,))
+            kept.meta = dict(old.meta)
+            output.replace_input_with(old, kept)
+
+
+def _memory(node: Any) -> int:
+    val = node.meta.get("val")
+    return storage_id(val) if isinstance(val, torch.Tensor) else id(node)
 
 
 def _explain(model: nn.Module, args: Any, kwargs: Any, error: Exception) -> Exception:

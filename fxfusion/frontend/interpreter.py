@@ -74,6 +74,11 @@ class Interpreter:
         recorder.name, recorder.source = outer
 
     def step(self, node: fx.Node) -> None:
+        fake = node.meta.get("example_value")
+        if self.recorder.graph.engine and isinstance(fake, torch.SymFloat) and fake.node.expr.is_number:
+            # With dynamic=True Dynamo passes a float in a tensor, even where a guard has fixed its value.
+            self.results[node] = float(fake.node.expr)
+            return
         self.results[node] = getattr(self, node.op)(node, *self._load((node.args, node.kwargs)))
 
     def _load(self, tree: Any) -> Any:

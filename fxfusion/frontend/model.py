@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from fxfusion._torch import PyTreeCodeGen, any_autocast_enabled, pytree
 from fxfusion.errors import CaptureError, FxFusionError, InputError, first_line
 from fxfusion.frontend import exporting, inputs, raising, size_one
+from fxfusion.frontend.gradients import refusing_own_gradients
 from fxfusion.frontend.inputs import UNKNOWN, Leaf
 from fxfusion.frontend.interpreter import Interpreter
 from fxfusion.frontend.modules import has_hooks, named_tensors
@@ -93,9 +94,9 @@ def capture_model(
         raise InputError(
             f"{type(model).__name__} needs example inputs; only a GraphModule without hooks can come without"
         )
-    return _from_program(
-        _export(model, args, kwargs, dynamic_shapes), model, args, kwargs, dynamic_shapes, frozen
-    )
+    with contextlib.nullcontext() if frozen else refusing_own_gradients(model):
+        program = _export(model, args, kwargs, dynamic_shapes)
+    return _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
 
 
 def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any) -> ExportedProgram:

@@ -31,7 +31,7 @@ class Packing:
 
     def run(self) -> torch.Tensor:
         namespace, name = self.op.split("::")
-        return getattr(getattr(torch.ops, namespace), name)(self.weight, *self.options)
+        return getattr(getattr(torch.ops, namespace), name)(self.weight.detach(), *self.options)
 
 
 class PackedWeights(dict[str, torch.Tensor]):
