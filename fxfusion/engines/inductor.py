@@ -55,7 +55,7 @@ class Inductor:
     def supports(self, node: fx.Node) -> bool:
         return True
 
-    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> nn.Module:
+    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor], alone: bool) -> nn.Module:
         compiled = InductorRegion(region, [dynamic_axes(fake) for fake in inputs])
         compiled(*tracing_inputs(inputs))
         return compiled

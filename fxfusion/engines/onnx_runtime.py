@@ -28,13 +28,14 @@ _DTYPES = frozenset({torch.float32, torch.int64, torch.int32, torch.bool})
 class OnnxRuntimeRegion(nn.Module):
     """Saved modules refer to this class by its name."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, alone: bool) -> None:
         super().__init__()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 3
-        # Otherwise its threads keep spinning, and take the cores from the torch ops that follow.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Threads that keep spinning are ready for the next call, but take the cores from torch's ops.
+        options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
+        self._alone = alone
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self._inputs = [
             (entry.name, int(entry.name.rpartition("_")[2])) for entry in self._session.get_inputs()
@@ -50,7 +51,7 @@ class OnnxRuntimeRegion(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._model.seek(0)
-        return OnnxRuntimeRegion, (self._model.read(),)
+        return OnnxRuntimeRegion, (self._model.read(), self._alone)
 
 
 @contextlib.contextmanager
@@ -79,7 +80,7 @@ class OnnxRuntime:
         composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
         return self._registry.is_registered(op) or composite or op in decomposition_table
 
-    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> nn.Module:
+    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor], alone: bool) -> nn.Module:
         dynamic = tuple(dict.fromkeys(dynamic_axes(fake), torch.export.Dim.DYNAMIC) for fake in inputs)
         with TRACING_LOCK, _silenced():
             program = torch.onnx.export(
@@ -92,4 +93,4 @@ class OnnxRuntime:
                 verbose=False,
             )
         assert program is not None
-        return OnnxRuntimeRegion(program.model_proto.SerializeToString())
+        return OnnxRuntimeRegion(program.model_proto.SerializeToString(), alone)

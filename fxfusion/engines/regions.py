@@ -26,8 +26,11 @@ from fxfusion.shapes.symbols import example_value
 class Engine(Protocol):
     def supports(self, node: fx.Node) -> bool: ...
 
-    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor]) -> nn.Module:
-        """Takes fake inputs. The module that it gives returns a tuple of new, contiguous tensors."""
+    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor], alone: bool) -> nn.Module:
+        """Takes fake inputs, and whether the region is all the graph's work.
+
+        The module that it gives returns new, contiguous tensors.
+        """
 
 
 def hand_over(graph: Graph, engine: Engine, session: Session) -> None:
@@ -70,8 +73,11 @@ def hand_over(graph: Graph, engine: Engine, session: Session) -> None:
 def _replace(session: Session, engine: Engine, boundary: SubgraphBoundary) -> Any:
     graph, outputs = boundary.graph, [output.node for output in boundary.outputs]
     region, inputs = fragment(graph, boundary.members, outputs, example_sizes=False)
+    alone = len(boundary.members) == len(graph.calls(None))
     try:
-        compiled = engine.compile(fx.GraphModule(region, region.graph), [node.meta["val"] for node in inputs])
+        compiled = engine.compile(
+            fx.GraphModule(region, region.graph), [node.meta["val"] for node in inputs], alone
+        )
     except Exception as error:
         cause = error
         while cause.__cause__ is not None:

@@ -30,17 +30,21 @@ from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
 TRACING_LOCK = threading.RLock()
 
 
-def export_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+def export_module(
+    model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool
+) -> ExportedProgram:
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     originals: dict[int, torch.Tensor] = {}
 
     def protect(tensor: torch.Tensor) -> torch.Tensor:
         # Export swaps parameters and buffers for fakes, but really runs in-place ops on other attributes.
-        if id(tensor) in registered and not tensor.is_inference():
+        is_safe = id(tensor) in registered and not tensor.is_inference()
+        if is_safe and not (frozen and tensor.requires_grad):
             return tensor
-        twin = tensor.detach().clone()
+        twin = tensor.detach() if is_safe else tensor.detach().clone()
         if isinstance(tensor, nn.Parameter):
-            twin = nn.Parameter(twin, tensor.requires_grad)
+            # Autograd would refuse some writes that a model made for inference is free to make.
+            twin = nn.Parameter(twin, tensor.requires_grad and not frozen)
         originals[id(twin)] = tensor
         return twin
 
@@ -111,6 +115,8 @@ def _explain(model: nn.Module, args: Any, kwargs: Any, error: Exception) -> Exce
     text, hint = str(error), ""
     if "Cache" in text:
         hint = " Hugging Face decoders can be captured only with use_cache=False."
+    elif "not a known type" in text or "register_dataclass" in text or "pytree" in text:
+        hint = " Register a dataclass among its inputs or outputs with torch.export.register_dataclass."
     elif "data-dependent" in text:
         hint = " It branches on a tensor's contents: use torch.cond, or torch.compile(model, backend='fxfusion')."
     elif "Constraints violated" in text or "conflicts between user-specified" in text:

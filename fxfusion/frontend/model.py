@@ -95,19 +95,19 @@ def capture_model(
             f"{type(model).__name__} needs example inputs; only a GraphModule without hooks can come without"
         )
     with contextlib.nullcontext() if frozen else refusing_own_gradients(model):
-        program = _export(model, args, kwargs, dynamic_shapes)
+        program = _export(model, args, kwargs, dynamic_shapes, frozen)
     return _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
 
 
-def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any) -> ExportedProgram:
+def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:
     _, found = _flatten(inspect.signature(model.forward), args, kwargs, dims)
     wider = {id(leaf.example): wide for leaf in found if (wide := size_one.widened(leaf)) is not leaf.example}
     if wider:
         # If the model takes no other size, the plain export below says so.
         with contextlib.suppress(InputError):
             wide_args, wide_kwargs = pytree.tree_map(lambda x: wider.get(id(x), x), (args, kwargs))
-            return exporting.export_module(model, wide_args, wide_kwargs, dims)
-    return exporting.export_module(model, args, kwargs, dims)
+            return exporting.export_module(model, wide_args, wide_kwargs, dims, frozen)
+    return exporting.export_module(model, args, kwargs, dims, frozen)
 
 
 def _flatten(

@@ -174,3 +174,12 @@ def test_a_decoder_with_its_cache_is_told_what_to_do():
     ).eval()
     with pytest.raises(CaptureError, match="use_cache=False"):
         fxfusion.optimize(model, torch.ones(1, 3, dtype=torch.long))
+
+
+def test_a_write_that_only_autograd_would_refuse():
+    model, x = (
+        Fn(lambda self, x: self.layer(x).split(2, -1)[1].relu_(), layer=nn.Linear(3, 4)),
+        torch.randn(2, 3),
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(fxfusion.optimize(model, x)(x), model(x))

@@ -28,6 +28,10 @@ class _MergeLayers(FusionBasePass):
     def why_alone(self, layer: Value) -> str:
         raise NotImplementedError
 
+    def parts(self, layers: list[Value]) -> list[list[Value]]:
+        """Layers of one kind, as the sets that are to be merged."""
+        return [layers]
+
     def run(self, graph: Graph) -> None:
         siblings = Siblings(graph)
         readers = defaultdict(list)
@@ -42,7 +46,8 @@ class _MergeLayers(FusionBasePass):
                 kinds[self.kind(layer)].append(layer)
             for kind, alike in kinds.items():
                 if kind is not None and len(alike) > 1:
-                    for group in map(_alike_together, siblings.groups(alike)):
+                    groups = (group for part in self.parts(alike) for group in siblings.groups(part))
+                    for group in map(_alike_together, groups):
                         siblings.rewriter.replace(SubgraphBoundary(group), partial(_merged, group))
                 elif len(usable) > 1:
                     for layer in alike:
@@ -54,13 +59,24 @@ class MergeLinears(_MergeLayers):
     """Linears that read one input, such as Q, K and V, are one wider linear and a split.
 
     Their weights are frozen matrices that nothing else uses. They may differ in width, and a missing bias
-    counts as zeros.
+    counts as zeros. For a target that is lowered, experts and gates, or other sets of two or more with
+    different activations, are merged apart, so that each activation can go into its kernel.
     """
 
     ops = ("linear",)
 
     def kind(self, layer: Value) -> Hashable:
         return layer.dtype if layer["weight"].ndim == 2 else None
+
+    def parts(self, layers: list[Value]) -> list[list[Value]]:
+        if self.context.target == "portable":
+            return [layers]
+        by_activation = defaultdict(list)
+        for layer in layers:
+            if not _is_merged(layer):
+                by_activation[_activation(layer)].append(layer)
+        parts = list(by_activation.values())
+        return parts if all(len(part) > 1 for part in parts) else [[x for x in layers if not _is_merged(x)]]
 
     def why_alone(self, layer: Value) -> str:
         return "no other linear on its input has a weight matrix of its kind"
@@ -90,6 +106,11 @@ class MergeConvs(_MergeLayers):
         if layer["groups"] != 1:
             return "a grouped conv reads different input channels for different outputs"
         return "no other conv on its input has its kernel size, stride, padding, dilation and activation"
+
+
+def _is_merged(layer: Value) -> bool:
+    origin = layer.node.meta.get("origin")
+    return origin is not None and "builtin.MergeLinears" in origin.passes
 
 
 def _activation(layer: Value) -> str | None:

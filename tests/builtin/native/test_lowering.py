@@ -5,6 +5,7 @@ from support import Fn, ops, randomized, weight
 from torch import nn
 
 import fxfusion
+from fxfusion.benchmarking.models import mmoe
 from fxfusion.diagnostics.comparison import difference
 from fxfusion.testing import assert_fires, assert_refused
 
@@ -169,3 +170,11 @@ def test_a_reshape_that_may_be_an_expanded_view_is_not_overwritten():
     mask, dims = torch.randn(4, 1, 32, 32), ({0: torch.export.Dim("n")}, None)
     module = lowered(model, torch.ones(2), mask, dynamic_shapes=dims)
     assert difference(model(torch.ones(1), mask), module(torch.ones(1), mask)) is None
+
+
+def test_experts_and_gates_are_merged_apart_so_that_the_activation_goes_inside():
+    model, inputs = mmoe()
+    module = lowered(model, *inputs)
+    (experts,) = [node for node in module.graph.nodes if "relu" in node.args]
+    assert experts.meta["val"].shape[-1] == 8 * 128
+    assert sum(ops(module)[op] for op in (LINEAR, "linear", "baddbmm", "matmul")) == 6
