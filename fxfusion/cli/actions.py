@@ -191,7 +191,8 @@ def _exported(module: Any, workload: Workload) -> torch.export.ExportedProgram:
             wider[id(example)] = widened(Leaf(check.label, example, dims))
             marked[wider[id(example)]] = dims
     args, kwargs = pytree.tree_map(lambda x: wider.get(id(x), x), (workload.args, workload.kwargs))
-    return export_module(module, args, kwargs, examples.shapes_for(Workload(module, args, kwargs), marked))
+    dims = examples.shapes_for(Workload(module, args, kwargs), marked)
+    return export_module(module, args, kwargs, dims, frozen=False)
 
 
 def _summary(results: dict[str, Benchmark]) -> str:
