@@ -14,7 +14,7 @@ from fxfusion._torch import CustomOpDef, OpOverload, OpOverloadPacket
 from fxfusion.dataflow import conditions, tree
 from fxfusion.dataflow.neighbourhood import matches_node
 from fxfusion.errors import ConfigError
-from fxfusion.frontend.recorder import is_torch_code
+from fxfusion.frontend.functions import is_torch_code
 from fxfusion.frontend.spellings import OPERATORS
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_type, target_name

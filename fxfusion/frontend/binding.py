@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -94,27 +95,35 @@ def _is_starred(item: Any) -> bool:
 def _fit_parameter(op: OpOverload, parameter: Parameter, item: Any) -> Any:
     if item is None:
         return None if parameter.optional else _UNFIT
+    if parameter.kind == "Tensor" and isinstance(item, fx.Node) and kind_of(item) == "tensor":
+        return item
     operand = parameter.kind == "Tensor" and kind_of(item) in NUMBERS and not parameter.written
     if operand and op.namespace == "aten" and takes_numbers_as_tensors(op.overloadpacket.__name__):
         return _fit(item, "number")
     return _fit(item, parameter.kind, parameter.length)
 
 
+@cache
+def _outline(op: OpOverload) -> tuple[tuple[Parameter, ...], list[str], bool]:
+    """The parameters, the names of the positional ones, and whether sizes may be spread, as in x.view(2, 3)."""
+    positional = [parameter for parameter in parameters(op) if not parameter.keyword_only]
+    rest = [parameter for parameter in positional if parameter.name != "self"]
+    spreads_sizes = len(rest) == 1 and rest[0].kind == "List[int]" and rest[0] is positional[-1]
+    return parameters(op), [parameter.name for parameter in positional], spreads_sizes
+
+
 def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], checked: bool = True) -> Call | None:
     """The call with every positional argument filled in, or None if the arguments do not fit this overload."""
-    declared = parameters(op)
-    positional = [parameter for parameter in declared if not parameter.keyword_only]
-    sizes = [parameter for parameter in positional if parameter.name != "self"]
-    if checked and len(sizes) == 1 and sizes[0].kind == "List[int]" and sizes[0] is positional[-1]:
-        # x.view(2, 3) and torch.zeros(2, 3)
+    declared, positional, spreads_sizes = _outline(op)
+    if checked and spreads_sizes:
         start = len(positional) - 1
         if len(args) > start and (kind_of(args[start]) == "int" or len(args) > start + 1):
             args = (*args[:start], list(args[start:]))
     if len(args) > len(positional):
         return None
-    given = {parameter.name: item for parameter, item in zip(positional, args)}
-    names = {parameter.name for parameter in declared}
+    given = dict(zip(positional, args))
     for keyword, item in kwargs.items():
+        names = {parameter.name for parameter in declared}
         name = keyword if keyword in names else "self" if keyword == "input" else _NUMPY_NAMES.get(keyword)
         if name is None or name not in names or name in given:
             return None

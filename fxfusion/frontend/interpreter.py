@@ -16,8 +16,9 @@ from fxfusion.errors import CaptureError
 from fxfusion.frontend import raising, regions, spellings
 from fxfusion.frontend.binding import kind_of
 from fxfusion.frontend.bodies import Body, call_bodies
+from fxfusion.frontend.functions import is_harmless, is_torch_code
 from fxfusion.frontend.modules import has_hooks, structural_copy
-from fxfusion.frontend.recorder import Recorder, is_harmless, is_torch_code
+from fxfusion.frontend.recorder import Recorder
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.ir.value import Value

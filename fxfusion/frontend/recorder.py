@@ -12,10 +12,11 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from fxfusion._torch import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket, is_dispatcher_op
+from fxfusion._torch import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
 from fxfusion.errors import InferShapeError, Refused
 from fxfusion.frontend import functional, queries, spellings
 from fxfusion.frontend.binding import NUMBERS, bind, kind_of, resolve, result_kind
+from fxfusion.frontend.functions import is_harmless, is_torch_code, ops_named
 from fxfusion.ir import effects
 from fxfusion.ir.constants import mark_if_computable, plain
 from fxfusion.ir.graph import Graph
@@ -26,28 +27,6 @@ from fxfusion.shapes.propagation import infer_node
 
 aten = torch.ops.aten
 Role = Literal["model", "pattern", "replacement"]
-_TORCH_BUILTINS = frozenset({"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft"))})
-_HARMLESS_MODULES = frozenset({"_operator", "math"})
-_HARMLESS_BUILTINS = frozenset(
-    {getattr, len, int, float, bool, min, max, abs, pow, round, sum, tuple, list, slice}
-)
-
-
-def is_torch_code(function: Any) -> bool:
-    """True for torch's own tensor functions, whose only effect is on the tensors that they are given."""
-    module = getattr(function, "__module__", None) or ""
-    if inspect.isfunction(function):
-        return module in ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
-    return module in _TORCH_BUILTINS or getattr(function, "__objclass__", None) is torch.Tensor.__base__
-
-
-def is_harmless(function: Any) -> bool:
-    module = getattr(function, "__module__", None)
-    if function in (operator.setitem, operator.delitem):
-        return False
-    if module == "torch" and function.__name__.startswith(("sym_", "_sym_")):
-        return True
-    return module in _HARMLESS_MODULES or function in _HARMLESS_BUILTINS or function is torch.Size
 
 
 class _Interceptor(TorchFunctionMode):
@@ -196,7 +175,7 @@ class Recorder:
             )
         if hasattr(function, "__objclass__") or name in queries.METHODS:
             return self.method(name, *args, **kwargs)
-        return self._resolve(_candidates(name), "call_function", function, args, kwargs)
+        return self._resolve(ops_named(name), "call_function", function, args, kwargs)
 
     def method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         owner = self.graph.value(self.unwrap(args[0]))
@@ -213,12 +192,12 @@ class Recorder:
         function = getattr(torch.Tensor, name, None)
         if inspect.isfunction(function) and name not in ("split", "unflatten"):
             return self.trace(lambda: function(*args, **kwargs), as_is)
-        return self._resolve(_candidates(name), "call_method", name, args, kwargs)
+        return self._resolve(ops_named(name), "call_method", name, args, kwargs)
 
     def attribute(self, value: Value, name: str) -> Any:
         if name in spellings.PROPERTIES and kind_of(value.node) in ("tensor", "any"):
             return self._resolve(
-                _candidates(spellings.PROPERTIES[name]), "call_function", getattr, (value,), {}
+                ops_named(spellings.PROPERTIES[name]), "call_function", getattr, (value,), {}
             )
         return queries.attribute(self, value, name)
 
@@ -257,16 +236,16 @@ class Recorder:
             for k, v in kwargs.items()
             if not (k in ("out", "requires_grad") and (v is None or v is False))
         }
-        unwrapped = map_leaves((args, options), self.unwrap)
+        unwrapped = map_leaves(args, self.unwrap), options and map_leaves(options, self.unwrap)
         call = None if "out" in options else resolve(candidates, *unwrapped)
         if call is None:
             return self.foreign(op, target, *(spelled or (args, kwargs)))
         # Before the call is recorded: afterwards, the target of an in-place op unwraps to the op itself.
-        as_spelled = map_leaves(spelled or (args, kwargs), self.unwrap) if spelled or kwargs else unwrapped
-        result = self.record(*call)
-        given = effects.nodes_in(unwrapped)
+        given = effects.nodes_in(unwrapped) if self.role == "model" else []
         unsure = [node for node in given[spelled is None :] if kind_of(node) == "any"]
-        if unsure and self.role == "model" and isinstance(result, Value) and result.node.target is call[0]:
+        as_spelled = unsure and map_leaves(spelled or (args, kwargs), self.unwrap)
+        result = self.record(*call)
+        if unsure and isinstance(result, Value) and result.node.target is call[0]:
             # The operand may turn out to be a number or a list, so unless a pass rewrites the node, it runs as written.
             slots = effects.operands(result.node)
             written = map_leaves(as_spelled, lambda x: _slot(x, slots))
@@ -287,7 +266,7 @@ class Recorder:
                 return args[1].reciprocal() * args[0]
             if name in spellings.REFLECTED:
                 name, operands = spellings.REFLECTED[name], args[::-1]
-        return self._resolve(_candidates(name), "call_function", function, operands, {}, spelled=(args, {}))
+        return self._resolve(ops_named(name), "call_function", function, operands, {}, spelled=(args, {}))
 
     def _getitem(self, whole: Any, index: Any) -> Any:
         def as_is() -> Any:
@@ -406,12 +385,3 @@ class Slot(int):
 
 def _slot(leaf: Any, operands: list[fx.Node]) -> Any:
     return Slot(operands.index(leaf)) if isinstance(leaf, fx.Node) else leaf
-
-
-def _candidates(name: str) -> tuple[OpOverload, ...]:
-    packet = getattr(aten, name, None)
-    if not isinstance(packet, OpOverloadPacket):
-        return ()
-    if name == "split":
-        return aten.split.Tensor, aten.split_with_sizes.default, aten.split.sizes
-    return tuple(filter(is_dispatcher_op, overloads(packet)))

@@ -44,7 +44,7 @@ def nodes_in(tree: Any) -> list[fx.Node]:
 
 def operands(node: fx.Node) -> list[fx.Node]:
     """The nodes among the arguments, in order and with repeats."""
-    return nodes_in((node.args, node.kwargs))
+    return nodes_in((node.args, node.kwargs) if node.kwargs else node.args)
 
 
 def is_call(node: fx.Node) -> bool:

@@ -40,9 +40,12 @@ class Case:
                 continue
             if difference_from_eager(self.model, module, args, None, tolerance, gradients, strides=True):
                 wider = max(tolerance or 0.0, rounding_tolerance(self.model, args))
-                if found := difference_from_eager(
-                    self.model, module, args, None, wider, gradients, strides=True
-                ):
+                found = difference_from_eager(self.model, module, args, None, wider, strides=True)
+                if gradients and not found:
+                    # A gradient can cancel where the values do not, as that of a gain in front of a norm does.
+                    wider = max(wider, rounding_tolerance(self.model, args, gradients=True))
+                    found = difference_from_eager(self.model, module, args, None, wider, gradients=True)
+                if found:
                     return f"on {where}, {found}" if where else found
                 self.needed_slack = True
         return None

@@ -146,10 +146,10 @@ def _gradient_difference(
     eager: nn.Module, module: nn.Module, inputs: Any, tolerance: float | None
 ) -> str | None:
     trained = [name for name, held in module.named_parameters(remove_duplicate=False) if held.requires_grad]
-    expected = _gradients(structural_copy(eager, lambda tensor: tensor), inputs, trained)
+    expected = gradients_of(structural_copy(eager, lambda tensor: tensor), inputs, trained)
     if not expected:
         return "there is no gradient to compare"
-    actual = _gradients(module, inputs, trained)
+    actual = gradients_of(module, inputs, trained)
     largest = max(largest_error(gradient, gradient)[1] for gradient in expected.values())
     for name, wanted in expected.items():
         # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding errors.
@@ -162,7 +162,7 @@ def _gradient_difference(
     return None
 
 
-def _gradients(module: nn.Module, inputs: Any, parameters: list[str]) -> dict[str, torch.Tensor]:
+def gradients_of(module: nn.Module, inputs: Any, parameters: list[str]) -> dict[str, torch.Tensor]:
     """Of a randomly weighted sum of the outputs: a plain sum would hide errors behind a softmax or a norm."""
     leaves = pytree.tree_map_only(
         torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), inputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 from typing import Any
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fxfusion._torch import pytree, storage_id
 from fxfusion.diagnostics.comparison import largest_error
 from fxfusion.frontend.modules import structural_copy
+from fxfusion.testing.equivalence import gradients_of
 
 _RUNS = 3
 _MARGIN = 8
@@ -32,8 +34,8 @@ class _Noise(TorchFunctionMode):
         for value in _floats(result):
             if storage_id(value) not in read:
                 noise = torch.randn(value.shape, generator=self.generator, dtype=torch.float64)
-                moved = value * (1 + max(self.least, torch.finfo(value.dtype).eps) * noise)
-                value.copy_(moved.where(moved.to(value.dtype).isfinite(), value))
+                moved = value.detach() * (1 + max(self.least, torch.finfo(value.dtype).eps) * noise)
+                value.data.copy_(moved.where(moved.to(value.dtype).isfinite(), value.detach()))
         return result
 
 
@@ -41,12 +43,20 @@ def _floats(nest: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if torch.is_tensor(leaf) and leaf.is_floating_point()]
 
 
-def rounding_tolerance(model: nn.Module, inputs: tuple[Any, ...]) -> float:
-    """The error, as a share of a result's size, that another order of the same arithmetic can explain."""
+def rounding_tolerance(model: nn.Module, inputs: tuple[Any, ...], gradients: bool = False) -> float:
+    """The error, as a share of a result's size, that another order of the same arithmetic can explain.
+
+    With ``gradients``, the results are the gradients.
+    """
     held = _floats([inputs, list(model.parameters()), list(model.buffers())])
     least = max((torch.finfo(tensor.dtype).eps for tensor in held), default=0.0)
 
     def run(seed: int | None) -> list[torch.Tensor]:
+        if gradients:
+            twin = structural_copy(model, lambda x: x.detach().clone().requires_grad_(x.requires_grad))
+            trained = [name for name, held in twin.named_parameters() if held.requires_grad]
+            with contextlib.nullcontext() if seed is None else _Noise(seed, least):
+                return list(gradients_of(twin, (inputs, {}), trained).values())
         twin, args = structural_copy(model, lambda tensor: tensor.detach().clone()), copy.deepcopy(inputs)
         with torch.no_grad(), torch.random.fork_rng():
             if seed is None:
