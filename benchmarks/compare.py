@@ -53,16 +53,22 @@ def _table(results: Results, title: str, cell: Callable[[dict[str, Any]], str]) 
 
 def _headlines(results: Results) -> str:
     rows: list[list[Any]] = [
-        [model, *(speed_up(result, *pair) for pair in HEADLINES), result.get("weight_ratio")]
+        [
+            model,
+            *(speed_up(result, *pair) for pair in HEADLINES),
+            result.get("weight_ratio"),
+            result.get("batch_norms"),
+        ]
         for model, result in results.items()
     ]
-    columns = list(zip(*(row[1:-1] for row in rows if row[0] in MAIN)))
+    columns = list(zip(*(row[1:-2] for row in rows if row[0] in MAIN)))
     means = [statistics.geometric_mean(column) if all(column) else None for column in columns]
-    rows.append([f"geometric mean of {len(columns[0]) if columns else 0}", *means, None])
+    rows.append([f"geometric mean of {len(columns[0]) if columns else 0}", *means, None, None])
     headers = [
         "model",
         *(f"{own} / {other}" for own, other in HEADLINES),
         "native's weight bytes / the model's",
+        "BatchNorms left",
     ]
     return f"Speed-up\n\n{tabulate(rows, headers, 'github', floatfmt='.2f')}"
 
@@ -129,7 +135,7 @@ def chart(results: Results, path: Path) -> None:
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Choice(list(MODELS)))
 @click.option("--only", multiple=True, type=click.Choice(list(CONTENDERS)), help="Time these, and eager.")
-@click.option("--seconds", default=2.0, show_default=True, help="Timing for each contender on each model.")
+@click.option("--seconds", default=1.5, show_default=True, help="Timing for each contender on each model.")
 @click.option("--shares/--no-shares", default=True, help="Measure each pass's share of the gain.")
 @click.option(
     "--out", default="build/compare", show_default=True, type=click.Path(file_okay=False, path_type=Path)

@@ -23,6 +23,7 @@ from benchmarks.peers import CONTENDERS, Call, Inputs
 from fxfusion._torch import pytree, storage_id
 from fxfusion.benchmarking.timing import time_interleaved
 from fxfusion.diagnostics.comparison import largest_error
+from fxfusion.ir.ops import op_name
 
 # Longer than ONNX Runtime's and OpenMP's threads spin after their work is done.
 IDLE_SECONDS = 0.06
@@ -101,11 +102,13 @@ def measure(name: str, contenders: Sequence[str], seconds: float, with_shares: b
                 "calls": timing.calls,
             }
         result: dict[str, Any] = {"contenders": rows}
-        if isinstance(native := calls.get("native"), partial):
-            result["weight_ratio"] = weight_bytes(native.func) / weight_bytes(model)  # type: ignore[arg-type]
+        native: Any = calls.get("native")
+        if native is not None:
+            result["weight_ratio"] = weight_bytes(native.func) / weight_bytes(model)
+            result["batch_norms"] = sum("batch_norm" in op_name(node) for node in native.func.graph.nodes)
         calls.clear()
         if with_shares:
-            result["shares"] = pass_shares(model, inputs, seconds / 2)
+            result["shares"] = pass_shares(model, inputs, seconds / 3)
     return result
 
 
