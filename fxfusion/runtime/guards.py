@@ -57,7 +57,9 @@ def _size_rules(graph: Graph, found: list[Leaf]) -> SizeRules:
                 for axis, size in enumerate(leaf.val.shape)
             ]
     # _expr is the size as it was declared, before any guard equated it with another.
-    declared = [(code, label, size.node._expr) for code, label, size in places if isinstance(size, SYMBOLIC)]
+    declared: list[Any] = [
+        (code, label, size.node._expr) for code, label, size in places if isinstance(size, SYMBOLIC)
+    ]
     for code, label, expression in declared:
         linear = solve_linear(expression)
         if linear and str(linear[0]) not in rules.definitions:
