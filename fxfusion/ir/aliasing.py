@@ -19,12 +19,21 @@ if TYPE_CHECKING:
 INPUTS = "inputs"
 
 
-def roots(node: fx.Node) -> set[fx.Node]:
-    """The inputs, attributes and allocating nodes whose memory ``node`` may point into."""
+def roots(node: fx.Node, on_example: bool = False) -> set[fx.Node]:
+    """The inputs, attributes and allocating nodes whose memory ``node`` may point into.
+
+    With ``on_example``, a reshape or the like that copies for the example's strides counts as allocating.
+    """
     found, seen, pending = set(), {node}, [node]
     while pending:
         current = pending.pop()
-        sources = effects.aliased_operands(current)
+        copied = (
+            on_example
+            and effects.is_aten(current)
+            and "val" in current.meta
+            and "aliases" not in current.meta
+        )
+        sources = [] if copied else effects.aliased_operands(current)
         if not sources or effects.is_opaque(current):
             found.add(current)
         for source in sources:
@@ -41,8 +50,8 @@ def buffer_of(root: fx.Node) -> Hashable:
     return storage_id(held) if isinstance(held, torch.Tensor) else root
 
 
-def buffers(node: fx.Node) -> set[Hashable]:
-    return {buffer_of(root) for root in roots(node)}
+def buffers(node: fx.Node, on_example: bool = False) -> set[Hashable]:
+    return {buffer_of(root) for root in roots(node, on_example)}
 
 
 def is_external(buffer: Hashable) -> bool:
@@ -68,9 +77,9 @@ def escapes(node: fx.Node) -> bool:
     return any(user.op == "output" for view in views([node]) for user in view.users)
 
 
-def returned_buffers(graph: Graph) -> Counter[Hashable]:
+def returned_buffers(graph: Graph, on_example: bool = False) -> Counter[Hashable]:
     """How many outputs point into each buffer."""
-    return Counter(buffer for node in effects.operands(graph.output) for buffer in buffers(node))
+    return Counter(buffer for node in effects.operands(graph.output) for buffer in buffers(node, on_example))
 
 
 def written_buffers(nodes: Iterable[fx.Node]) -> set[Hashable]:

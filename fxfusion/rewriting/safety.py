@@ -76,13 +76,28 @@ def check_aliasing(rewrite: Rewrite) -> None:
         involved = {buffer for node in (old, *after) for buffer in aliasing.buffers(node)}
         if not graph.pinned.isdisjoint(involved):
             raise Refused(f"it would change the aliasing of `{old.name}`, whose memory is mutated or shared")
-        if (before != after or becomes_constant) and aliasing.escapes(old):
-            _check_escape(graph, old, before, after, becomes_constant)
+        if aliasing.escapes(old) and (
+            _loses_a_copy(rewrite, old, new) or _changes_owner(graph, before, after, becomes_constant)
+        ):
+            raise Refused(
+                f"it would change the aliasing of `{old.name}`, which the caller gets and may write to"
+            )
 
 
-def _check_escape(
-    graph: Graph, old: fx.Node, before: set[fx.Node], after: set[fx.Node], constant: bool
-) -> None:
+def _loses_a_copy(rewrite: Rewrite, old: fx.Node, new: fx.Node) -> bool:
+    """A reshape or a contiguous() that could be a view may have been a copy all the same."""
+    sources = [
+        rewrite.inputs[root] for root in aliasing.roots(new, on_example=True) if root.op == "placeholder"
+    ]
+    shared = {buffer for source in sources for buffer in aliasing.buffers(source, on_example=True)}
+    gained = shared - aliasing.buffers(old, on_example=True)
+    returned = aliasing.returned_buffers(rewrite.graph, on_example=True) if gained else {}
+    return any(aliasing.is_external(buffer) or buffer in returned for buffer in gained)
+
+
+def _changes_owner(graph: Graph, before: set[fx.Node], after: set[fx.Node], constant: bool) -> bool:
+    if before == after and not constant:
+        return False
     was, will_be = (
         {buffer for node in nodes for buffer in aliasing.buffers(node)} for nodes in (before, after)
     )
@@ -91,8 +106,7 @@ def _check_escape(
     constant = constant and not (before and all("fixed" in node.meta for node in before))
     lost = any(buffer == aliasing.INPUTS for buffer in was - will_be)
     gained = any(aliasing.is_external(buffer) or returned[buffer] for buffer in will_be - was)
-    if constant or lost or gained:
-        raise Refused(f"it would change the aliasing of `{old.name}`, which the caller gets and may write to")
+    return constant or lost or gained
 
 
 def _sources(output: fx.Node, members: set[fx.Node]) -> set[fx.Node]:

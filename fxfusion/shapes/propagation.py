@@ -43,6 +43,8 @@ def infer_node(graph: Graph, node: fx.Node, may_guard: bool) -> None:
         node.meta["val"] = val
     if aliases and isinstance(node.target, OpOverload):
         node.meta["aliases"] = True
+    else:
+        node.meta.pop("aliases", None)
 
 
 def _val(node: fx.Node) -> Any:

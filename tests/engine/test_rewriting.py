@@ -174,3 +174,16 @@ def test_a_replacement_reads_a_tensor_that_the_graph_reads_next():
     model = torch.fx.symbolic_trace(Fn(lambda self, x: x.relu() * self.zero, zero=torch.zeros(3)))
     module, entry = run(relu_pass(lambda x: torch.maximum(x, model.zero)), model, torch.randn(3))
     assert (entry.effect_times, len(list(module.buffers()))) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: (x.T.contiguous(), x.T.contiguous()),
+        lambda self, x: (x.T.reshape(-1).reshape(4, 3), x),
+    ],
+)
+def test_a_returned_copy_that_could_have_been_a_view_stays_a_copy(forward):
+    x = torch.randn(3, 4)
+    first, second = fxfusion.optimize(Fn(forward), x)(x)
+    assert first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr()

@@ -27,7 +27,7 @@ from fxfusion.builtin.native.support import (
 @REG_FUSION_PASS(stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.OneDnnConv")
 class OneDnnConv(FusionBasePass):
     """A 2-D or 3-D conv becomes a oneDNN call on a packed weight, with the activation after it, or the residual
-    add and ReLU after it, inside. Its result is channels-last.
+    add and (in float32) ReLU after it, inside. Its result is channels-last.
 
     The conv is on the CPU, batched and evenly padded, with frozen weights, in float32 or in a 16-bit dtype that
     the CPU supports.
@@ -41,7 +41,8 @@ class OneDnnConv(FusionBasePass):
             if problem := unsupported(conv, conv["weight"], conv["bias"]) or _unfit(conv):
                 rewriter.reject(conv, problem)
                 continue
-            whole = epilogue_of(conv, activations, relu_after_residual=True)
+            # For some shapes the kernel falls back to add_relu, which has no 16-bit form.
+            whole = epilogue_of(conv, activations, relu_after_residual=conv.element_size() == 4)
             for epilogue in [whole, Epilogue([conv])][: len(whole.nodes)]:
                 boundary = SubgraphBoundary(epilogue.nodes, outputs=epilogue.nodes[-1:])
                 if rewriter.replace(boundary, partial(_lowered, conv, epilogue)):

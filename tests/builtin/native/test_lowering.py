@@ -72,7 +72,8 @@ def test_a_residual_block_stays_channels_last_and_reuses_its_buffer(dtype):
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("the CPU has no bfloat16")
     module = lowered(block().to(dtype), torch.randn(2, 3, 64, 64, dtype=dtype))
-    assert ops(module) == {"contiguous": 1, CONV: 2, "max_pool2d": 1, f"{CONV}_": 1, "reshape": 1}
+    outside = {"relu": 1} if dtype == torch.bfloat16 else {}
+    assert ops(module) == {"contiguous": 1, CONV: 2, "max_pool2d": 1, f"{CONV}_": 1, "reshape": 1} | outside
     assert len(module.packed) == 3
     assert all(buffer.ndim == 1 for buffer in module.buffers())
 
@@ -178,3 +179,8 @@ def test_experts_and_gates_are_merged_apart_so_that_the_activation_goes_inside()
     (experts,) = [node for node in module.graph.nodes if "relu" in node.args]
     assert experts.meta["val"].shape[-1] == 8 * 128
     assert sum(ops(module)[op] for op in (LINEAR, "linear", "baddbmm", "matmul")) == 6
+
+
+def test_relu_after_a_residual_in_bfloat16():
+    model = Fn(lambda self, x: (self.conv(x) + x).relu(), conv=nn.Conv3d(4, 4, 1, groups=2)).bfloat16()
+    assert ops(lowered(model, torch.randn(1, 4, 4, 4, 4, dtype=torch.bfloat16)))["relu"] == 1
