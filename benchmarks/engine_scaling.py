@@ -90,7 +90,8 @@ def peak_megabytes(nodes: int) -> float:
 
 @click.command(help=__doc__)
 @click.option("--rounds", default=3, show_default=True)
-def main(rounds: int) -> None:
+@click.option("--memory/--no-memory", default=True, help="Tracing allocations takes several minutes.")
+def main(rounds: int, memory: bool) -> None:
     cases = [(with_fxfusion, size) for size in (1_000, 10_000, 100_000)]
     cases += [(with_replace_pattern, 10_000), (with_inductor, 10_000)]
     for rewrite in (with_fxfusion, with_replace_pattern, with_inductor):
@@ -101,7 +102,7 @@ def main(rounds: int) -> None:
             rewrite.__name__.removeprefix("with_"),
             nodes,
             statistics.median(taken),
-            peak_megabytes(nodes) if rewrite is with_fxfusion else None,
+            peak_megabytes(nodes) if memory and rewrite is with_fxfusion else None,
         )
         for (rewrite, nodes), taken in zip(cases, times)
     ]
