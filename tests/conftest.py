@@ -1,7 +1,13 @@
+import os
+
 import pytest
 import torch
 
 from fxfusion.pipeline import loading, registry
+
+# Several workers with several threads each would spend their time waiting for one another.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
