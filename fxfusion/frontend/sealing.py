@@ -12,7 +12,7 @@ from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import mark_if_computable
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name, pure_variant
-from fxfusion.shapes.desc import same_strides
+from fxfusion.shapes.desc import identical_strides
 from fxfusion.shapes.propagation import infer_node, refresh_strides
 
 # The out-of-place twins of these have no gradient, or cannot be exported.
@@ -118,5 +118,5 @@ def _make_pure(graph: Graph, writer: fx.Node) -> None:
     writer.replace_all_uses_with(result)
     graph.erase(writer)
     result.name = writer.name
-    if before is not None and after is not None and not same_strides(before, after):
+    if before is not None and after is not None and not identical_strides(before, after):
         graph.stale.add(result)

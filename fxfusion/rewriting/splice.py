@@ -15,7 +15,7 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.safety import Placement
-from fxfusion.shapes.desc import same_strides
+from fxfusion.shapes.desc import identical_strides, same_strides
 
 
 def splice(
@@ -103,12 +103,12 @@ def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[st
 def _carry_layout(graph: Graph, old: fx.Node, new: fx.Node) -> None:
     before: Any = old.meta.get("val")
     after: Any = new.meta.get("val")
-    moved = isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor) and before is not after
-    moved = moved and (before.ndim != after.ndim or not same_strides(before, after))
+    changed = torch.is_tensor(before) and torch.is_tensor(after) and not identical_strides(before, after)
+    moved = changed and (before.ndim != after.ndim or not same_strides(before, after))
     watched = aliasing.buffers(old) & graph.pinned if graph.pinned else set()
+    if changed and not (watched and moved):
+        graph.stale.add(new)
     if not watched:
-        if moved:
-            graph.stale.add(new)
         return
     buffers = aliasing.buffers(new)
     graph.pinned |= buffers

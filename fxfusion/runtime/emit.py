@@ -19,7 +19,7 @@ from fxfusion.ir.ops import parameters
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.runtime import layouts
 from fxfusion.runtime.module import OptimizedModule
-from fxfusion.shapes.desc import same_strides
+from fxfusion.shapes.desc import has_order, same_strides
 from fxfusion.shapes.symbols import evaluate, example_value, solve_linear
 
 aten = torch.ops.aten
@@ -38,6 +38,7 @@ class Emitter:
         self._sizes: dict[Any, Any] = {}
         self._symbols: dict[Any, fx.Proxy] = {}
         self._restored: dict[Hashable, fx.Node] = {}
+        self._unsure: set[fx.Node] = set()
 
     def run(self, inputs: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> None:
         """Emits ``nodes``, which may read ``inputs`` and each other."""
@@ -49,6 +50,7 @@ class Emitter:
     def whole(self) -> list[Any]:
         """Emits the whole graph but for its output node, and gives the flat outputs."""
         graph = self.graph
+        self._unsure = layouts.unsure_nodes(graph.fx.nodes)
         self.run(
             graph.placeholders, [node for node in graph.fx.nodes if node.op not in ("placeholder", "output")]
         )
@@ -115,13 +117,19 @@ class Emitter:
                 torch.is_tensor(wanted)
                 and torch.is_tensor(actual)
                 and actual.ndim == wanted.ndim
-                and not same_strides(wanted, actual)
+                and (not same_strides(wanted, actual) or self._needs_checking(operands[index]))
             ):
                 key = emitted[index], id(wanted)
                 if key not in self._restored or self.graph.written:
                     self._restored[key] = layouts.restore(emitted[index], wanted, self._call)
                 emitted[index] = self._restored[key]
         return emitted
+
+    def _needs_checking(self, operand: fx.Node) -> bool:
+        """Restoring a dense layout that is right already gives the same tensor, at no cost."""
+        if operand not in self._unsure or not self.graph.pinned.isdisjoint(aliasing.buffers(operand)):
+            return False
+        return has_order(operand.meta["val"], layouts.axis_order(operand.meta["val"]))
 
     def _substitute(self, tree: Any, operands: list[fx.Node]) -> Any:
         remaining = iter(operands)

@@ -157,6 +157,11 @@ def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
+def identical_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Also on axes of size 1, where a stride moves no element but can decide the layout of a later result."""
+    return a is b or same_shape(a.stride(), b.stride())
+
+
 def channels_last_order(ndim: int) -> list[int]:
     return [0, *range(2, ndim), 1]
 

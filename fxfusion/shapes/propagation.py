@@ -14,7 +14,7 @@ from fxfusion.frontend.modules import structural_copy
 from fxfusion.ir import effects
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.provenance import source_line
-from fxfusion.shapes.desc import same_shape, same_strides
+from fxfusion.shapes.desc import identical_strides, same_shape, same_strides
 from fxfusion.shapes.engine import CannotInfer, ShapeEngine
 
 if TYPE_CHECKING:
@@ -97,10 +97,8 @@ def refresh_strides(graph: Graph) -> None:
             continue
         before = node.meta["val"]
         infer_node(graph, node, may_guard=False)
-        pairs = zip(leaves(before), leaves(node.meta["val"]))
-        if all(same_strides(old, new) for old, new in pairs if torch.is_tensor(old)):
-            continue
-        if "keeps_layout" in node.meta:
+        pairs = [pair for pair in zip(leaves(before), leaves(node.meta["val"])) if torch.is_tensor(pair[0])]
+        if "keeps_layout" in node.meta and not all(same_strides(*pair) for pair in pairs):
             node.meta |= {"val": before, "keeps_layout": "restore"}
-        else:
+        elif not all(identical_strides(*pair) for pair in pairs):
             changed.add(node)

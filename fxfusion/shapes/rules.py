@@ -1,4 +1,4 @@
-"""Where torch's fake kernels are missing, or accept what the real kernels reject."""
+"""Where torch's fake kernels are missing, give other strides than the real kernels, or accept what those reject."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxfusion._torch import OpOverload
+from fxfusion._torch import OpOverload, storage_id
 from fxfusion.ir.ops import target_name
 from fxfusion.shapes.desc import same_size
 
@@ -83,7 +83,21 @@ def _onednn_linear(x: torch.Tensor, weight: torch.Tensor, *options: Any) -> torc
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
+def _reshape(x: torch.Tensor, shape: Any) -> torch.Tensor:
+    """The real kernel gives an axis of size 1 the extent of the next as its stride. Convs choose a layout by it."""
+    result = torch.ops.aten.reshape.default(x, shape)
+    if not x.ndim or storage_id(result) != storage_id(x) or any(same_size(size, 0) for size in x.shape):
+        return result
+    strides, extent = list(result.stride()), x.stride(-1)
+    for axis, size in reversed(list(enumerate(result.shape))):
+        if same_size(size, 1):
+            strides[axis] = extent
+        extent = strides[axis] * size
+    return result.as_strided(result.shape, strides)
+
+
 _KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "aten::reshape": _reshape,
     "mkldnn::_convolution_pointwise": _onednn_conv,
     "mkldnn::_convolution_pointwise.binary": lambda x, other, *rest: _onednn_conv(x, *rest),
     "mkldnn::_linear_pointwise": _onednn_linear,

@@ -170,6 +170,16 @@ class TestStrides:
         model = Fn(lambda m, x: ((y := m.a(x).relu()).view(4, -1).sin(), m.b(y)), a=conv(), b=conv())
         pipeline.agrees(model, randn(4, 4, 4, 4))
 
+    @pytest.mark.parametrize("between", [F.hardtanh, F.relu, torch.clone])
+    def test_a_conv_chooses_its_layout_by_the_stride_of_a_batch_of_one(self, pipeline, between):
+        model = Fn(lambda m, x: m.a(between(x.mT.mT.unflatten(1, (2, 4)).permute(0, 3, 1, 2))), a=conv())
+        pipeline.agrees(model, randn(1, 8, 4))
+        pipeline.agrees(Fn(lambda m, x: m.a(x.mT.reshape(1, 4, 2, 4)), a=conv()), randn(1, 8, 4))
+
+    def test_a_channels_last_result_goes_through_an_op_whose_fake_kernel_forgets_that(self, pipeline):
+        model = Fn(lambda m, x: m.norm(m.a(x)), a=conv(), norm=nn.GroupNorm(2, 4))
+        pipeline.agrees(model, randn(1, 4, 4, 4))
+
     def test_a_transposed_result_reaches_as_strided(self, pipeline):
         model = Fn(lambda m, x: (x @ m.w).as_strided((3, 3), (4, 1), 1).sin(), w=weight(4, 4))
         pipeline.fires(naive.TransposedProduct, model, randn(4, 4))
