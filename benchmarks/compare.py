@@ -135,7 +135,7 @@ def chart(results: Results, path: Path) -> None:
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Choice(list(MODELS)))
 @click.option("--only", multiple=True, type=click.Choice(list(CONTENDERS)), help="Time these, and eager.")
-@click.option("--seconds", default=1.5, show_default=True, help="Timing for each contender on each model.")
+@click.option("--seconds", default=5.0, show_default=True, help="Timing for each contender on each model.")
 @click.option("--shares/--no-shares", default=True, help="Measure each pass's share of the gain.")
 @click.option(
     "--out", default="build/compare", show_default=True, type=click.Path(file_okay=False, path_type=Path)

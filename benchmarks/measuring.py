@@ -21,12 +21,10 @@ import fxfusion
 from benchmarks.models import load
 from benchmarks.peers import CONTENDERS, Call, Inputs
 from fxfusion._torch import pytree, storage_id
-from fxfusion.benchmarking.timing import time_interleaved
+from fxfusion.benchmarking.timing import IDLE_SECONDS, time_interleaved
 from fxfusion.diagnostics.comparison import largest_error
 from fxfusion.ir.ops import op_name
 
-# Longer than ONNX Runtime's and OpenMP's threads spin after their work is done.
-IDLE_SECONDS = 0.06
 WARM_UP_CALLS = 3
 
 
@@ -108,7 +106,7 @@ def measure(name: str, contenders: Sequence[str], seconds: float, with_shares: b
             result["batch_norms"] = sum("batch_norm" in op_name(node) for node in native.func.graph.nodes)
         calls.clear()
         if with_shares:
-            result["shares"] = pass_shares(model, inputs, seconds / 3)
+            result["shares"] = pass_shares(model, inputs, seconds / 5)
     return result
 
 

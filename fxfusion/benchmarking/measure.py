@@ -15,7 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxfusion._torch import pytree
-from fxfusion.benchmarking.timing import Timing, time_interleaved
+from fxfusion.benchmarking.timing import IDLE_SECONDS, Timing, time_interleaved
 from fxfusion.diagnostics.comparison import difference, largest_error
 from fxfusion.errors import ConfigError, InputError
 from fxfusion.frontend.exporting import program_state
@@ -27,7 +27,6 @@ from fxfusion.shapes.desc import TensorDesc
 
 # ONNX Runtime and torch each have a pool of threads, which spin for a while after a call.
 _TWO_THREAD_POOLS = ("onnxruntime", "auto")
-_POOL_IDLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,7 +116,7 @@ def benchmark(
         _relative_error(expected, actual),
         difference(expected, actual, max(lossy, default=None)),
     )
-    pause = _POOL_IDLE_SECONDS if runner.target in _TWO_THREAD_POOLS else 0.0
+    pause = IDLE_SECONDS if runner.target in _TWO_THREAD_POOLS else 0.0
     timings = undisturbed(lambda: time_interleaved(calls, seconds, pause))
     return Benchmark(
         timings["original"],

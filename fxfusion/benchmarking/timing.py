@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from time import perf_counter, sleep
 MIN_ROUNDS = 3
 PLANNED_ROUNDS = 10
 MIN_CALLS_IN_TURN = 2
+# A shared machine changes speed several times a second, so many short turns tell more than a few long ones.
+MAX_TURN_SECONDS = 0.02
+# Longer than ONNX Runtime's threads (50 ms) and OpenMP's (10 ms) spin after their work is done.
+IDLE_SECONDS = 0.06
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Timing:
 def time_interleaved(
     candidates: Mapping[str, Callable[[], object]], seconds: float, pause: float = 0.0
 ) -> dict[str, Timing]:
-    """Times the candidates in turns, in rotating order, for about ``seconds``; longer if they are slow.
+    """Times the candidates in turns, in shuffled order, for about ``seconds``; longer if they are slow.
 
     Each turn starts with ``pause`` idle seconds, in which the last candidate's threads stop spinning, and a
     call that is not timed. A candidate that only queues work, as on a GPU, must wait for it itself.
@@ -33,14 +38,15 @@ def time_interleaved(
     for call in candidates.values():
         call()  # the first call may compile or allocate, so it is left out of the budget
     samples: dict[str, list[float]] = {name: [] for name in order}
-    turn = seconds / (PLANNED_ROUNDS * len(order))
+    turn = min(seconds / (PLANNED_ROUNDS * len(order)), MAX_TURN_SECONDS)
+    shuffler = random.Random(0)
     deadline, rounds = perf_counter() + seconds, 0
     while rounds < MIN_ROUNDS or perf_counter() < deadline:
         for name in order:
             if pause:
                 sleep(pause)
             samples[name] += _time_turn(candidates[name], turn)
-        order.append(order.pop(0))
+        shuffler.shuffle(order)  # so that none always runs on the caches that one other has left
         rounds += 1
     return {name: _summarise(times) for name, times in samples.items()}
 

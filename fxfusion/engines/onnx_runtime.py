@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import onnx
 import onnxruntime
 import torch
 from torch import fx, nn
 from torch._decomp import decomposition_table
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
+from fxfusion.engines.onnx_forms import FORMS, use_forms
+from fxfusion.engines.onnx_gates import block_gates, find_gates
 from fxfusion.engines.samples import dynamic_axes, tracing_inputs
 from fxfusion.frontend.exporting import TRACING_LOCK
 from fxfusion.ir.literals import leaves
@@ -23,20 +27,40 @@ from fxfusion.ir.literals import leaves
 OPSET = 20
 # Its CPU kernels for the other floating-point types are few.
 _DTYPES = frozenset({torch.float32, torch.int64, torch.int32, torch.bool})
+# On the CPU this kernel takes longer than the Add and the LayerNormalization that it stands for.
+_SLOWER_FUSIONS = ["SkipLayerNormFusion"]
+
+
+def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    for name, setting in settings.items():
+        setattr(options, name, setting)
+    # Threads that keep spinning are ready for the next call, but take the cores from torch's ops.
+    options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
+    return onnxruntime.InferenceSession(
+        model, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
+    )
+
+
+def _session_with_gates(model: bytes, alone: bool, gates: Mapping[str, int]) -> onnxruntime.InferenceSession:
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "optimised.onnx")
+        _session(model, alone, optimized_model_filepath=path)
+        optimised = onnx.load(path)
+    block_gates(optimised.graph, gates)
+    as_it_is = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return _session(optimised.SerializeToString(), alone, graph_optimization_level=as_it_is)
 
 
 class OnnxRuntimeRegion(nn.Module):
     """Saved modules refer to this class by its name."""
 
-    def __init__(self, model: bytes, alone: bool) -> None:
+    def __init__(self, model: bytes, alone: bool, gates: Mapping[str, int] | None = None) -> None:
         super().__init__()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 3
-        # Threads that keep spinning are ready for the next call, but take the cores from torch's ops.
-        options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
-        self._alone = alone
-        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._settings = alone, gates
+        self._session = _session_with_gates(model, alone, gates) if gates else _session(model, alone)
         self._inputs = [
             (entry.name, int(entry.name.rpartition("_")[2])) for entry in self._session.get_inputs()
         ]
@@ -51,7 +75,7 @@ class OnnxRuntimeRegion(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._model.seek(0)
-        return OnnxRuntimeRegion, (self._model.read(), self._alone)
+        return OnnxRuntimeRegion, (self._model.read(), *self._settings)
 
 
 @contextlib.contextmanager
@@ -78,9 +102,10 @@ class OnnxRuntime:
         if not all(val.dtype in _DTYPES and val.device.type == "cpu" for val in vals):
             return False
         composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-        return self._registry.is_registered(op) or composite or op in decomposition_table
+        return op in FORMS or self._registry.is_registered(op) or composite or op in decomposition_table
 
     def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor], alone: bool) -> nn.Module:
+        use_forms(region)
         dynamic = tuple(dict.fromkeys(dynamic_axes(fake), torch.export.Dim.DYNAMIC) for fake in inputs)
         with TRACING_LOCK, _silenced():
             program = torch.onnx.export(
@@ -93,4 +118,5 @@ class OnnxRuntime:
                 verbose=False,
             )
         assert program is not None
-        return OnnxRuntimeRegion(program.model_proto.SerializeToString(), alone)
+        model = program.model_proto
+        return OnnxRuntimeRegion(model.SerializeToString(), alone, find_gates(model.graph))

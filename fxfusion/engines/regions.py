@@ -44,7 +44,7 @@ def hand_over(graph: Graph, engine: Engine, session: Session) -> None:
     def can_move(node: fx.Node) -> bool:
         node = node.all_input_nodes[0] if node.target is operator.getitem else node
         if (
-            not effects.is_aten(node)
+            getattr(node.target, "namespace", None) not in ("aten", "fxfusion")
             or not effects.is_pure(node)
             or effects.reads_storage(node)
             or node in returned_views

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from fxfusion._torch import pytree
-from fxfusion.benchmarking.timing import time_interleaved
+from fxfusion.benchmarking.timing import IDLE_SECONDS, time_interleaved
 from fxfusion.diagnostics.comparison import difference
 from fxfusion.engines.regions import Engine, hand_over
 from fxfusion.errors import ConfigError
@@ -28,7 +28,9 @@ from fxfusion.runtime.build import build_module
 
 ONNX_PACKAGES = ("onnxruntime", "onnx", "onnxscript")
 SECONDS_FOR_EACH_TARGET = 0.7
-IDLE_SECONDS = 0.02  # lets one target's threads stop spinning before the next is timed
+# Noise can put targets that are this close in the wrong order, so they are timed again, for longer.
+CLOSE = 1.2
+SECONDS_FOR_EACH_CLOSE_TARGET = 4.0
 
 
 def run_on_engine(runner: PassRunner, model: Any, *inputs: Any) -> RunResult:
@@ -115,7 +117,11 @@ def _fastest(runner: PassRunner, model: Any, inputs: Any) -> RunResult:
                 notes.append(f"auto left out {target}, whose answer differs: {problem}.")
                 del calls[target]
         timings = time_interleaved(calls, SECONDS_FOR_EACH_TARGET * len(calls), IDLE_SECONDS)
-    best = min(timings, key=lambda target: timings[target].median)
+        least = min(timing.median for timing in timings.values())
+        close = {target: calls[target] for target in calls if timings[target].median <= CLOSE * least}
+        if len(close) > 1:
+            timings |= time_interleaved(close, SECONDS_FOR_EACH_CLOSE_TARGET * len(close), IDLE_SECONDS)
+    best = min(close, key=lambda target: timings[target].median)
     measured = ", ".join(f"{target} {timing.median * 1e3:.3g} ms" for target, timing in timings.items())
     results[best].report.notes += [f"auto chose {best}: {measured}.", *notes]
     return results[best]

@@ -13,7 +13,7 @@ from fxfusion._torch import OpOverload, side_effectful_functions
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import DROPOUTS, arguments, op_name, parameters, target_name
 
-LOWERED_NAMESPACES = frozenset({"mkldnn", "mkl"})
+LOWERED_NAMESPACES = frozenset({"mkldnn", "mkl", "fxfusion"})
 _ORDERED_NAMESPACES = frozenset(
     {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler"}
 )

@@ -44,13 +44,20 @@ def test_median_and_spread_within_the_budget(clock):
     assert 2000 <= clock.now <= 2300
 
 
-def test_slow_candidates_still_take_turns_in_rotating_order(clock):
+def test_slow_candidates_still_take_turns_in_shuffled_order(clock):
     timings = timing.time_interleaved(
         {name: clock.work(name, itertools.repeat(9)) for name in "abc"}, 1, pause=1
     )
     turns = "".join(clock.log).split("pause")[1:]
-    assert turns == [name * 3 for name in "abcbcacab"]
+    rounds = [tuple(turns[start : start + 3]) for start in range(0, len(turns), 3)]
+    assert [sorted(each) for each in rounds] == [["aaa", "bbb", "ccc"]] * 3
+    assert len(set(rounds)) > 1
     assert timings["a"].calls == 6
+
+
+def test_a_longer_budget_buys_more_turns_and_not_longer_ones(clock):
+    timing.time_interleaved({"a": clock.work("a", itertools.repeat(0.001))}, 10, pause=0.08)
+    assert 95 <= clock.log.count("pause") <= 100
 
 
 def test_the_warm_up_and_the_first_call_of_each_turn_are_not_timed(clock):

@@ -21,16 +21,14 @@ class Tally:
         )
 
 
-def check(program, tally, **settings):
+def check(program, tally, targets=("portable", "native")):
     """Raises AssertionError if a target's result differs from eager."""
     case, key = program.case(), str(program)
     tally.programs.add(key)
     tune = program.inputs["x0"].flatten()[0].item() > 0.7  # about a quarter of the programs
     gradients = not program.frozen and _has_gradients(case)
-    for target in (
-        ("portable", "native") if program.frozen else ("portable",)
-    ):  # only frozen graphs are lowered
-        result = case.run(PassRunner(target=target, freeze=program.frozen, tune=tune, **settings))
+    for target in targets if program.frozen else ["portable"]:  # only frozen graphs are lowered
+        result = case.run(PassRunner(target=target, freeze=program.frozen, tune=tune))
         fired = {rewrite.pass_name for rewrite in result.report.rewrites}
         tally.fired.update(fired)
         if fired:

@@ -19,7 +19,7 @@ PROGRAMS = st.builds(
 )
 
 
-def fuzz(count, seed, tally, phases=("generate", "shrink")):
+def fuzz(count, seed, tally, targets=("portable", "native"), phases=("generate", "shrink")):
     @hypothesis.settings(
         max_examples=count,
         phases=[hypothesis.Phase[name] for name in phases],
@@ -33,7 +33,7 @@ def fuzz(count, seed, tally, phases=("generate", "shrink")):
     def agrees_with_eager(program):
         hypothesis.note(str(program))
         hypothesis.assume(str(program) not in passed)
-        check(program, tally)
+        check(program, tally, targets)
         passed.add(str(program))
 
     passed = set()
@@ -42,19 +42,35 @@ def fuzz(count, seed, tally, phases=("generate", "shrink")):
 
 def test_the_default_pipeline_agrees_with_eager(request, tally):
     count = request.config.getoption("--fuzz-programs")
-    fuzz(count, request.config.getoption("--fuzz-seed"), tally)
+    targets = request.config.getoption("--fuzz-targets").split(",")
+    fuzz(count, request.config.getoption("--fuzz-seed"), tally, targets)
     assert len(tally.programs) >= count
     assert len(tally.rewritten) >= count / 2
     assert len(tally.ill_conditioned) <= count / 20
+
+
+def test_onnx_runtime_agrees_with_eager(request):
+    pytest.importorskip("onnxruntime")
+    tally = Tally()
+    fuzz(10, request.config.getoption("--fuzz-seed"), tally, ["onnxruntime"])
+    assert tally.fired["engine.onnxruntime"] >= 5
 
 
 @pytest.mark.parametrize("name", [name for name, info in registered_passes().items() if info.builtin])
 def test_every_built_in_pass_fires_on_some_program(name):
     assert name in FRAGMENTS_FOR, "give this pass a fragment in fxfusion/testing/programs"
 
+    # Listing the passes lets a lowering for another target run without that target's engine.
+    passes = None
+    if hasattr(registered_passes()[name].cls, "lowers_for"):
+        passes = [
+            info.name for info, skipped in PassRunner(target="onnxruntime").schedule(True) if not skipped
+        ]
+
     def fires(fragment, seed):
         program = dataclasses.replace(build(seed, [(fragment, seed)]), traced=True, dynamic=False)
-        return program.case().run(PassRunner(tune=seed % 2 == 1)).report[name].effect_times
+        runner = PassRunner(tune=seed % 2 == 1, passes=passes)
+        return program.case().run(runner).report[name].effect_times
 
     assert any(fires(fragment, seed) for seed in range(60) for fragment in FRAGMENTS_FOR[name])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import partial
@@ -10,9 +11,9 @@ from typing import Any
 import torch
 
 from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, Reject, SubgraphBoundary, Value
+from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
 from fxfusion.builtin.horizontal.lanes import are_neighbours, cut_of, lanes_of
-from fxfusion.builtin.horizontal.rules import is_activation
-from fxfusion.builtin.horizontal.siblings import Siblings, bias_of, example_count, is_typed
+from fxfusion.builtin.horizontal.siblings import Siblings
 
 # Batching saves the overhead of calls. Beyond these sizes that is small next to the copy of the inputs.
 MAX_WEIGHT_ELEMENTS = 1 << 18
@@ -55,7 +56,7 @@ class BatchLinears(FusionBasePass):
 
 
 def _too_large(layer: Value) -> str | None:
-    weights, rows = example_count(layer["weight"].shape), example_count(layer.shape[:-1])
+    weights, rows = layer["weight"].numel(), math.prod(example_shape(layer)[:-1])
     if weights <= MAX_WEIGHT_ELEMENTS and rows <= MAX_ROWS and rows * weights <= MAX_MULTIPLIES:
         return None
     return f"with {rows} rows and {weights} weights it is too large to gain more than stacking would cost"

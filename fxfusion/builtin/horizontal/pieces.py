@@ -16,10 +16,11 @@ from fxfusion import (
     SubgraphRewriter,
     Value,
 )
+from fxfusion.builtin.calls import call_like, is_activation, is_typed
 from fxfusion.builtin.horizontal.lanes import CUTS, cut_of, joined, lanes_of
 from fxfusion.builtin.horizontal.products import batched_product, product_at
-from fxfusion.builtin.horizontal.rules import VIEWS, call_like, is_activation, rule_for
-from fxfusion.builtin.horizontal.siblings import CONVS, is_typed
+from fxfusion.builtin.horizontal.rules import VIEWS, rule_for
+from fxfusion.builtin.horizontal.siblings import CONVS
 
 # Some of the pieces cost a slice, the op and a split, so it takes this many to save a call.
 MIN_PARTIAL_RUN = 4

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from fxfusion import Value, same_shape
+from fxfusion.builtin.calls import call_like, is_pointwise
 from fxfusion.builtin.horizontal.lanes import Lanes, with_shape
 
 Rule = Callable[[Any, list[Any]], Lanes]
@@ -20,32 +21,10 @@ Rule = Callable[[Any, list[Any]], Lanes]
 _RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 _TRANSPOSES = ("t", "transpose", "mT", "numpy_T", "permute", "movedim")
 VIEWS = (*_RESHAPES, *_TRANSPOSES, "select", "slice")
-# torch does not tag all of these as pointwise.
-_ACTIVATIONS = frozenset({
-    "celu", "elu", "gelu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_sigmoid",
-    "mish", "selu", "silu", "softplus", "softshrink", "threshold",
-})  # fmt: skip
-
-
-def _is_pointwise(node: Any) -> bool:
-    if not node.is_pure or node.op in ("getitem", "clone"):
-        return False
-    return node.op in _ACTIVATIONS or torch.Tag.pointwise in node.node.target.tags
-
-
-def is_activation(node: Value) -> bool:
-    """True for a function of each element of the first operand alone."""
-    if not _is_pointwise(node) or not isinstance(node.args[0], Value):
-        return False
-    return sum(isinstance(arg, Value) for arg in node.arguments.values()) == 1
-
-
-def call_like(node: Any, *args: Any) -> Any:
-    return node.node.target(*args, **node.node.kwargs)
 
 
 def rule_for(node: Value) -> Rule | None:
-    if _is_pointwise(node):
+    if is_pointwise(node):
         # A tensor without axes is promoted differently once it has lanes.
         return _pointwise if len({operand.dtype for operand in node.inputs}) == 1 else None
     if node.op in VIEWS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import partial
@@ -10,8 +11,8 @@ from typing import Any, ClassVar
 import torch
 
 from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphBoundary, Value
-from fxfusion.builtin.horizontal.rules import is_activation
-from fxfusion.builtin.horizontal.siblings import CONVS, Siblings, bias_of, example_count, is_typed
+from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
+from fxfusion.builtin.horizontal.siblings import CONVS, Siblings
 
 # Up to this many output elements, an activation that runs by itself costs less than a call to a conv.
 MAX_UNFUSED_ELEMENTS = 1 << 16
@@ -99,7 +100,7 @@ class MergeConvs(_MergeLayers):
         rank = layer["weight"].ndim - 2
         geometry = [layer[name] for name in ("stride", "padding", "dilation")]
         geometry = [each if isinstance(each, str) else list(each) * (rank // len(each)) for each in geometry]
-        large = example_count(layer.shape) > MAX_UNFUSED_ELEMENTS
+        large = math.prod(example_shape(layer)) > MAX_UNFUSED_ELEMENTS
         return layer["weight"].shape[1:], repr(geometry), _activation(layer) if large else None
 
     def why_alone(self, layer: Value) -> str:

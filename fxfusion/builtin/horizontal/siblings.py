@@ -7,27 +7,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from fxfusion import Graph, Reject, SubgraphBoundary, SubgraphRewriter, Value
 
 CONVS = ("conv1d", "conv2d", "conv3d")
 # A layer that fits none of the latest groups starts its own, which keeps the search linear in their number.
 _GROUPS_TRIED = 4
-
-
-def is_typed(node: Value) -> bool:
-    return not node.erased and all(value.is_tensor for value in (node, *node.inputs))
-
-
-def example_count(shape: Any) -> int:
-    """How many elements a shape has for the example inputs, which is all that a bet on speed can go by."""
-    return torch.Size(size if isinstance(size, int) else size.node.hint or 1 for size in shape).numel()
-
-
-def bias_of(layer: Value) -> torch.Tensor:
-    weight = layer["weight"].constant
-    return weight.new_zeros(len(weight)) if layer["bias"] is None else layer["bias"].constant
 
 
 class Siblings:

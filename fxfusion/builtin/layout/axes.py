@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fxfusion import Value, same_shape
+from fxfusion.builtin.calls import is_typed
 
 RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 TRANSPOSES = ("permute", "transpose", "t", "mT", "numpy_T", "movedim")
@@ -15,11 +16,6 @@ TRANSPOSES = ("permute", "transpose", "t", "mT", "numpy_T", "movedim")
 
 def same_size(a: Any, b: Any) -> bool:
     return same_shape([a], [b])
-
-
-def is_typed(node: Value) -> bool:
-    """True for a call that is still in the graph, with the shapes of its result and operands known."""
-    return not node.erased and node.is_tensor and all(operand.is_tensor for operand in node.inputs)
 
 
 def long_axes(shape: Sequence[Any]) -> list[int]:

@@ -18,7 +18,8 @@ from fxfusion import (
     Value,
     same_shape,
 )
-from fxfusion.builtin.layout.axes import is_typed, same_size
+from fxfusion.builtin.calls import is_typed
+from fxfusion.builtin.layout.axes import same_size
 
 _REPEATS = ("expand", "broadcast_to", "repeat", "tile")
 

@@ -18,7 +18,8 @@ from fxfusion import (
     Value,
     same_shape,
 )
-from fxfusion.builtin.layout.axes import RESHAPES, TRANSPOSES, is_typed, order_of, reshaped, same_size
+from fxfusion.builtin.calls import is_typed
+from fxfusion.builtin.layout.axes import RESHAPES, TRANSPOSES, order_of, reshaped, same_size
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MatMulToLinear")

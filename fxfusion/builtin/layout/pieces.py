@@ -19,19 +19,20 @@ from fxfusion import (
     Value,
     same_shape,
 )
-from fxfusion.builtin.layout.axes import RESHAPES, is_typed, permuted, reshaped, same_size
+from fxfusion.builtin.calls import is_typed
+from fxfusion.builtin.layout.axes import RESHAPES, permuted, reshaped, same_size
 
 _CUTS = ("split", "chunk", "tensor_split", "unbind")
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     whole: Value
     axis: int
     start: Any
     length: Any
 
-    def is_followed_by(self, other: _Piece) -> bool:
+    def is_followed_by(self, other: Piece) -> bool:
         alike = other.whole is self.whole and other.axis == self.axis
         return alike and same_size(self.start + self.length, other.start)
 
@@ -41,7 +42,7 @@ class _Piece:
         return torch.ops.aten.slice(self.whole, self.axis, self.start, self.start + self.length)
 
 
-def _pieces_of(cut: Value) -> list[_Piece]:
+def _pieces_of(cut: Value) -> list[Piece]:
     """Where each result of a split or an unbind lies. Empty if that is not known."""
     whole, results = cut["input"], cut.node.meta.get("val")
     if results is None or not whole.is_tensor:
@@ -50,13 +51,13 @@ def _pieces_of(cut: Value) -> list[_Piece]:
     pieces, start = [], 0
     for result in results:
         length = 1 if cut.op == "unbind" else result.shape[axis]
-        pieces.append(_Piece(whole, axis, start, length))
+        pieces.append(Piece(whole, axis, start, length))
         start = start + length
     # The results of tensor_split overlap if its indices are out of order.
     return pieces if same_size(start, whole.shape[axis]) else []
 
 
-def _piece(value: Value, cuts: dict[Value, list[_Piece]]) -> _Piece | None:
+def piece_of(value: Value, cuts: dict[Value, list[Piece]]) -> Piece | None:
     if value.op == "getitem" and (cut := value["input"]).op in _CUTS:
         if cut not in cuts:
             cuts[cut] = _pieces_of(cut)
@@ -73,15 +74,15 @@ def _piece(value: Value, cuts: dict[Value, list[_Piece]]) -> _Piece | None:
     if statically_known_true(start < 0):
         start = start + whole.shape[axis]
     length = 1 if value.op == "select" else value.shape[axis]
-    return _Piece(whole, axis, start, length) if statically_known_true(start >= 0) else None
+    return Piece(whole, axis, start, length) if statically_known_true(start >= 0) else None
 
 
-def _runs(values: list[Value]) -> list[tuple[list[Value], _Piece | None]]:
+def _runs(values: list[Value]) -> list[tuple[list[Value], Piece | None]]:
     """Groups the values that lie side by side in one tensor, each group with the piece that it makes up."""
-    cuts: dict[Value, list[_Piece]] = {}
-    runs: list[tuple[list[Value], _Piece | None]] = []
+    cuts: dict[Value, list[Piece]] = {}
+    runs: list[tuple[list[Value], Piece | None]] = []
     for value in values:
-        piece = _piece(value, cuts)
+        piece = piece_of(value, cuts)
         members, last = runs[-1] if runs else ([], None)
         if piece and last and last.is_followed_by(piece):
             members.append(value)
@@ -143,18 +144,18 @@ class JoinPieces(FusionBasePass):
                 rewriter.reject(join, "its operands are not one run of equal pieces of one tensor")
 
 
-def _lies_along(members: list[Value], piece: _Piece | None, dim: int) -> bool:
+def _lies_along(members: list[Value], piece: Piece | None, dim: int) -> bool:
     return piece is not None and len(members) > 1 and (piece.axis, piece.whole.ndim) == (dim, members[0].ndim)
 
 
-def _fewer_operands(runs: list[tuple[list[Value], _Piece | None]], dim: int, *inputs: Value) -> Any:
+def _fewer_operands(runs: list[tuple[list[Value], Piece | None]], dim: int, *inputs: Value) -> Any:
     parts: list[Any] = []
     for members, piece in runs:
         parts += [piece.view()] if piece and _lies_along(members, piece, dim) else members
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-def _rearranged(piece: _Piece, parts: list[Value], dim: int, join: Value, *inputs: Value) -> Any:
+def _rearranged(piece: Piece, parts: list[Value], dim: int, join: Value, *inputs: Value) -> Any:
     shape = list(parts[0].shape)
     stacked = reshaped(piece.view(), [*shape[: piece.axis], len(parts), *shape[piece.axis :]])
     order = [axis for axis in range(stacked.ndim) if axis != piece.axis]
@@ -174,9 +175,9 @@ class SliceLonePiece(FusionBasePass):
         for cut in graph.find(*_CUTS):
             if cut.erased or len(cut.users) != 1 or (item := cut.users[0]).op != "getitem":
                 continue
-            if item.is_tensor and item.users and (piece := _piece(item, {})):
+            if item.is_tensor and item.users and (piece := piece_of(item, {})):
                 rewriter.replace(SubgraphBoundary([cut, item]), partial(_alone, piece, cut.op == "unbind"))
 
 
-def _alone(piece: _Piece, drops_axis: bool, *inputs: Value) -> Any:
+def _alone(piece: Piece, drops_axis: bool, *inputs: Value) -> Any:
     return piece.whole.select(piece.axis, piece.start) if drops_axis else piece.view()

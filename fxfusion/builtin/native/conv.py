@@ -14,14 +14,8 @@ from fxfusion import (
     SubgraphRewriter,
     Value,
 )
-from fxfusion.builtin.native.support import (
-    Epilogue,
-    epilogue_of,
-    example_shape,
-    looks_for_nan,
-    mkldnn,
-    unsupported,
-)
+from fxfusion.builtin.calls import example_shape
+from fxfusion.builtin.native.support import Epilogue, epilogue_of, looks_for_nan, mkldnn, unsupported
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.OneDnnConv")

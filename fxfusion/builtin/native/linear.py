@@ -18,14 +18,8 @@ from fxfusion import (
     SubgraphRewriter,
     Value,
 )
-from fxfusion.builtin.native.support import (
-    Epilogue,
-    epilogue_of,
-    example_shape,
-    looks_for_nan,
-    mkldnn,
-    unsupported,
-)
+from fxfusion.builtin.calls import example_shape
+from fxfusion.builtin.native.support import Epilogue, epilogue_of, looks_for_nan, mkldnn, unsupported
 
 MKL_LINEAR = "mkl::_mkl_linear"
 # A oneDNN call costs about 20 microseconds more than F.linear, which less work than this does not win back.

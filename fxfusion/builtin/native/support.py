@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fxfusion import Graph, Value, same_shape
+from fxfusion.builtin.calls import example_shape
 
 mkldnn = torch.ops.mkldnn
 
@@ -41,11 +42,6 @@ def unsupported(layer: Value, weight: Value, bias: Value | None) -> str | None:
     if any(0 in example_shape(value) for value in (layer, *layer.inputs)):
         return "it has an empty operand"
     return None
-
-
-def example_shape(value: Value) -> list[int]:
-    """The shape for the example inputs, which weights are packed for. Other sizes still work."""
-    return [size if isinstance(size, int) else size.node.hint or 1 for size in value.shape]
 
 
 @dataclass

@@ -99,6 +99,28 @@ def experts(b: Builder) -> str | list[str]:
     return b.let(joined) if b.chance(0.6) else results
 
 
+@fragment("LinearsAsConvs")
+def wide_block(b: Builder) -> str | list[str]:
+    """A feed-forward block or experts, in the widths that ONNX Runtime's blocked convs take."""
+    x, spelling = linear(b, b.pick(2, 3), b.usually(16, 24)), b.one_of(*ACTIVATIONS)
+    count, results = b.one_of(1, 1, 3), []
+    for _ in range(count):
+        hidden = x
+        for width in (1024 if count == 1 else 32, *[16] * b.one_of(1, 2)):
+            hidden = b.let(spelling.format(linear(b, hidden, width)))
+        results.append(hidden)
+    return b.let(f"torch.stack([{', '.join(results)}], 1)") if count > 1 else results
+
+
+@fragment("SliceEarly")
+def one_token(b: Builder) -> str | list[str]:
+    x = b.pick(3)
+    y = b.let(f"F.layer_norm({x}, {b.shape(x)[b.usually(-1, -2) :]})") if b.chance(0.5) else x
+    y = linear(b, activation(b, linear(b, y)), b.shape(x)[-1])
+    y = b.let(f"{y} + {b.usually(x, b.weight(*b.shape(x)[1:]), f'{y}.mean(1, keepdim=True)')}")
+    return b.let(y + b.usually(b.one_of("[:, 0]", "[:, -1]", "[:, -2:]", "[:, ::2]"), "[..., 0]", "[:1]"))
+
+
 @fragment("OnePixelConv")
 def squeeze_and_excite(b: Builder) -> str | list[str]:
     x = b.pick(4)

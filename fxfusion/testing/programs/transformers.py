@@ -100,6 +100,24 @@ def attention(b: Builder) -> str | list[str]:
     return b.let(merge.format(result)) if heads and b.chance(0.7) else result
 
 
+@fragment("SelfAttention")
+def packed_attention(b: Builder) -> str | list[str]:
+    x = b.pick(3)
+    tokens, packed = b.shape(x)[1], linear(b, x, 24)
+    cut = b.one_of(
+        "{}.unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4).unbind(0)",
+        "{}.unflatten(-1, (2, 12)).transpose(1, 2).chunk(3, -1)",
+        "[part.unflatten(-1, (2, 4)).transpose(1, 2) for part in {}.split(8, -1)]",
+    )
+    parts = b.let(cut.format(packed))
+    operands = ", ".join(f"{parts}[{index}]" for index in b.usually((0, 1, 2), (2, 0, 0)))
+    if b.chance(0.5):
+        option = b.input(b.batch, b.one_of(1, 2), b.one_of(1, tokens), tokens, boolean=True)
+    else:
+        option = b.one_of("is_causal=True", "scale=0.3", b.weight(tokens, tokens))
+    return b.let(f"F.scaled_dot_product_attention({operands}, {option}).transpose(1, 2).flatten(2)")
+
+
 @fragment("Hardsigmoid")
 def hard_gate(b: Builder) -> str | list[str]:
     spelling = b.one_of("F.relu6({} + {}) / 6", "({} / 6 + {} / 6).clamp(0, 1)")

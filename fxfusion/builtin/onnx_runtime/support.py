@@ -1,0 +1,29 @@
+"""What the passes of this family ask of a layer."""
+
+from __future__ import annotations
+
+import torch
+
+from fxfusion import Value
+
+# Rows that lie a multiple of 4 KB apart compete for one set of the L1 cache, which slows a matmul by a quarter.
+CONFLICTING_WIDTH = 1024
+# ONNX Runtime keeps the channels of an image in blocks of this many, or of half as many.
+BLOCK = 16
+
+
+def unfit(layer: Value, x: Value, *weights: Value | None) -> str | None:
+    """Why this layer cannot be given other weights, or None if it can."""
+    if not all(value.is_tensor for value in (layer, *layer.inputs)):
+        return "its shapes are not known"
+    if (
+        layer.graph.parent is not None
+        or layer.device.type != "cpu"
+        or {layer.dtype, x.dtype} != {torch.float32}
+    ):
+        return "ONNX Runtime takes only float32 on the CPU, outside branches and autocast regions"
+    if any(weight is not None and weight.constant is None for weight in weights):
+        return "its weights are not frozen constants"
+    if any(size == 0 for value in (layer, x) for size in value.shape if isinstance(size, int)):
+        return "it has an empty operand"
+    return None
