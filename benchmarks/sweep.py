@@ -1,16 +1,17 @@
-"""Compares optimised architectures with eager: on both targets, with static shapes and a dynamic batch.
+"""Compares optimised architectures with eager: with static shapes and a dynamic batch.
 
 \b
 python -m benchmarks.sweep                  # all of them
 python -m benchmarks.sweep timm/ llama      # those whose name contains one of these
 python -m benchmarks.sweep --shard 1 2      # the first of two halves
+python -m benchmarks.sweep --target onnxruntime
 """
 
 from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,12 +57,12 @@ def disagreement(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[f
     return max(error / peak for error, peak in map(largest_error, expected, actual)), None
 
 
-def sweep_one(name: str, architecture: Architecture) -> Iterator[Outcome]:
+def sweep_one(name: str, architecture: Architecture, targets: Sequence[str]) -> Iterator[Outcome]:
     model = architecture.build()
     example = architecture.inputs(EXAMPLE_BATCH)
     # An output that hardly depends on the input would agree whatever the passes did.
     deaf = not difference(outputs(model, example), outputs(model, architecture.inputs(EXAMPLE_BATCH)), 1e-2)
-    for target, shapes in itertools.product(TARGETS, ("static", "dynamic batch")):
+    for target, shapes in itertools.product(targets, ("static", "dynamic batch")):
         outcome = Outcome(name, target, shapes)
         try:
             outcome.failure = (
@@ -78,6 +79,9 @@ def _check(outcome: Outcome, architecture: Architecture, model: nn.Module, examp
         dims = {name: {0: torch.export.Dim("batch", min=1, max=64)} for name in example}
     result = fxfusion.PassRunner(target=outcome.target).run(model, (), example, dims)
     outcome.nodes = f"{result.report.nodes_before} -> {result.report.nodes_after}"
+    for name, entry in result.report.items():
+        if name.startswith("engine.") and entry.rejections:
+            return entry.rejections[0].reason  # what stays in torch would agree, and so hide the failure
     for batch in (EXAMPLE_BATCH, *(OTHER_BATCHES if dims else ())):
         # New inputs, so that a result that has the example baked in fails.
         error, problem = disagreement(model, result.module, architecture.inputs(batch))
@@ -90,7 +94,8 @@ def _check(outcome: Outcome, architecture: Architecture, model: nn.Module, examp
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
 @click.option("--shard", type=(click.IntRange(1), click.IntRange(1)), default=(1, 1), metavar="INDEX COUNT")
-def main(names: tuple[str, ...], shard: tuple[int, int]) -> None:
+@click.option("--target", "targets", multiple=True, default=TARGETS, show_default=True)
+def main(names: tuple[str, ...], shard: tuple[int, int], targets: tuple[str, ...]) -> None:
     for part in names:
         if not any(part in name for name in ARCHITECTURES):
             raise click.UsageError(f"No architecture is named like {part!r}: {', '.join(ARCHITECTURES)}")
@@ -99,7 +104,9 @@ def main(names: tuple[str, ...], shard: tuple[int, int]) -> None:
     if index > min(count, len(chosen)):
         raise click.UsageError(f"There is no shard {index} of {count} for {len(chosen)} architectures")
     chosen = chosen[index - 1 :: count]
-    outcomes = [each for name in tqdm(chosen, disable=None) for each in sweep_one(name, ARCHITECTURES[name])]
+    outcomes = [
+        each for name in tqdm(chosen, disable=None) for each in sweep_one(name, ARCHITECTURES[name], targets)
+    ]
     rows = [(o.architecture, o.target, o.shapes, o.nodes, o.error, o.failure or "ok") for o in outcomes]
     click.echo(
         tabulate(rows, ["architecture", "target", "shapes", "nodes", "error", "result"], floatfmt=".0e")

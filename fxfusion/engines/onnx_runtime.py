@@ -65,13 +65,19 @@ class OnnxRuntimeRegion(nn.Module):
             (entry.name, int(entry.name.rpartition("_")[2])) for entry in self._session.get_inputs()
         ]
         self._outputs = [entry.name for entry in self._session.get_outputs()]
+        # The public method checks the names of the inputs on every call, at 5% of a small model's time.
+        self._run = self._session._sess.run
         # A session cannot be saved. The model is kept for that, on disk, so that its weights are in memory once.
         self._model = tempfile.TemporaryFile()  # noqa: SIM115
         self._model.write(model)
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        feeds = {name: inputs[index].numpy(force=True) for name, index in self._inputs}
-        return [torch.from_numpy(result) for result in self._session.run(self._outputs, feeds)]
+        feeds = {}
+        for name, index in self._inputs:
+            feeds[name] = inputs[index].numpy(force=True)
+        return [*map(torch.from_numpy, self._run(self._outputs, feeds, None))]
+
+    __call__ = forward  # a region has no hooks to look for
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._model.seek(0)

@@ -86,7 +86,7 @@ class ForwardWriter:
             callee = self._global(function, getattr(function, "__name__", "function"))
         else:
             callee = (
-                self._attribute(str(node.target))
+                self._submodule(str(node.target))
                 if node.op == "call_module"
                 else self._member(args.pop(0), str(node.target))
             )
@@ -110,6 +110,9 @@ class ForwardWriter:
         for name in path.split("."):
             text = self._member(text, name)
         return text
+
+    def _submodule(self, path: str) -> str:
+        return "self" + "".join(f"._modules[{name!r}]" for name in path.split("."))
 
     def _literal(self, item: Any, whole: bool = False) -> str:
         if isinstance(item, fx.Node):

@@ -58,6 +58,12 @@ class TensorCheck(Check):
     may_copy: bool = False
     allows_grad: bool = True
 
+    @property
+    def is_simple(self) -> bool:
+        """True if a contiguous CPU tensor of one shape passes as it is."""
+        static = all(type(size) is int for size in self.shape)
+        return static and self.device.type == "cpu" and self.order in (None, tuple(range(len(self.shape))))
+
     def _fits(self, shape: torch.Size) -> bool:
         if len(shape) != len(self.shape):
             return False
@@ -139,6 +145,32 @@ class Interface:
             argument.spec is not None and argument.spec.is_leaf() for argument in self.arguments
         )
         self.is_typed = any(isinstance(check, TensorCheck) for check in self.checks)
+        self.enter = self._with_shortcut()
+
+    def _with_shortcut(self) -> Callable[..., Any]:
+        """Gives the graph's inputs for a call's arguments.
+
+        Once a model has run the caches are cold, and the general way takes 20 microseconds, which a small model
+        notices. So plain CPU tensors of the built sizes are let in by one expression.
+        """
+        checks = [check for check in self.checks if isinstance(check, TensorCheck) and check.is_simple]
+        if not self._is_flat or not checks or len(checks) < len(self.checks):
+            return self._enter
+        names = "".join(f"x{index}, " for index in range(len(checks)))
+        fits = " and ".join(
+            f"type(x{index}) is Tensor and x{index}.dtype is {check.dtype} and x{index}.is_cpu "
+            f"and x{index}.shape == {tuple(check.shape)} and not x{index}.requires_grad"
+            + f" and x{index}.is_contiguous()"
+            * (check.order is not None)
+            for index, check in enumerate(checks)
+        )
+        scope = {
+            "torch": torch,
+            "Tensor": torch.Tensor,
+            "autocast": any_autocast_enabled,
+            "enter": self._enter,
+        }
+        return eval(f"lambda {names}: ({names}) if {fits} and not autocast() else enter({names})", scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Interface, (self.arguments, self.checks, self.size_rules, self.output_spec)
@@ -192,7 +224,7 @@ class Interface:
             )
         return inputs
 
-    def enter(self, *given: Any) -> list[Any]:
+    def _enter(self, *given: Any) -> list[Any]:
         if self.is_typed and any_autocast_enabled():
             raise InputError(
                 "Autocast is on, but this module was built for fixed dtypes. Call it outside torch.autocast, or "

@@ -98,3 +98,13 @@ def test_auto_keeps_the_fastest_and_leaves_state_alone(monkeypatch, fastest):
     assert f"auto chose {fastest}" in str(result.report)
     assert ops(result.module)["call_module"] == (fastest == "onnxruntime")
     assert difference(model(x), result.module(x)) is None
+
+
+def test_auto_times_close_targets_again(monkeypatch):
+    rounds = [{"native": 1.0, "onnxruntime": 1.05}, {"native": 1.3, "onnxruntime": 1.2}]
+    monkeypatch.setattr(targets, "_missing_packages", lambda name: ["a compiler"] * (name == "inductor"))
+    monkeypatch.setattr(
+        targets, "time_interleaved", lambda *_: {name: Timing(s, 0, 1) for name, s in rounds.pop(0).items()}
+    )
+    result = fxfusion.PassRunner(target="auto").run(nn.Linear(3, 3).eval(), torch.randn(2, 3))
+    assert "auto chose onnxruntime" in str(result.report)

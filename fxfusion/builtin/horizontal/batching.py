@@ -27,7 +27,8 @@ class BatchLinears(FusionBasePass):
 
     None is computed from another, and their weights are frozen matrices that nothing else uses. For the
     example inputs each has at most 262,144 weights, 1,024 rows and 16,777,216 multiplications. A mere pair
-    whose inputs must be stacked and flattened stays if its results go separate ways at once.
+    whose inputs must be stacked and flattened stays if its results go separate ways at once, and for
+    ONNX Runtime every pair stays.
     """
 
     optional = True
@@ -50,6 +51,8 @@ class BatchLinears(FusionBasePass):
                 siblings.rewriter.reject(
                     level[0], "the other linears of its shape depend on it, or it on them"
                 )
+            elif len(level) == 2 and self.context.target == "onnxruntime":
+                siblings.rewriter.reject(level[0], "ONNX Runtime runs a pair faster apart, on packed weights")
             elif len({layer["input"] for layer in level}) > 1:
                 for group in map(_in_order_of_inputs, siblings.groups(level)):
                     siblings.rewriter.replace(SubgraphBoundary(group), partial(_batched, group))

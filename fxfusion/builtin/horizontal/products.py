@@ -120,5 +120,7 @@ def batched_product(product: Product, operands: list[Any]) -> Lanes:
     multiply = torch.bmm if batch else torch.mm
     made = [*batch, *rows, *columns]
     result = multiply(matrices(a, in_a, rows, inner), matrices(b, in_b, inner, columns))
-    result = arranged(with_shape(result, [sizes[label] for label in made]), made, kept)
-    return Lanes(with_shape(result, [sizes[_LANE], *product.nodes[-1].shape]), 0)
+    result, shape = with_shape(result, [sizes[label] for label in made]), product.nodes[-1].shape
+    if [label for label in made if label != _LANE] == list(product.result_labels):
+        return Lanes(result, made.index(_LANE))
+    return Lanes(with_shape(arranged(result, made, kept), [sizes[_LANE], *shape]), 0)

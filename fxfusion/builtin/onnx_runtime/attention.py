@@ -54,14 +54,14 @@ def _projection(operand: Value) -> _Projection | None:
             value = value["input"]
         else:
             return None
-    if not is_typed(value) or value.ndim != 3 or not value.is_contiguous() or value["weight"].ndim != 2:
+    if not is_typed(value) or value.ndim != 3 or value["weight"].ndim != 2:
         return None
     batch, heads, tokens, width = operand.shape
     by_batch, by_head, by_token, by_channel = operand.stride()
     row = value.shape[-1]
-    if not same_shape((batch, tokens), value.shape[:2]):
+    if not same_shape((batch, tokens, row, 1), (*value.shape[:2], *value.stride()[1:])):
         return None
-    steps = (by_batch, tokens * row), (by_token, row)
+    steps = (by_batch, value.stride(0)), (by_token, row)
     if not all(same_size(*steps[axis]) for axis in long_axes((batch, tokens))):
         return None
     if not all(isinstance(number, int) for number in (offset, heads, width, by_head, by_channel, row)):

@@ -60,23 +60,24 @@ class _Layer:
 
 
 def _layer(call: Value) -> _Layer | None:
-    """The call as a layer that ONNX Runtime's blocked conv can take."""
-    if call.op not in _OPERANDS:
-        return None
-    layer = _Layer(call, *(call[name] for name in _OPERANDS[call.op]))
-    x, weight, bias = layer.x, layer.weight, layer.bias
-    if (
-        unfit(call, x, weight, bias)
-        or len(weight.users) > 1
-        or any(size % BLOCK for size in weight.shape[-2:])
-    ):
-        return None
+    return _Layer(call, *(call[name] for name in _OPERANDS[call.op])) if call.op in _OPERANDS else None
+
+
+def _unfit(layer: _Layer) -> str | None:
+    """Why ONNX Runtime's blocked conv cannot take the layer, or None if it can."""
+    call, x, weight, bias = layer.call, layer.x, layer.weight, layer.bias
+    if problem := unfit(call, x, weight, bias):
+        return problem
+    if len(weight.users) > 1:
+        return "its weight is shared, and would have to be copied"
+    if any(size % BLOCK for size in weight.shape[-2:]):
+        return f"its widths are not multiples of {BLOCK}"
     if not layer.is_batched:
         fits = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
     else:
         fits = x.ndim == weight.ndim == 3 and same_shape(x.shape[:1], weight.shape[:1])
         fits &= bias is None or (call["alpha"] == call["beta"] == 1 and bias.shape[-2:-1] in ((), (1,)))
-    return layer if fits else None
+    return None if fits else "it is not a plain product with one bias for each output"
 
 
 def _only_user(value: Value) -> Value | None:
@@ -106,7 +107,7 @@ def _chain(first: _Layer) -> tuple[list[_Layer], list[Value]]:
         views = [] if layers[-1].is_batched else _regrouping(nodes[-1])
         source = (views or nodes)[-1]
         following = None if (user := _only_user(source)) is None else _layer(user)
-        if following is None or following.x is not source:
+        if following is None or following.x is not source or _unfit(following):
             return layers, nodes
         if following.is_batched != (layers[-1].is_batched or bool(views)):
             return layers, nodes
@@ -139,7 +140,10 @@ class LinearsAsConvs(FusionBasePass):
             return Reject("its gain has been measured only on x86 CPUs with AVX")
         rewriter = SubgraphRewriter(graph)
         for call in graph.find(*_OPERANDS):
-            if call.erased or (first := _layer(call)) is None:
+            if call.erased or (first := _layer(call)) is None or first.weight.constant is None:
+                continue
+            if problem := _unfit(first):
+                rewriter.reject(call, problem)
                 continue
             layers, nodes = _chain(first)
             if _gains(layers):
