@@ -27,6 +27,8 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
+    if (kwargs.get("scale") or 0) < 0:
+        q, kwargs["scale"] = -q, -kwargs["scale"]  # the exporter takes its square root
     if mask is None:
         return aten.scaled_dot_product_attention(q, k, v, None, *args, **kwargs)
     added, factor = _additive(mask, q.dtype)

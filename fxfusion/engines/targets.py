@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import importlib.util
 import time
@@ -21,9 +20,10 @@ from fxfusion.frontend.inputs import nest
 from fxfusion.frontend.model import Captured, capture_model
 from fxfusion.ir.constants import has_data
 from fxfusion.pipeline.passes import CustomPassStage
+from fxfusion.pipeline.report import Report
 from fxfusion.pipeline.runner import PassRunner, RunResult
 from fxfusion.rewriting.records import PassReport
-from fxfusion.rewriting.session import BudgetSpent, Ledger, Session
+from fxfusion.rewriting.session import Ledger, Session
 from fxfusion.runtime.build import build_module
 
 ONNX_PACKAGES = ("onnxruntime", "onnx", "onnxscript")
@@ -63,26 +63,26 @@ def _build(runner: PassRunner, target: str, model: Any, inputs: Any) -> tuple[Ru
     runner.target = target
     examples, keywords, dynamic_shapes = inputs
     captured = capture_model(model, examples, keywords, dynamic_shapes, runner.freeze)
-    report = runner.rewrite(captured)
-    if target != "native":
-        entry = report.passes[f"engine.{target}"] = PassReport(
-            f"engine.{target}", CustomPassStage.AFTER_GRAPH_OPTIMIZE.name
-        )
-        started = time.perf_counter()
-        _lower(captured, target, Session(entry, Ledger(runner.max_rewrites, len(report.rewrites))))
-        entry.seconds = time.perf_counter() - started
-        report.nodes_after = captured.graph.call_count()
-    return RunResult(
-        build_module(captured, reuse_buffers=target == "native"), report, captured.examples
-    ), captured
+    if target == "native":
+        report = runner.rewrite(captured)
+    else:
+        entry = PassReport(f"engine.{target}", CustomPassStage.AFTER_GRAPH_OPTIMIZE.name)
+        report = runner.rewrite(captured, last_step=partial(_lower, captured, target, entry))
+        report.passes[entry.name] = entry  # also if max_rewrites ended the run before its turn
+    module = build_module(captured, reuse_buffers=target == "native")
+    return RunResult(module, report, captured.examples), captured
 
 
-def _lower(captured: Captured, target: str, session: Session) -> None:
+def _lower(captured: Captured, target: str, entry: PassReport, report: Report, ledger: Ledger) -> None:
+    report.passes[entry.name] = entry
     if not captured.graph.frozen or captured.graph.engine is None:
-        session.report.skipped = "only frozen graphs with example inputs are lowered"
-    elif session.ledger.count != session.ledger.limit:
-        with contextlib.suppress(BudgetSpent):
-            hand_over(captured.graph, _engine(target), session)
+        entry.skipped = "only frozen graphs with example inputs are lowered"
+    elif ledger.count != ledger.limit:
+        started = time.perf_counter()
+        try:
+            hand_over(captured.graph, _engine(target), Session(entry, ledger))
+        finally:
+            entry.seconds = time.perf_counter() - started
 
 
 def _fastest(runner: PassRunner, model: Any, inputs: Any) -> RunResult:

@@ -19,6 +19,7 @@ from fxfusion._torch import pytree, storage_id
 from fxfusion.errors import CaptureError, InputError, first_line
 from fxfusion.frontend.inputs import Leaf, fake_like, identifier
 from fxfusion.frontend.interpreter import Interpreter
+from fxfusion.frontend.lost_writes import LostWrites
 from fxfusion.frontend.modules import named_tensors, structural_copy
 from fxfusion.frontend.recorder import Recorder
 from fxfusion.frontend.size_one import declared_inputs
@@ -56,7 +57,7 @@ def export_module(
         # Export would run the graph itself and skip the module's hooks.
         twin.__class__ = type(type(model).__name__, (nn.Module,), {"forward": type(model).forward})
     # When it fails, export prints the graph so far, which would bury our one line.
-    printed = io.StringIO()
+    printed, lost = io.StringIO(), LostWrites(twin)
     try:
         with (
             TRACING_LOCK,
@@ -64,11 +65,14 @@ def export_module(
             torch.inference_mode(False),
             torch.enable_grad(),
             quietly(),
+            lost,
         ):
             program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
+        lost.report(type(model).__name__)
         error.add_note(printed.getvalue())
         raise _explain(model, args, kwargs, error) from error
+    lost.report(type(model).__name__)
     print(printed.getvalue(), end="", file=sys.stderr)
     for name, held in program.constants.items():
         program.constants[name] = originals.get(id(held), held)

@@ -42,20 +42,20 @@ class _FunctionFinder(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _refusal(what: str) -> CaptureError:
-    return CaptureError(
-        f"torch.export drops {what}, so gradients would be wrong. To train, use "
-        "torch.compile(model, backend='fxfusion'). For inference, pass freeze=True."
-    )
-
-
 @contextmanager
-def refusing_own_gradients(model: nn.Module) -> Iterator[None]:
-    """Goes around the export of a model whose gradients have to agree."""
-    for path, module in model.named_modules():
-        if module._backward_hooks or module._backward_pre_hooks:
-            raise _refusal(f"the backward hook on {path or type(model).__name__}")
+def own_gradients(model: nn.Module, frozen: bool) -> Iterator[list[str]]:
+    """Goes around an export, after which the list says what was dropped. Only a frozen model may lose any."""
+    dropped = [
+        f"the backward hook on {path or type(model).__name__}"
+        for path, module in model.named_modules()
+        if module._backward_hooks or module._backward_pre_hooks
+    ]
     with _FunctionFinder() as finder:
-        yield
-    if finder.found:
-        raise _refusal(f"the backward of the autograd.Function {finder.found[0]}")
+        if frozen or not dropped:
+            yield dropped
+    dropped += [f"the backward of the autograd.Function {name}" for name in finder.found]
+    if dropped and not frozen:
+        raise CaptureError(
+            f"torch.export drops {dropped[0]}, so gradients would be wrong. To train, use "
+            "torch.compile(model, backend='fxfusion'). For inference, pass freeze=True."
+        )

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from fxfusion._torch import PyTreeCodeGen, any_autocast_enabled, pytree
 from fxfusion.errors import CaptureError, FxFusionError, InputError, first_line
 from fxfusion.frontend import exporting, inputs, raising, size_one
-from fxfusion.frontend.gradients import refusing_own_gradients
+from fxfusion.frontend.gradients import own_gradients
 from fxfusion.frontend.inputs import UNKNOWN, Leaf
 from fxfusion.frontend.interpreter import Interpreter
 from fxfusion.frontend.modules import has_hooks, named_tensors
@@ -40,6 +40,7 @@ class Captured:
     saved_names: set[str]  # those that its state_dict holds
     training: bool
     results: dict[fx.Node, Any] = field(default_factory=dict)  # what each node of a GraphModule became
+    has_gradients: bool = True  # False if backward code of the model's own was dropped
 
     @property
     def examples(self) -> list[Any]:
@@ -94,9 +95,11 @@ def capture_model(
         raise InputError(
             f"{type(model).__name__} needs example inputs; only a GraphModule without hooks can come without"
         )
-    with contextlib.nullcontext() if frozen else refusing_own_gradients(model):
+    with own_gradients(model, frozen) as dropped:
         program = _export(model, args, kwargs, dynamic_shapes, frozen)
-    return _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
+    captured = _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
+    captured.has_gradients = not dropped
+    return captured
 
 
 def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:

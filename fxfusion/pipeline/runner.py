@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -103,8 +103,13 @@ class PassRunner:
             module = build_module(captured, reuse_buffers=self.passes is None and self.target == "native")
         return RunResult(module, report, captured.examples)
 
-    def rewrite(self, captured: Captured, ledger: Ledger | None = None) -> Report:
-        """Runs the stages on a captured graph, in place."""
+    def rewrite(
+        self,
+        captured: Captured,
+        ledger: Ledger | None = None,
+        last_step: Callable[[Report, Ledger], None] | None = None,
+    ) -> Report:
+        """Runs the stages on a captured graph, in place. ``last_step`` is verified and counted as they are."""
         graph, report = captured.graph, Report()
         ledger = ledger or Ledger(self.max_rewrites)
         if self.tune:
@@ -132,6 +137,8 @@ class PassRunner:
         try:
             for stage in CustomPassStage:
                 self._run_stage(stage, graph, passes, dumper)
+            if last_step:
+                last_step(report, ledger)
         except BudgetSpent:
             report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
         except FxFusionError as error:

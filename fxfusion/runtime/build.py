@@ -35,7 +35,9 @@ def build_module(captured: Captured, reuse_buffers: bool = False) -> OptimizedMo
     lowered = any(_is_lowered(node) for part in graph.with_bodies() for node in part.calls(None))
     if reuse_buffers and graph.frozen and graph.engine is not None:
         lowered |= reuse_dead_buffers(graph)
-    checks, size_rules = input_checks(graph, captured.leaves, allows_grad=not lowered)
+    checks, size_rules = input_checks(
+        graph, captured.leaves, allows_grad=captured.has_gradients and not lowered
+    )
     interface = Interface(captured.arguments, checks, size_rules, captured.output_spec)
     emitter = Emitter(graph)
     outputs = emitter.whole()

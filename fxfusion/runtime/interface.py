@@ -90,8 +90,8 @@ class TensorCheck(Check):
             )
         if not self.allows_grad and item.requires_grad and torch.is_grad_enabled():
             raise InputError(
-                f"{self.label} requires a gradient, but this module was lowered for inference. Call it under "
-                "torch.no_grad(), or optimise with target='portable' or freeze=False."
+                f"{self.label} requires a gradient, but this module was built for inference. Call it under "
+                "torch.no_grad(), or optimise with freeze=False."
             )
         if self.order is None or item.permute(self.order).is_contiguous():
             return item

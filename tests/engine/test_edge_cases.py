@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 import torch
+from support import Fn
 from torch import nn
 
 import fxfusion
@@ -65,7 +66,38 @@ def test_a_custom_backward_is_not_dropped_silently() -> None:
     x = torch.randn(4)
     with pytest.raises(CaptureError, match="Function Reverse"):
         fxfusion.optimize(Adversary(), (x,))
-    torch.testing.assert_close(fxfusion.optimize(Adversary(), (x,), freeze=True)(x), x * 2)
+    frozen = fxfusion.optimize(Adversary(), (x,), freeze=True, target="portable")
+    torch.testing.assert_close(frozen(x), x * 2)
+    with pytest.raises(fxfusion.InputError, match="requires a gradient"):
+        frozen(x.requires_grad_())
+
+
+def test_an_assignment_to_data_is_not_dropped_silently() -> None:
+    def assigns(m, x):
+        m.count.data = m.count + 1
+        return x + m.count
+
+    def writes(m, x):
+        m.count.detach().copy_(m.count + 1)
+        return x + m.count
+
+    x = torch.randn(3)
+    with pytest.raises(CaptureError, match=r"assigns to a tensor's \.data"):
+        fxfusion.optimize(Fn(assigns, count=torch.zeros(3)), x)
+    fast = fxfusion.optimize(Fn(writes, count=torch.zeros(3)), x)
+    torch.testing.assert_close([fast(x), fast(x)], [x + 1, x + 2])
+
+
+def test_a_change_to_an_input_dict_is_not_dropped_silently() -> None:
+    def forward(m, features):
+        features["y"] = features["x"] * 2
+        return features
+
+    model, x = Fn(forward), torch.randn(3)
+    with pytest.warns(UserWarning, match="changes a list or dict"):
+        fast = fxfusion.optimize(model, ({"x": x},))
+    torch.testing.assert_close(fast({"x": x}), {"x": x, "y": x * 2})
+    assert not model._forward_hooks and not model._forward_pre_hooks
 
 
 def test_a_backward_hook_is_not_dropped_silently() -> None:

@@ -31,6 +31,10 @@ def test_attention_gives_zeros_in_a_row_that_is_all_masked(boolean):
     in_engine(Fn(lambda m, x, mask: F.scaled_dot_product_attention(x, x, x, mask)), randn(2, 2, 3, 4), mask)
 
 
+def test_attention_with_a_negative_scale():
+    in_engine(Fn(lambda m, x: F.scaled_dot_product_attention(x, x, x, scale=-0.3)), randn(2, 2, 3, 4))
+
+
 def test_means_over_the_image_and_over_other_axes():
     def forward(m, x):
         pools = F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (1, 2)), F.adaptive_avg_pool2d(x[0], 1)

@@ -108,3 +108,21 @@ def test_auto_times_close_targets_again(monkeypatch):
     )
     result = fxfusion.PassRunner(target="auto").run(nn.Linear(3, 3).eval(), torch.randn(2, 3))
     assert "auto chose onnxruntime" in str(result.report)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "inductor"])
+def test_verify_covers_the_regions(target):
+    result = fxfusion.PassRunner(target=target, verify=True).run(
+        network(), torch.randn(2, 3, 4, 4), {"shift": torch.randn(5)}
+    )
+    count = len(result.report.rewrites)
+    assert result.report[f"engine.{target}"].effect_times == 2
+    assert f"Verified {count} of {count} rewrites." in result.report.notes
+
+
+def test_verify_catches_an_engine_that_is_wrong(monkeypatch):
+    from fxfusion.engines.onnx_forms import FORMS
+
+    monkeypatch.setitem(FORMS, torch.ops.aten.sin.default, torch.cos)
+    with pytest.raises(fxfusion.PassError, match=r"engine.onnxruntime.*verify failed"):
+        fxfusion.optimize(Fn(lambda m, x: x.sin()), torch.randn(3), target="onnxruntime", verify=True)

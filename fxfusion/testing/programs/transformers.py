@@ -107,7 +107,7 @@ def packed_attention(b: Builder) -> str | list[str]:
     cut = b.one_of(
         "{}.unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4).unbind(0)",
         "{}.unflatten(-1, (2, 12)).transpose(1, 2).chunk(3, -1)",
-        "[part.unflatten(-1, (2, 4)).transpose(1, 2) for part in {}.split(8, -1)]",
+        "[{}[..., i : i + 8].unflatten(-1, (2, 4)).transpose(1, 2) for i in (0, 8, 16)]",
     )
     parts = b.let(cut.format(packed))
     operands = ", ".join(f"{parts}[{index}]" for index in b.usually((0, 1, 2), (2, 0, 0)))

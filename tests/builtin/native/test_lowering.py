@@ -162,7 +162,7 @@ def test_without_onednn_the_portable_ops_stay(monkeypatch):
 
 def test_a_gradient_through_a_lowered_op_is_an_error_that_says_what_to_do():
     module = lowered(nn.Sequential(nn.Conv2d(2, 2, 3)), torch.randn(1, 2, 4, 4))
-    with pytest.raises(fxfusion.InputError, match="target='portable'"):
+    with pytest.raises(fxfusion.InputError, match="freeze=False"):
         module(torch.randn(1, 2, 4, 4, requires_grad=True))
 
 
