@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -52,10 +53,12 @@ __all__ = [
     "enable_python_dispatcher",
     "forward_from_source",
     "is_dispatcher_op",
+    "is_jit_tracing",
     "pytree",
     "shape_config",
     "side_effectful_functions",
     "storage_id",
+    "suggest_memory_format",
     "symbol_source",
     "sympy_interp",
     "takes_numbers_as_tensors",
@@ -65,6 +68,7 @@ __all__ = [
 DisableTorchFunction: Any = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass: Any = torch._C.DisableTorchFunctionSubclass
 without_autocast: Any = torch._C._DisableAutocast
+is_jit_tracing = torch._C._is_tracing
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 dispatcher_op_names = torch._C._dispatch_get_all_op_names
 takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors

@@ -52,10 +52,16 @@ def block_gates(graph: onnx.GraphProto, gates: Mapping[str, int]) -> None:
     needed, kept = {output.name for output in graph.output}, []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.output):
-            needed.update(node.input)
+            needed.update(_reads(node))
             kept.append(node)
     graph.ClearField("node")
     graph.node.extend(reversed(kept))
+
+
+def _reads(node: Any) -> list[str]:
+    """The body of a Loop or an If reads values of the graph around it."""
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [*node.input, *(name for each in inner for name in _reads(each))]
 
 
 def _blocked_operands(node: Any, producers: Mapping[str, Any], gates: Mapping[str, int]) -> list[str]:

@@ -18,11 +18,14 @@ from torch import fx, nn
 from torch._decomp import decomposition_table
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
+from fxfusion._torch import is_jit_tracing
 from fxfusion.engines.onnx_forms import FORMS, use_forms
 from fxfusion.engines.onnx_gates import block_gates, find_gates
 from fxfusion.engines.samples import dynamic_axes, tracing_inputs
+from fxfusion.errors import InputError
 from fxfusion.frontend.exporting import TRACING_LOCK
 from fxfusion.ir.literals import leaves
+from fxfusion.shapes.symbols import example_value
 
 OPSET = 20
 # Its CPU kernels for the other floating-point types are few.
@@ -72,6 +75,10 @@ class OnnxRuntimeRegion(nn.Module):
         self._model.write(model)
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        if is_jit_tracing():
+            raise InputError(
+                "torch.jit.trace would record ONNX Runtime's answer as a constant. Use another target."
+            )
         feeds = {}
         for name, index in self._inputs:
             feeds[name] = inputs[index].numpy(force=True)
@@ -107,6 +114,8 @@ class OnnxRuntime:
         vals = leaves([each.meta["val"] for each in (node, *node.all_input_nodes)])
         if not all(val.dtype in _DTYPES and val.device.type == "cpu" for val in vals):
             return False
+        if any(example_value(val.numel()) == 0 for val in vals):
+            return False  # some of its kernels fail on these, and some give other answers
         composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
         return op in FORMS or self._registry.is_registered(op) or composite or op in decomposition_table
 

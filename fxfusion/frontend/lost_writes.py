@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxfusion._torch import pytree, storage_id
+from fxfusion._torch import pytree
 from fxfusion.errors import CaptureError
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
@@ -33,8 +33,8 @@ class LostWrites(TorchFunctionMode):
         self._inputs = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # `w.data *= 2` writes in place, which export sees, and then assigns what w holds already.
-        if self._inputs is not None and func == _SET_DATA and storage_id(args[0]) != storage_id(args[1]):
+        # A Module.to() that has nothing to convert assigns each weight to itself.
+        if self._inputs is not None and func == _SET_DATA and args[0] is not args[1]:
             self.sets_data = True
         return func(*args, **(kwargs or {}))
 

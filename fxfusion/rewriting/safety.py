@@ -13,7 +13,7 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.shapes.desc import describe, same_shape
+from fxfusion.shapes.desc import describe, same_shape, same_strides
 
 
 def check_region(boundary: SubgraphBoundary) -> None:
@@ -72,6 +72,8 @@ def check_aliasing(rewrite: Rewrite) -> None:
         after = {rewrite.inputs[root] for root in roots if root.op == "placeholder"}
         becomes_constant = any(root.op == "get_attr" for root in roots)
         if not (before or after or becomes_constant):
+            if graph.pinned and _moves_within_buffer(old, new):
+                raise Refused(f"it would move `{old.name}` within its buffer, which is read by position")
             continue
         involved = {buffer for node in (old, *after) for buffer in aliasing.buffers(node)}
         if not graph.pinned.isdisjoint(involved):
@@ -82,6 +84,16 @@ def check_aliasing(rewrite: Rewrite) -> None:
             raise Refused(
                 f"it would change the aliasing of `{old.name}`, which the caller gets and may write to"
             )
+
+
+def _moves_within_buffer(old: fx.Node, new: fx.Node) -> bool:
+    """as_strided can reach the whole buffer around a view. Restoring other strides copies into a new one."""
+    before, after = old.meta.get("val"), new.meta.get("val")
+    copied = torch.is_tensor(before) and torch.is_tensor(after) and not same_strides(before, after)
+    if not effects.aliased_operands(old) and (copied or not effects.aliased_operands(new)):
+        return False
+    readers = (op_name(user) for view in aliasing.views([old]) for user in view.users)
+    return any("as_strided" in name or "storage_offset" in name for name in readers)
 
 
 def _loses_a_copy(rewrite: Rewrite, old: fx.Node, new: fx.Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxfusion._torch import OpOverload, storage_id
+from fxfusion._torch import OpOverload, storage_id, suggest_memory_format
 from fxfusion.ir.ops import target_name
 from fxfusion.shapes.desc import same_size
 
@@ -96,7 +96,15 @@ def _reshape(x: torch.Tensor, shape: Any) -> torch.Tensor:
     return result.as_strided(result.shape, strides)
 
 
+def _group_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
+    result = torch.ops.aten.group_norm.default(x, *options)
+    layout = suggest_memory_format(x) if x.is_cpu else torch.contiguous_format
+    return result.contiguous(memory_format=layout)
+
+
 _KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "aten::group_norm": _group_norm,
+    "aten::log_sigmoid": lambda x: x.new_empty(x.shape) if x.is_cpu else torch.empty_like(x),
     "aten::reshape": _reshape,
     "mkldnn::_convolution_pointwise": _onednn_conv,
     "mkldnn::_convolution_pointwise.binary": lambda x, other, *rest: _onednn_conv(x, *rest),

@@ -77,13 +77,19 @@ def test_an_assignment_to_data_is_not_dropped_silently() -> None:
         m.count.data = m.count + 1
         return x + m.count
 
+    def assigns_a_view(m, x):
+        y = x * 2
+        y.data = y[:2]
+        return y
+
     def writes(m, x):
         m.count.detach().copy_(m.count + 1)
         return x + m.count
 
     x = torch.randn(3)
-    with pytest.raises(CaptureError, match=r"assigns to a tensor's \.data"):
-        fxfusion.optimize(Fn(assigns, count=torch.zeros(3)), x)
+    for forward in (assigns, assigns_a_view):
+        with pytest.raises(CaptureError, match=r"assigns to a tensor's \.data"):
+            fxfusion.optimize(Fn(forward, count=torch.zeros(3)), x)
     fast = fxfusion.optimize(Fn(writes, count=torch.zeros(3)), x)
     torch.testing.assert_close([fast(x), fast(x)], [x + 1, x + 2])
 

@@ -71,3 +71,25 @@ def test_the_gate_of_one_image_stays_in_the_blocked_layout(monkeypatch, batch, c
     assert difference(model(x), twin(x)) is None
     graph = onnx_runtime.onnx.load_from_string(opened[-1]).graph
     assert [node.op_type for node in graph.node].count("Mul") == products
+
+
+def test_a_gate_beside_a_loop_that_reads_the_outer_graph():
+    def forward(m, x, ids):
+        y = m.first(x)
+        return m.last(y * m.gate(y.mean((2, 3), keepdim=True)).sigmoid()), m.bag(ids + 1)
+
+    convs = {name: nn.Conv2d(16, 16, 1) for name in ("first", "gate", "last")}
+    in_engine(Fn(forward, bag=nn.EmbeddingBag(10, 4), **convs), randn(1, 16, 4, 4), torch.randint(9, (2, 3)))
+
+
+def test_empty_tensors_stay_in_torch():
+    module = fxfusion.optimize(
+        Fn(lambda m, x: (x * 2).mean((2, 3))), x := randn(2, 0, 4, 5), target="onnxruntime"
+    )
+    assert module(x).shape == (2, 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_not_left_to_trace_a_constant():
+    with pytest.raises(fxfusion.InputError, match="constant"):
+        torch.jit.trace(in_engine(Fn(lambda m, x: x.sin()), randn(3)), randn(3))

@@ -179,6 +179,17 @@ class TestStrides:
     def test_a_channels_last_result_goes_through_an_op_whose_fake_kernel_forgets_that(self, pipeline):
         model = Fn(lambda m, x: m.norm(m.a(x)), a=conv(), norm=nn.GroupNorm(2, 4))
         pipeline.agrees(model, randn(1, 4, 4, 4))
+        pipeline.agrees(model, randn(2, 4, 4, 4).contiguous(memory_format=torch.channels_last))
+
+    def test_as_strided_reaches_the_buffer_around_a_slice(self, pipeline):
+        model = Fn(lambda m, x: m.a(x)[:, 1].as_strided((4,), (1,), 0), a=nn.Linear(4, 4))
+        pipeline.refuses("builtin.SliceEarly", model, randn(4, 4, 4), reason="read by position")
+
+    def test_as_strided_counts_from_the_start_of_a_merged_result(self, pipeline):
+        model = Fn(
+            lambda m, x: m.a(x) + m.b(x).as_strided((4,), (1,), 0), a=nn.Linear(4, 4), b=nn.Linear(4, 4)
+        )
+        pipeline.agrees(model, randn(1, 4))
 
     def test_a_transposed_result_reaches_as_strided(self, pipeline):
         model = Fn(lambda m, x: (x @ m.w).as_strided((3, 3), (4, 1), 1).sin(), w=weight(4, 4))

@@ -24,6 +24,7 @@ def unfit(layer: Value, x: Value, *weights: Value | None) -> str | None:
         return "ONNX Runtime takes only float32 on the CPU, outside branches and autocast regions"
     if any(weight is not None and weight.constant is None for weight in weights):
         return "its weights are not frozen constants"
-    if any(size == 0 for value in (layer, x) for size in value.shape if isinstance(size, int)):
-        return "it has an empty operand"
+    # A size that depends on the data has no hint.
+    if not all(size if isinstance(size, int) else size.node.hint for size in (*layer.shape, *x.shape)):
+        return "an operand may be empty"
     return None

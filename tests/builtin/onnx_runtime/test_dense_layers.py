@@ -71,3 +71,9 @@ def test_in_onnx_runtime_with_a_dynamic_batch(example):
     dims = ({0: torch.export.Dim("n")},)
     result = assert_fires(PASS, *example(), dynamic_shapes=dims, passes=None, target="onnxruntime")
     assert result.report["engine.onnxruntime"].effect_times == 1
+
+
+def test_an_expert_that_may_get_no_rows_stays():
+    model = Fn(lambda m, x: m.expert(x[x[:, 0] > 0]), expert=block())
+    module = assert_refused(PASS, model, randn(6, 16), "may be empty").module
+    assert module(-torch.ones(6, 16)).shape == (0, 32)
