@@ -50,7 +50,7 @@ def test_a_model_that_ignores_its_input_fails_the_sweep(monkeypatch):
 
 def test_shards_cover_every_architecture_once(monkeypatch):
     swept = []
-    monkeypatch.setattr(sweep, "sweep_one", lambda name, architecture: swept.append(name) or [])
+    monkeypatch.setattr(sweep, "sweep_one", lambda name, *rest: swept.append(name) or [])
     for index in "123":
         run("--shard", index, "3")
     assert sorted(swept) == sorted(ARCHITECTURES)

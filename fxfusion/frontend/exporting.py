@@ -123,6 +123,8 @@ def _explain(model: nn.Module, args: Any, kwargs: Any, error: Exception) -> Exce
         hint = " Register a dataclass among its inputs or outputs with torch.export.register_dataclass."
     elif "data-dependent" in text:
         hint = " It branches on a tensor's contents: use torch.cond, or torch.compile(model, backend='fxfusion')."
+    elif "is a view and is being modified inplace" in text:
+        hint = " It runs only without gradients: pass freeze=True."
     elif "Constraints violated" in text or "conflicts between user-specified" in text:
         hint = "".join(f" {line.strip(' -')}" for line in text.splitlines()[1:2])
     return CaptureError(f"torch.export cannot capture {name}{where}: {first_line(error)}{hint}")

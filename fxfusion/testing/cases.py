@@ -11,7 +11,10 @@ import torch
 from torch import fx, nn
 from torch.export import Dim
 
+from fxfusion._torch import pytree
 from fxfusion.pipeline.runner import PassRunner, RunResult
+from fxfusion.runtime.layouts import axis_order
+from fxfusion.shapes.desc import has_order
 from fxfusion.testing.equivalence import difference_from_eager
 from fxfusion.testing.resizing import at_other_sizes
 from fxfusion.testing.rounding import rounding_tolerance
@@ -36,11 +39,13 @@ class Case:
         """Tries the inputs, and the smallest and the largest other batch."""
         others = [(where, args) for where, (args, _) in at_other_sizes(module, self.inputs, {})]
         for where, args in [("", self.inputs), *others[:1], *others[1:][-1:]]:
-            if where and not self._accepts(args):
+            results = self._results(args) if where else []
+            if results is None:
                 continue
-            if difference_from_eager(self.model, module, args, None, tolerance, gradients, strides=True):
+            strides = not results or self._keeps_layouts(results)
+            if difference_from_eager(self.model, module, args, None, tolerance, gradients, strides):
                 wider = max(tolerance or 0.0, rounding_tolerance(self.model, args))
-                found = difference_from_eager(self.model, module, args, None, wider, strides=True)
+                found = difference_from_eager(self.model, module, args, None, wider, strides=strides)
                 if gradients and not found:
                     # A gradient can cancel where the values do not, as that of a gain in front of a norm does.
                     wider = max(wider, rounding_tolerance(self.model, args, gradients=True))
@@ -50,13 +55,23 @@ class Case:
                 self.needed_slack = True
         return None
 
-    def _accepts(self, args: tuple[Any, ...]) -> bool:
+    def _results(self, args: tuple[Any, ...]) -> list[torch.Tensor] | None:
+        """None if the model itself refuses these inputs."""
         try:
             with torch.no_grad(), torch.random.fork_rng():
-                self.model(*copy.deepcopy(args))
-        except RuntimeError:
-            return False
-        return True
+                results = self.model(*copy.deepcopy(args))
+        except (RuntimeError, ValueError):
+            return None
+        return [result for result in pytree.tree_leaves(results) if torch.is_tensor(result)]
+
+    def _keeps_layouts(self, results: list[torch.Tensor]) -> bool:
+        """A module gives the example's layouts at every size, but eager may choose others for a batch of 1."""
+        usual = self._results(self.inputs) or []
+        return all(
+            has_order(result, axis_order(old))
+            for old, result in zip(usual, results)
+            if has_order(old, axis_order(old))
+        )
 
 
 def module_of(forward: Callable[..., Any], parts: Mapping[str, Any]) -> nn.Module:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxfusion._torch import pytree, storage_id
-from fxfusion.diagnostics.comparison import difference, largest_error
+from fxfusion.diagnostics.comparison import difference, largest_error, tolerance_for
 from fxfusion.frontend.modules import named_tensors, structural_copy
 from fxfusion.runtime.layouts import axis_order
 from fxfusion.shapes.desc import has_order, same_strides
@@ -153,8 +153,9 @@ def _gradient_difference(
     largest = max(largest_error(gradient, gradient)[1] for gradient in expected.values())
     for name, wanted in expected.items():
         # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding errors.
-        own = largest_error(wanted, wanted)[1]
-        noise = 4 * torch.finfo(wanted.dtype).eps * largest / max(own, torch.finfo(wanted.dtype).tiny)
+        # One that is exactly zero has no scale of its own, and is judged on that of the largest.
+        own, limits = largest_error(wanted, wanted)[1], torch.finfo(wanted.dtype)
+        noise = (4 * limits.eps if own else tolerance_for(wanted.dtype)) * largest / max(own, limits.tiny)
         if found := difference(
             wanted, actual.get(name, torch.zeros_like(wanted)), max(tolerance or 0, noise)
         ):

@@ -1,5 +1,6 @@
 """Decides whether the default pipeline keeps what a program does."""
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -26,9 +27,10 @@ def check(program, tally, targets=("portable", "native")):
     case, key = program.case(), str(program)
     tally.programs.add(key)
     tune = program.inputs["x0"].flatten()[0].item() > 0.7  # about a quarter of the programs
-    gradients = not program.frozen and _has_gradients(case)
-    for target in targets if program.frozen else ["portable"]:  # only frozen graphs are lowered
-        result = case.run(PassRunner(target=target, freeze=program.frozen, tune=tune))
+    frozen = program.frozen or not _runs_with_autograd(case)
+    gradients = not frozen and _has_gradients(case)
+    for target in targets if frozen else ["portable"]:  # only frozen graphs are lowered
+        result = case.run(PassRunner(target=target, freeze=frozen, tune=tune))
         fired = {rewrite.pass_name for rewrite in result.report.rewrites}
         tally.fired.update(fired)
         if fired:
@@ -37,6 +39,15 @@ def check(program, tally, targets=("portable", "native")):
         assert not found, f"target={target}, after {sorted(fired)}: {found}"
     if case.needed_slack:
         tally.ill_conditioned.add(key)
+
+
+def _runs_with_autograd(case):
+    """Eager refuses some writes to views when gradients are on, so such a program is for inference alone."""
+    try:
+        copy.deepcopy(case.model)(*copy.deepcopy(case.inputs))
+    except RuntimeError:
+        return False
+    return True
 
 
 def _has_gradients(case):
