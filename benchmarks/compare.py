@@ -35,8 +35,7 @@ def _measure_apart(name: str, *settings: Any) -> dict[str, Any]:
 
 
 def speed_up(result: dict[str, Any], contender: str, baseline: str) -> float | None:
-    own, other = (result["contenders"].get(name, {}).get("median_ms") for name in (contender, baseline))
-    return other / own if own and other else None
+    return result["contenders"].get(contender, {}).get("speed_up_over", {}).get(baseline)
 
 
 def _table(results: Results, title: str, cell: Callable[[dict[str, Any]], str]) -> str:

@@ -21,7 +21,7 @@ import fxfusion
 from benchmarks.models import load
 from benchmarks.peers import CONTENDERS, Call, Inputs
 from fxfusion._torch import pytree, storage_id
-from fxfusion.benchmarking.timing import IDLE_SECONDS, time_interleaved
+from fxfusion.benchmarking.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.diagnostics.comparison import largest_error
 from fxfusion.ir.ops import op_name
 
@@ -93,11 +93,13 @@ def measure(name: str, contenders: Sequence[str], seconds: float, with_shares: b
                 "peak_mb": memory.bytes / 1e6,
                 "error": _relative_error(expected, answer),
             }
-        for contender, timing in time_interleaved(calls, seconds * len(calls), IDLE_SECONDS).items():
+        timings = time_interleaved(calls, seconds * len(calls), IDLE_SECONDS)
+        for contender, timing in timings.items():
             rows[contender] |= {
                 "median_ms": timing.median * 1e3,
                 "spread_ms": timing.spread * 1e3,
                 "calls": timing.calls,
+                "speed_up_over": {other: speed_up(timing, baseline) for other, baseline in timings.items()},
             }
         result: dict[str, Any] = {"contenders": rows}
         native: Any = calls.get("native")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter, sleep
 
 MIN_ROUNDS = 3
@@ -22,6 +22,16 @@ class Timing:
     median: float  # seconds for one call
     spread: float  # the interquartile range, in seconds too
     calls: int  # how many calls were timed
+    turns: tuple[float, ...] = field(default=(), compare=False, repr=False)  # the median of each
+
+
+def speed_up(own: Timing, baseline: Timing) -> float:
+    """The median of the ratios in each round of one run.
+
+    On a machine with a fast and a slow state, the ratio of the two medians jumps with the state that each falls in.
+    """
+    ratios = [theirs / ours for ours, theirs in zip(own.turns, baseline.turns, strict=True)]
+    return statistics.median(ratios or [baseline.median / own.median])
 
 
 def time_interleaved(
@@ -37,7 +47,7 @@ def time_interleaved(
         return {}
     for call in candidates.values():
         call()  # the first call may compile or allocate, so it is left out of the budget
-    samples: dict[str, list[float]] = {name: [] for name in order}
+    samples: dict[str, list[list[float]]] = {name: [] for name in order}
     turn = min(seconds / (PLANNED_ROUNDS * len(order)), MAX_TURN_SECONDS)
     shuffler = random.Random(0)
     deadline, rounds = perf_counter() + seconds, 0
@@ -45,7 +55,7 @@ def time_interleaved(
         for name in order:
             if pause:
                 sleep(pause)
-            samples[name] += _time_turn(candidates[name], turn)
+            samples[name].append(_time_turn(candidates[name], turn))
         shuffler.shuffle(order)  # so that none always runs on the caches that one other has left
         rounds += 1
     return {name: _summarise(times) for name, times in samples.items()}
@@ -62,6 +72,7 @@ def _time_turn(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def _summarise(times: list[float]) -> Timing:
+def _summarise(turns: list[list[float]]) -> Timing:
+    times = [seconds for turn in turns for seconds in turn]
     low, median, high = statistics.quantiles(times, n=4, method="inclusive")
-    return Timing(median, high - low, len(times))
+    return Timing(median, high - low, len(times), tuple(map(statistics.median, turns)))

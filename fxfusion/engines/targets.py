@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from fxfusion._torch import pytree
-from fxfusion.benchmarking.timing import IDLE_SECONDS, time_interleaved
+from fxfusion.benchmarking.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.diagnostics.comparison import difference
 from fxfusion.engines.regions import Engine, hand_over
 from fxfusion.errors import ConfigError
@@ -117,11 +117,13 @@ def _fastest(runner: PassRunner, model: Any, inputs: Any) -> RunResult:
                 notes.append(f"auto left out {target}, whose answer differs: {problem}.")
                 del calls[target]
         timings = time_interleaved(calls, SECONDS_FOR_EACH_TARGET * len(calls), IDLE_SECONDS)
-        least = min(timing.median for timing in timings.values())
-        close = {target: calls[target] for target in calls if timings[target].median <= CLOSE * least}
+        leader = min(calls, key=lambda target: timings[target].median)
+        close = {
+            name: call for name, call in calls.items() if speed_up(timings[leader], timings[name]) <= CLOSE
+        }
         if len(close) > 1:
             timings |= time_interleaved(close, SECONDS_FOR_EACH_CLOSE_TARGET * len(close), IDLE_SECONDS)
-    best = min(close, key=lambda target: timings[target].median)
+    best = max(close, key=lambda target: speed_up(timings[target], timings[leader]))
     measured = ", ".join(f"{target} {timing.median * 1e3:.3g} ms" for target, timing in timings.items())
     results[best].report.notes += [f"auto chose {best}: {measured}.", *notes]
     return results[best]

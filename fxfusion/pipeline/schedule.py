@@ -42,7 +42,7 @@ def _why_skipped(
     if not (asked_for or info.default or switches.get(info.name)):
         return "off by default"
     if info.builtin and info.stage is CustomPassStage.AFTER_GRAPH_OPTIMIZE:
-        if target != getattr(info.cls, "lowers_for", "native") and not asked_for:
+        if target not in getattr(info.cls, "lowers_for", ["native"]) and not asked_for:
             return f"the target is {target}"
         if not frozen:
             return "only frozen graphs are lowered"

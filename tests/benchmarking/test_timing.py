@@ -60,6 +60,14 @@ def test_a_longer_budget_buys_more_turns_and_not_longer_ones(clock):
     assert 95 <= clock.log.count("pause") <= 100
 
 
+def test_a_speed_up_compares_turns_of_the_same_round(clock):
+    """The machine is slow for the first two turns of one, but for only the first of the other."""
+    costs = {"old": [0, *[30] * 3, *[30] * 3, *[10] * 3], "new": [0, *[15] * 3, *[5] * 3, *[5] * 3]}
+    timings = timing.time_interleaved({name: clock.work(name, each) for name, each in costs.items()}, 0)
+    assert timings["old"].median / timings["new"].median == 6
+    assert timing.speed_up(timings["new"], timings["old"]) == 2
+
+
 def test_the_warm_up_and_the_first_call_of_each_turn_are_not_timed(clock):
     costs = itertools.chain([1000], itertools.cycle([50, 1, 1]))
     assert timing.time_interleaved({"a": clock.work("a", costs)}, 0) == {"a": timing.Timing(1, 0, 6)}

@@ -62,7 +62,7 @@ def test_every_built_in_pass_fires_on_some_program(name):
 
     # Listing the passes lets a lowering for another target run without that target's engine.
     passes = None
-    if hasattr(registered_passes()[name].cls, "lowers_for"):
+    if "onnxruntime" in getattr(registered_passes()[name].cls, "lowers_for", ()):
         passes = [
             info.name for info, skipped in PassRunner(target="onnxruntime").schedule(True) if not skipped
         ]

@@ -83,7 +83,7 @@ class SelfAttention(FusionBasePass):
     shape, nothing else reads them, and there is no dropout.
     """
 
-    lowers_for = "onnxruntime"
+    lowers_for = ("onnxruntime",)
 
     def run(self, graph: Graph) -> None:
         rewriter = SubgraphRewriter(graph)

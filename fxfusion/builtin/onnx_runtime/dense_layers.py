@@ -133,7 +133,7 @@ class LinearsAsConvs(FusionBasePass):
     or have at least 1,024 features between them.
     """
 
-    lowers_for = "onnxruntime"
+    lowers_for = ("onnxruntime",)
 
     def run(self, graph: Graph) -> Reject | None:
         if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
