@@ -30,8 +30,7 @@ def speed_up(own: Timing, baseline: Timing) -> float:
 
     On a machine with a fast and a slow state, the ratio of the two medians jumps with the state that each falls in.
     """
-    ratios = [theirs / ours for ours, theirs in zip(own.turns, baseline.turns, strict=True)]
-    return statistics.median(ratios or [baseline.median / own.median])
+    return statistics.median(theirs / ours for ours, theirs in zip(own.turns, baseline.turns, strict=True))
 
 
 def time_interleaved(

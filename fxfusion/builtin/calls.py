@@ -33,6 +33,12 @@ def is_activation(node: Value) -> bool:
     return sum(isinstance(arg, Value) for arg in node.arguments.values()) == 1
 
 
+def only_user(value: Value) -> Value | None:
+    """The one call that reads the value, if that is pure and gives one tensor."""
+    users = value.users
+    return users[0] if len(users) == 1 and users[0].is_pure and users[0].is_tensor else None
+
+
 def call_like(node: Any, *args: Any) -> Any:
     return node.node.target(*args, **node.node.kwargs)
 

@@ -24,7 +24,9 @@ def find_gates(graph: onnx.GraphProto) -> dict[str, int]:
     }
     gates = {}
     for node in graph.node:
-        for position in range(2 * (node.op_type == "Mul")):
+        if node.op_type != "Mul":
+            continue
+        for position in (0, 1):
             gate, image = (shapes.get(node.input[index], []) for index in (position, 1 - position))
             if len(image) == 4 and image[0] == 1 and image[1] > 1 and gate == [1, image[1], 1, 1]:
                 gates[node.output[0]] = position

@@ -42,6 +42,13 @@ class _FunctionFinder(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _refusal(what: str) -> CaptureError:
+    return CaptureError(
+        f"torch.export drops {what}, so gradients would be wrong. To train, use "
+        "torch.compile(model, backend='fxfusion'). For inference, pass freeze=True."
+    )
+
+
 @contextmanager
 def own_gradients(model: nn.Module, frozen: bool) -> Iterator[list[str]]:
     """Goes around an export, after which the list says what was dropped. Only a frozen model may lose any."""
@@ -50,12 +57,10 @@ def own_gradients(model: nn.Module, frozen: bool) -> Iterator[list[str]]:
         for path, module in model.named_modules()
         if module._backward_hooks or module._backward_pre_hooks
     ]
+    if dropped and not frozen:
+        raise _refusal(dropped[0])
     with _FunctionFinder() as finder:
-        if frozen or not dropped:
-            yield dropped
+        yield dropped
     dropped += [f"the backward of the autograd.Function {name}" for name in finder.found]
     if dropped and not frozen:
-        raise CaptureError(
-            f"torch.export drops {dropped[0]}, so gradients would be wrong. To train, use "
-            "torch.compile(model, backend='fxfusion'). For inference, pass freeze=True."
-        )
+        raise _refusal(dropped[0])

@@ -34,6 +34,10 @@ class Check:
     def admit(self, item: Any) -> Any:
         return item
 
+    def shortcut(self, name: str) -> str | None:
+        """Code that is true only for an input that ``admit`` gives back as it is, if there is such code."""
+        return None
+
 
 @dataclass
 class LiteralCheck(Check):
@@ -58,11 +62,15 @@ class TensorCheck(Check):
     may_copy: bool = False
     allows_grad: bool = True
 
-    @property
-    def is_simple(self) -> bool:
-        """True if a contiguous CPU tensor of one shape passes as it is."""
+    def shortcut(self, name: str) -> str | None:
         static = all(type(size) is int for size in self.shape)
-        return static and self.device.type == "cpu" and self.order in (None, tuple(range(len(self.shape))))
+        if not static or self.device.type != "cpu" or self.order not in (None, tuple(range(len(self.shape)))):
+            return None
+        code = (
+            f"type({name}) is Tensor and {name}.dtype is {self.dtype} and {name}.is_cpu "
+            f"and {name}.shape == {tuple(self.shape)} and not {name}.requires_grad"
+        )
+        return code if self.order is None else f"{code} and {name}.is_contiguous()"
 
     def _fits(self, shape: torch.Size) -> bool:
         if len(shape) != len(self.shape):
@@ -153,17 +161,10 @@ class Interface:
         Once a model has run the caches are cold, and the general way takes 20 microseconds, which a small model
         notices. So plain CPU tensors of the built sizes are let in by one expression.
         """
-        checks = [check for check in self.checks if isinstance(check, TensorCheck) and check.is_simple]
-        if not self._is_flat or not checks or len(checks) < len(self.checks):
+        tests = [code for index, check in enumerate(self.checks) if (code := check.shortcut(f"x{index}"))]
+        if not self._is_flat or not tests or len(tests) < len(self.checks):
             return self._enter
-        names = "".join(f"x{index}, " for index in range(len(checks)))
-        fits = " and ".join(
-            f"type(x{index}) is Tensor and x{index}.dtype is {check.dtype} and x{index}.is_cpu "
-            f"and x{index}.shape == {tuple(check.shape)} and not x{index}.requires_grad"
-            + f" and x{index}.is_contiguous()"
-            * (check.order is not None)
-            for index, check in enumerate(checks)
-        )
+        names, fits = "".join(f"x{index}, " for index in range(len(tests))), " and ".join(tests)
         scope = {
             "torch": torch,
             "Tensor": torch.Tensor,

@@ -23,6 +23,10 @@ def flat_cumsum(x: torch.Tensor) -> torch.Tensor:
 flat_cumsum.register_fake(torch.empty_like)
 
 
+def one_turn(seconds):
+    return Timing(seconds, 0, 1, (seconds,))
+
+
 def network():
     def forward(self, x, *, shift):
         y = flat_cumsum(self.norm(self.conv(x)).relu())
@@ -83,7 +87,7 @@ def test_auto_keeps_the_fastest_and_leaves_state_alone(monkeypatch, fastest):
     def measure(calls, *limits):
         for call in calls.values():
             call()
-        return {name: Timing(1.0 if name == fastest else 2.0, 0, 1) for name in calls}
+        return {name: one_turn(1.0 if name == fastest else 2.0) for name in calls}
 
     missing = targets._missing_packages
     monkeypatch.setattr(
@@ -104,7 +108,7 @@ def test_auto_times_close_targets_again(monkeypatch):
     rounds = [{"native": 1.0, "onnxruntime": 1.05}, {"native": 1.3, "onnxruntime": 1.2}]
     monkeypatch.setattr(targets, "_missing_packages", lambda name: ["a compiler"] * (name == "inductor"))
     monkeypatch.setattr(
-        targets, "time_interleaved", lambda *_: {name: Timing(s, 0, 1) for name, s in rounds.pop(0).items()}
+        targets, "time_interleaved", lambda *_: {name: one_turn(s) for name, s in rounds.pop(0).items()}
     )
     result = fxfusion.PassRunner(target="auto").run(nn.Linear(3, 3).eval(), torch.randn(2, 3))
     assert "auto chose onnxruntime" in str(result.report)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxfusion import Graph, Value, same_shape
-from fxfusion.builtin.calls import example_shape
+from fxfusion.builtin.calls import example_shape, only_user
 
 mkldnn = torch.ops.mkldnn
 
@@ -60,21 +60,16 @@ def looks_for_nan(graph: Graph) -> bool:
 
 def epilogue_of(layer: Value, activations: bool, relu_after_residual: bool) -> Epilogue:
     epilogue = Epilogue([layer])
-    user = _only_user(layer)
+    user = only_user(layer)
     if user is not None and (residual := _residual(layer, user)) is not None:
         epilogue = Epilogue([layer, user], residual)
-        user = _only_user(user)
+        user = only_user(user)
         if user is None or user.op != "relu" or not relu_after_residual:
             return epilogue
     if user is not None and activations and (activation := _activation(user)):
         epilogue.nodes.append(user)
         epilogue.activation = activation
     return epilogue
-
-
-def _only_user(value: Value) -> Value | None:
-    users = value.users
-    return users[0] if len(users) == 1 and users[0].is_pure and users[0].is_tensor else None
 
 
 def _residual(layer: Value, add: Value) -> Value | None:

@@ -20,7 +20,7 @@ from fxfusion import (
     Value,
     same_shape,
 )
-from fxfusion.builtin.calls import call_like, is_activation, is_typed
+from fxfusion.builtin.calls import call_like, is_activation, is_typed, only_user
 from fxfusion.builtin.layout.axes import RESHAPES, order_of, reshaped
 from fxfusion.builtin.onnx_runtime.support import BLOCK, CONFLICTING_WIDTH, unfit
 
@@ -80,16 +80,12 @@ def _unfit(layer: _Layer) -> str | None:
     return None if fits else "it is not a plain product with one bias for each output"
 
 
-def _only_user(value: Value) -> Value | None:
-    return value.users[0] if len(value.users) == 1 and is_typed(value.users[0]) else None
-
-
 def _regrouping(rows: Value) -> list[Value]:
     """The views that cut [rows, groups * width] into [groups, rows, width], if they follow."""
-    cut = _only_user(rows)
-    if rows.ndim != 2 or cut is None or cut.op not in RESHAPES or cut.ndim != 3:
+    cut = only_user(rows)
+    if rows.ndim != 2 or cut is None or cut.op not in RESHAPES or not is_typed(cut) or cut.ndim != 3:
         return []
-    swap = _only_user(cut)
+    swap = only_user(cut)
     fits = swap is not None and order_of(swap) == [1, 0, 2] and same_shape(cut.shape[:1], rows.shape[:1])
     return [cut, swap] if swap is not None and fits else []
 
@@ -99,14 +95,12 @@ def _chain(first: _Layer) -> tuple[list[_Layer], list[Value]]:
     layers, nodes = [first], [first.call]
     while True:
         while (
-            (user := _only_user(nodes[-1])) is not None
-            and is_activation(user)
-            and user.dtype == first.x.dtype
+            (user := only_user(nodes[-1])) is not None and is_activation(user) and user.dtype == first.x.dtype
         ):
             nodes.append(user)
         views = [] if layers[-1].is_batched else _regrouping(nodes[-1])
         source = (views or nodes)[-1]
-        following = None if (user := _only_user(source)) is None else _layer(user)
+        following = None if (user := only_user(source)) is None else _layer(user)
         if following is None or following.x is not source or _unfit(following):
             return layers, nodes
         if following.is_batched != (layers[-1].is_batched or bool(views)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from fxfusion import Value
+from fxfusion.builtin.calls import is_typed
 
 # Rows that lie a multiple of 4 KB apart compete for one set of the L1 cache, which slows a matmul by a quarter.
 CONFLICTING_WIDTH = 1024
@@ -14,7 +15,7 @@ BLOCK = 16
 
 def unfit(layer: Value, x: Value, *weights: Value | None) -> str | None:
     """Why this layer cannot be given other weights, or None if it can."""
-    if not all(value.is_tensor for value in (layer, *layer.inputs)):
+    if not is_typed(layer):
         return "its shapes are not known"
     if (
         layer.graph.parent is not None
