@@ -20,10 +20,10 @@ from torch import nn
 import fxfusion
 from benchmarks.models import load
 from benchmarks.peers import CONTENDERS, Call, Inputs
-from fxfusion._torch import pytree, storage_id
-from fxfusion.benchmarking.timing import IDLE_SECONDS, speed_up, time_interleaved
-from fxfusion.diagnostics.comparison import largest_error
 from fxfusion.ir.ops import op_name
+from fxfusion.support.comparison import largest_error
+from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
+from fxfusion.support.torch_internals import pytree, storage_id
 
 WARM_UP_CALLS = 3
 

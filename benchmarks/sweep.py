@@ -23,8 +23,8 @@ from tqdm import tqdm
 
 import fxfusion
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
-from fxfusion.diagnostics.comparison import difference, largest_error
-from fxfusion.errors import first_line
+from fxfusion.support.comparison import difference, largest_error
+from fxfusion.support.errors import first_line
 
 TARGETS = ("portable", "native")
 EXAMPLE_BATCH = 2

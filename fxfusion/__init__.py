@@ -5,25 +5,25 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fxfusion import old_paths as old_paths
+
 if TYPE_CHECKING:
     from fxfusion.benchmarking.measure import benchmark as benchmark
-    from fxfusion.diagnostics.bisecting import bisect as bisect
-    from fxfusion.diagnostics.explaining import explain as explain
     from fxfusion.editor import ModelEditor as ModelEditor
-    from fxfusion.errors import CaptureError as CaptureError
-    from fxfusion.errors import ConfigError as ConfigError
-    from fxfusion.errors import EditError as EditError
-    from fxfusion.errors import FxFusionError as FxFusionError
-    from fxfusion.errors import InferShapeError as InferShapeError
-    from fxfusion.errors import InputError as InputError
-    from fxfusion.errors import PassError as PassError
-    from fxfusion.integration.inductor import inductor_pass as inductor_pass
+    from fxfusion.front.bisecting import bisect as bisect
+    from fxfusion.front.explaining import explain as explain
+    from fxfusion.front.infer_shape_util import InferShapeUtil as InferShapeUtil
+    from fxfusion.front.runner import PassRunner as PassRunner
+    from fxfusion.front.runner import optimize as optimize
+    from fxfusion.ir.desc import TensorDesc as TensorDesc
+    from fxfusion.ir.desc import same_shape as same_shape
     from fxfusion.ir.graph import Graph as Graph
+    from fxfusion.ir.traits import ops as ops
     from fxfusion.ir.value import Value as Value
-    from fxfusion.matching.search import Match as Match
-    from fxfusion.matching.state import PatternMatcherConfig as PatternMatcherConfig
-    from fxfusion.matching.traced import capture as capture
-    from fxfusion.matching.traced import pattern as pattern
+    from fxfusion.patterns.search import Match as Match
+    from fxfusion.patterns.state import PatternMatcherConfig as PatternMatcherConfig
+    from fxfusion.patterns.traced import capture as capture
+    from fxfusion.patterns.traced import pattern as pattern
     from fxfusion.pipeline.loading import load_passes as load_passes
     from fxfusion.pipeline.passes import CustomPassStage as CustomPassStage
     from fxfusion.pipeline.passes import DecomposePass as DecomposePass
@@ -32,23 +32,26 @@ if TYPE_CHECKING:
     from fxfusion.pipeline.registry import REG_DECOMPOSE_PASS as REG_DECOMPOSE_PASS
     from fxfusion.pipeline.registry import REG_FUSION_PASS as REG_FUSION_PASS
     from fxfusion.pipeline.report import Report as Report
-    from fxfusion.pipeline.runner import PassRunner as PassRunner
-    from fxfusion.pipeline.runner import optimize as optimize
     from fxfusion.rewriting.boundary import SubgraphBoundary as SubgraphBoundary
     from fxfusion.rewriting.reject import Reject as Reject
     from fxfusion.rewriting.session import SubgraphRewriter as SubgraphRewriter
-    from fxfusion.shapes.desc import TensorDesc as TensorDesc
-    from fxfusion.shapes.desc import same_shape as same_shape
-    from fxfusion.shapes.util import InferShapeUtil as InferShapeUtil
+    from fxfusion.support.errors import CaptureError as CaptureError
+    from fxfusion.support.errors import ConfigError as ConfigError
+    from fxfusion.support.errors import EditError as EditError
+    from fxfusion.support.errors import FxFusionError as FxFusionError
+    from fxfusion.support.errors import InferShapeError as InferShapeError
+    from fxfusion.support.errors import InputError as InputError
+    from fxfusion.support.errors import PassError as PassError
+    from fxfusion.torch_compile.inductor import inductor_pass as inductor_pass
 
 # Names are imported on first use, so that `fxfusion --help` does not wait for torch.
 _HOMES = {
     "benchmarking.measure": ["benchmark"],
-    "diagnostics.bisecting": ["bisect"],
-    "diagnostics.explaining": ["explain"],
-    "integration.inductor": ["inductor_pass"],
+    "front.bisecting": ["bisect"],
+    "front.explaining": ["explain"],
+    "torch_compile.inductor": ["inductor_pass"],
     "editor": ["ModelEditor"],
-    "errors": [
+    "support.errors": [
         "CaptureError",
         "ConfigError",
         "EditError",
@@ -58,20 +61,21 @@ _HOMES = {
         "PassError",
     ],
     "ir.graph": ["Graph"],
+    "ir.traits": ["ops"],
     "ir.value": ["Value"],
-    "matching.search": ["Match"],
-    "matching.state": ["PatternMatcherConfig"],
-    "matching.traced": ["capture", "pattern"],
+    "patterns.search": ["Match"],
+    "patterns.state": ["PatternMatcherConfig"],
+    "patterns.traced": ["capture", "pattern"],
     "pipeline.loading": ["load_passes"],
     "pipeline.passes": ["CustomPassStage", "DecomposePass", "FusionBasePass", "PatternFusionPass"],
     "pipeline.registry": ["REG_DECOMPOSE_PASS", "REG_FUSION_PASS"],
     "pipeline.report": ["Report"],
-    "pipeline.runner": ["PassRunner", "optimize"],
+    "front.runner": ["PassRunner", "optimize"],
     "rewriting.boundary": ["SubgraphBoundary"],
     "rewriting.reject": ["Reject"],
     "rewriting.session": ["SubgraphRewriter"],
-    "shapes.desc": ["TensorDesc", "same_shape"],
-    "shapes.util": ["InferShapeUtil"],
+    "ir.desc": ["TensorDesc", "same_shape"],
+    "front.infer_shape_util": ["InferShapeUtil"],
 }
 _SUBMODULES = ("dataflow", "testing")
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from fxfusion.front import runner  # noqa: F401 (it registers the built-in passes)
 from fxfusion.pipeline import loading, registry
 
 # Several workers with several threads each would spend their time waiting for one another.
@@ -22,3 +23,10 @@ def isolated_registry(monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from click.testing import CliRunner
-from support import Fn
+from helpers import Fn
 from torch import nn
 
 from benchmarks import sweep

@@ -14,16 +14,16 @@ from tabulate import tabulate
 from torch import nn
 from torch.export import ExportedProgram
 
-from fxfusion._torch import pytree
-from fxfusion.benchmarking.timing import IDLE_SECONDS, Timing, time_interleaved
-from fxfusion.diagnostics.comparison import difference, largest_error
-from fxfusion.errors import ConfigError, InputError
-from fxfusion.frontend.exporting import program_state
-from fxfusion.frontend.inputs import as_arguments
-from fxfusion.frontend.modules import named_tensors, structural_copy
+from fxfusion.capturing.exporting import program_state
+from fxfusion.capturing.inputs import as_arguments
+from fxfusion.front.runner import PassRunner
+from fxfusion.ir.desc import TensorDesc
 from fxfusion.pipeline.report import Report
-from fxfusion.pipeline.runner import PassRunner
-from fxfusion.shapes.desc import TensorDesc
+from fxfusion.support.comparison import difference, largest_error
+from fxfusion.support.errors import ConfigError, InputError
+from fxfusion.support.module_copies import named_tensors, structural_copy
+from fxfusion.support.timing import IDLE_SECONDS, Timing, time_interleaved
+from fxfusion.support.torch_internals import pytree
 
 # ONNX Runtime and torch each have a pool of threads, which spin for a while after a call.
 _TWO_THREAD_POOLS = ("onnxruntime", "auto")

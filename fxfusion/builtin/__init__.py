@@ -7,5 +7,3 @@ from fxfusion.builtin import transformer as transformer
 from fxfusion.builtin import layout as layout
 from fxfusion.builtin import folding as folding
 from fxfusion.builtin import horizontal as horizontal
-from fxfusion.builtin import native as native
-from fxfusion.builtin import onnx_runtime as onnx_runtime

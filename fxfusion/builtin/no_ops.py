@@ -11,10 +11,10 @@ from fxfusion import (
     SubgraphBoundary,
     SubgraphRewriter,
     Value,
+    ops,
     same_shape,
 )
 
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _KEEP_ORDER = (
     "reshape",
     "flatten",
@@ -37,7 +37,7 @@ _READS_ZERO_SIGN = {
     "signbit": ("input",), "view_as_dtype": ("input",),
 }  # fmt: skip
 _KEEPS_ZERO_SIGN = {
-    *_KEEP_ORDER, *_DROPOUTS, "permute", "transpose", "t", "unsqueeze", "select", "contiguous", "cat",
+    *_KEEP_ORDER, *ops.DROPOUT, "permute", "transpose", "t", "unsqueeze", "select", "contiguous", "cat",
     "split", "chunk", "getitem", "where", "neg", "mul", "div", "relu", "leaky_relu", "tanh", "sin", "sqrt",
     "stack",
 }  # fmt: skip
@@ -86,7 +86,7 @@ def _unchanged_operand(node: Value) -> Any:
         return x if given["rounding_mode"] is None and _is_all(other, 1) else None
     if op == "pow":
         return x if _is_all(given["exponent"], 1) else None
-    if op in _DROPOUTS:
+    if op in ops.DROPOUT:
         return x if given["train"] is False or _is_all(given["p"], 0) else None
     if op == "permute":
         return x if all(axis % node.ndim == place for place, axis in enumerate(given["dims"])) else None
@@ -115,7 +115,7 @@ class RemoveNoOps(FusionBasePass):
         rewriter = SubgraphRewriter(graph)
         others = ("add", "sub", "mul", "div", "pow", "permute", "transpose", "cat", "pad", "constant_pad_nd")
         signed = _zero_sign_matters(graph)
-        for node in graph.find(*others, *_DROPOUTS, *_KEEP_ORDER):
+        for node in graph.find(*others, *ops.DROPOUT, *_KEEP_ORDER):
             if node.erased or not node.users or not all(value.is_tensor for value in (node, *node.inputs)):
                 continue
             x = _unchanged_operand(node)

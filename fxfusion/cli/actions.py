@@ -16,22 +16,22 @@ import torch
 from tabulate import tabulate
 from torch.export import Dim
 
-from fxfusion._torch import pytree
 from fxfusion.benchmarking.measure import Benchmark, benchmark
 from fxfusion.benchmarking.models import EMBEDDED
+from fxfusion.capturing.exporting import export_module
+from fxfusion.capturing.inputs import Leaf
+from fxfusion.capturing.size_one import widened
 from fxfusion.cli import examples
 from fxfusion.cli.console import progress
 from fxfusion.cli.files import STDOUT, replacing, write_text
 from fxfusion.cli.sources import Workload, load_model
-from fxfusion.diagnostics import explaining
-from fxfusion.errors import ConfigError, FxFusionError, first_line
-from fxfusion.frontend.exporting import export_module
-from fxfusion.frontend.inputs import Leaf
-from fxfusion.frontend.size_one import widened
+from fxfusion.front import explaining
+from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.loading import load_configured_passes, load_passes
 from fxfusion.pipeline.registry import lookup, registered_passes
-from fxfusion.pipeline.runner import PassRunner
 from fxfusion.pipeline.switches import read_switches
+from fxfusion.support.errors import ConfigError, FxFusionError, first_line
+from fxfusion.support.torch_internals import pytree
 
 JSON_VERSION = 1
 SUMMARY_WIDTH = 70

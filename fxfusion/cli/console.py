@@ -13,7 +13,7 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from fxfusion.errors import FxFusionError
+from fxfusion.support.errors import FxFusionError
 
 TRACEBACK_VARIABLE = "FXFUSION_TRACEBACK"
 TERMINAL_TICK_SECONDS = 0.5

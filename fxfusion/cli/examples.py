@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from fxfusion._torch import pytree
+from fxfusion.capturing.exporting import program_signature
 from fxfusion.cli.options import DynamicAxis, InputSpec
 from fxfusion.cli.sources import Workload
-from fxfusion.errors import InputError, did_you_mean, first_line
-from fxfusion.frontend.exporting import program_signature
+from fxfusion.support.errors import InputError, did_you_mean, first_line
+from fxfusion.support.torch_internals import pytree
 
 
 def convert(workload: Workload, dtype_name: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from fxfusion.errors import ConfigError
+from fxfusion.support.errors import ConfigError
 
 STDOUT = Path("-")
 

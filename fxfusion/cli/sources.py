@@ -17,9 +17,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxfusion.benchmarking.models import EMBEDDED, randomize_norms
-from fxfusion.errors import ConfigError, FxFusionError, did_you_mean, first_line
-from fxfusion.frontend.inputs import as_arguments
+from fxfusion.capturing.inputs import as_arguments
 from fxfusion.pipeline.loading import describe_failure, import_file
+from fxfusion.support.errors import ConfigError, FxFusionError, did_you_mean, first_line
 
 DEFAULT_TOKENS = 64
 DEFAULT_IMAGE = (3, 224, 224)

@@ -12,10 +12,10 @@ from torch import fx
 from fxfusion.dataflow.composite import Composite, called_module
 from fxfusion.ir import effects
 from fxfusion.ir.constants import constant_of
+from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.ops import arguments, op_name
-from fxfusion.matching.agreement import agree, val_of
-from fxfusion.matching.state import Site, State
-from fxfusion.shapes.desc import TensorDesc
+from fxfusion.patterns.agreement import agree, val_of
+from fxfusion.patterns.state import Site, State
 from fxfusion.shapes.rules import CONVOLUTIONS
 
 _MISSING = object()
@@ -70,8 +70,10 @@ def _agrees(state: State, wanted: Any, found: Any, site: Site) -> bool:
 
 
 def _desc(state: State, subject: Any) -> TensorDesc | None:
-    val, engine = val_of(subject), state.graph.engine
-    return TensorDesc.of(val, engine.symbols.names if engine else None) if torch.is_tensor(val) else None
+    val, inference = val_of(subject), state.graph.inference
+    return (
+        TensorDesc.of(val, inference.symbols.names if inference else None) if torch.is_tensor(val) else None
+    )
 
 
 def has_dtype(dtype: torch.dtype, state: State, subject: Any) -> bool:

@@ -9,20 +9,20 @@ from typing import Any
 
 from torch import fx
 
-from fxfusion._torch import GuardOnDataDependentSymNode, NewGuardError
 from fxfusion.dataflow.patterns import DFPattern
 from fxfusion.dataflow.retyping import infer_downstream
 from fxfusion.dataflow.tree import bindings
-from fxfusion.errors import InferShapeError, PassError, Refused
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import source_line
-from fxfusion.matching.search import Match
-from fxfusion.matching.state import PatternMatcherConfig
+from fxfusion.patterns.search import Match
+from fxfusion.patterns.state import PatternMatcherConfig
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import Ledger, Session
+from fxfusion.support.errors import InferShapeError, PassError, Refused
+from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 NodeMap = dict[DFPattern, list[Any]]
 
@@ -78,8 +78,8 @@ class Editor:
             self.refusals[root] = str(refusal)
             return False
         except (NewGuardError, GuardOnDataDependentSymNode) as error:
-            assert graph.engine is not None
-            self.refusals[root] = graph.engine.symbols.unproven(error)
+            assert graph.inference is not None
+            self.refusals[root] = graph.inference.symbols.unproven(error)
             return False
         except InferShapeError as error:
             raise InferShapeError(

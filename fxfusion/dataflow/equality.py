@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxfusion._torch import pytree
 from fxfusion.dataflow.composite import Composite
 from fxfusion.dataflow.reading import Source, check_graph_module, input_vals, is_typed, read
 from fxfusion.dataflow.tree import ordered_arguments
 from fxfusion.ir import aliasing, effects
+from fxfusion.ir.desc import describe, same_shape
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import op_name
-from fxfusion.matching.agreement import agree, val_of
-from fxfusion.matching.state import PatternMatcherConfig, Site, State
-from fxfusion.matching.tree import show
+from fxfusion.patterns.agreement import agree, val_of
+from fxfusion.patterns.state import PatternMatcherConfig, Site, State
+from fxfusion.patterns.tree import show
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.shapes.desc import describe, same_shape
+from fxfusion.support.torch_internals import pytree
 
 _EXACT = PatternMatcherConfig(rtol=0)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}

@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import OpOverload
+from fxfusion.capturing.effect_analysis import prune
+from fxfusion.capturing.recorder import Recorder
 from fxfusion.dataflow.reading import Reader, replaying, was_dispatched
 from fxfusion.dataflow.tree import Call, Dominates
-from fxfusion.errors import ConfigError
-from fxfusion.frontend.recorder import Recorder
-from fxfusion.frontend.sealing import prune
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.value import Value
-from fxfusion.matching.state import PatternMatcherConfig, State
-from fxfusion.matching.tree import Pattern, passes_through
+from fxfusion.patterns.state import PatternMatcherConfig, State
+from fxfusion.patterns.tree import Pattern, passes_through
 from fxfusion.shapes.recorded import recorded_val
+from fxfusion.support.errors import ConfigError
+from fxfusion.support.torch_internals import OpOverload
 
 
 def matches_node(pattern: Pattern, node: fx.Node | Value) -> bool:

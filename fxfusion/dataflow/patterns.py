@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import CustomOpDef, OpOverload, OpOverloadPacket
+from fxfusion.capturing.functions import is_torch_code
+from fxfusion.capturing.spellings import OPERATORS
 from fxfusion.dataflow import conditions, tree
 from fxfusion.dataflow.neighbourhood import matches_node
-from fxfusion.errors import ConfigError
-from fxfusion.frontend.functions import is_torch_code
-from fxfusion.frontend.spellings import OPERATORS
+from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_type, target_name
 from fxfusion.ir.value import Value
-from fxfusion.matching.search import CompiledPattern
-from fxfusion.matching.tree import Constant, Items, Literal, Pattern
-from fxfusion.shapes.desc import TensorDesc
+from fxfusion.patterns.search import CompiledPattern
+from fxfusion.patterns.tree import Constant, Items, Literal, Pattern
+from fxfusion.support.errors import ConfigError
+from fxfusion.support.torch_internals import CustomOpDef, OpOverload, OpOverloadPacket
 
 
 class DFPattern:

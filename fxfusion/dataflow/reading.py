@@ -15,21 +15,21 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxfusion.capturing import recomposing
+from fxfusion.capturing.effect_analysis import seal
+from fxfusion.capturing.exporting import TRACING_LOCK
+from fxfusion.capturing.interpreter import Interpreter
+from fxfusion.capturing.recorder import Recorder
 from fxfusion.dataflow.composite import Composite
 from fxfusion.dataflow.retyping import infer_all, infer_call
-from fxfusion.errors import CaptureError, FxFusionError, first_line
-from fxfusion.frontend import raising
-from fxfusion.frontend.exporting import TRACING_LOCK
-from fxfusion.frontend.interpreter import Interpreter
-from fxfusion.frontend.modules import has_hooks, named_tensors
-from fxfusion.frontend.recorder import Recorder
-from fxfusion.frontend.sealing import seal
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.value import Value
 from fxfusion.runtime.module import OptimizedModule
-from fxfusion.shapes.recorded import engine_for_vals, recorded_val
+from fxfusion.shapes.recorded import inference_for_vals, recorded_val
+from fxfusion.support.errors import CaptureError, FxFusionError, first_line
+from fxfusion.support.module_copies import has_hooks, named_tensors
 
 _EXPORT_CHECKS = "torch.export._unlift"  # the home of the input checks in ExportedProgram.module()
 
@@ -75,7 +75,7 @@ class Reader(Interpreter):
         return result
 
     def call_function(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if node.target is torch.ops.aten.type_as.default and self.recorder.graph.engine is None:
+        if node.target is torch.ops.aten.type_as.default and self.recorder.graph.inference is None:
             # This is how an in-place op that became pure is written out.
             result, like = (self.recorder.unwrap(arg) for arg in args)
             if effects.is_aten(result) and result.args[0] is like and len(node.all_input_nodes[0].users) == 1:
@@ -96,7 +96,7 @@ def record_composite(recorder: Recorder, path: str, module: Composite, args: Any
     node = graph.create(
         "call_module", path, map_leaves(given, recorder.unwrap), {}, meta | recorder.source, recorder.name
     )
-    if graph.engine is not None:
+    if graph.inference is not None:
         infer_call(graph, node)
     return graph.value(node)
 
@@ -152,16 +152,16 @@ def read(gm: fx.GraphModule, typed: bool = True, built_for: list[Any] | None = N
     """With ``built_for``, a value for each input, sizes are built in as the runner builds them in."""
     check_graph_module(gm)
     # Weights count as constants while reading, so that patterns and callbacks can see their values.
-    graph = Graph(engine_for_vals(built_for) if built_for else None, frozen=True)
+    graph = Graph(inference_for_vals(built_for) if built_for else None, frozen=True)
     recorder = Recorder(graph, "model")
     recorder.state = {id(tensor): (name, True) for name, tensor in reversed(list(named_tensors(gm)))}
     vals, inputs = built_for or input_vals(gm), []
     for node, val in zip(gm.graph.find_nodes(op="placeholder"), vals):
-        known = map_leaves(val, graph.engine.fake) if graph.engine else None
+        known = map_leaves(val, graph.inference.fake) if graph.inference else None
         inputs.append(
             recorder.placeholder(str(node.target), known, "tensor" if torch.is_tensor(val) else "any")
         )
-    dispatched = was_dispatched(gm) and raising.is_dispatched(gm)
+    dispatched = was_dispatched(gm) and recomposing.is_dispatched(gm)
     reader = Reader(recorder, gm, dispatched)
     with replaying(recorder):
         nesting = reader.run(inputs)
@@ -174,7 +174,7 @@ def read(gm: fx.GraphModule, typed: bool = True, built_for: list[Any] | None = N
         for node, result in reader.results.items():
             if isinstance(result, Value) and result.op == "call_module":
                 result.node.meta.setdefault("recorded", recorded_val(node))
-        infer_all(graph, engine_for_vals(vals), vals)
+        infer_all(graph, inference_for_vals(vals), vals)
     return Source(gm, graph, nesting, reader.layers)
 
 

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.capturing.recorder import Recorder
 from fxfusion.dataflow.editing import Declined, Editor, NodeMap, node_map_of
 from fxfusion.dataflow.equality import rebuilds_match
 from fxfusion.dataflow.patterns import DFPattern, checked
 from fxfusion.dataflow.reading import read_for_editing
 from fxfusion.dataflow.tree import ordered_arguments
 from fxfusion.dataflow.writing import write
-from fxfusion.errors import ConfigError, InferShapeError, PassError, Refused
-from fxfusion.frontend.recorder import Recorder
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value, active_recorder
-from fxfusion.matching.search import Match
+from fxfusion.patterns.search import Match
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.reject import Reject
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import BudgetSpent, Session
+from fxfusion.support.errors import ConfigError, InferShapeError, PassError, Refused
 
 # What a graph may take to settle: a fixed allowance, and more for each of its calls.
 ROUNDS, ROUNDS_PER_CALL = 100, 1
@@ -116,7 +116,7 @@ class _CallbackEditor(Editor):
         try:
             result = self.callback.callback(post, post, node_map_of(match))
         except Refused as error:
-            hint = "" if graph.engine else f"; {_NEEDS_SHAPES}"
+            hint = "" if graph.inference else f"; {_NEEDS_SHAPES}"
             raise self.session.failure(f"{error}{hint}", root) from error
         if isinstance(result, Reject):
             raise Declined(result.reason)
@@ -164,7 +164,7 @@ def rewrite(
     editors = [_CallbackEditor(callback, rewrite_once) for callback in given]
     source = read_for_editing(gm)
     for editor in editors:
-        if editor.callback.require_type and source.graph.engine is None:
+        if editor.callback.require_type and source.graph.inference is None:
             raise InferShapeError(f"{editor.name} requires types; {_NEEDS_SHAPES}")
     _settle(source.graph, editors)
     for editor in editors:

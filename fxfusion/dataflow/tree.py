@@ -11,8 +11,8 @@ from torch import fx
 from fxfusion.dataflow.composite import called_module
 from fxfusion.ir import effects
 from fxfusion.ir.ops import arguments, op_name
-from fxfusion.matching.state import Site, State
-from fxfusion.matching.tree import NOWHERE, Op, Pattern, passes_through, show
+from fxfusion.patterns.state import Site, State
+from fxfusion.patterns.tree import NOWHERE, Op, Pattern, passes_through, show
 
 Test = Callable[[State, Any], bool]
 

@@ -10,13 +10,13 @@ import torch
 from torch import fx, nn
 
 from fxfusion.dataflow.reading import LayerCall, Source
-from fxfusion.frontend.modules import structural_copy
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph, create_node
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes.propagation import complete
+from fxfusion.support.module_copies import structural_copy
 
 
 class Writer(Emitter):
@@ -79,7 +79,7 @@ def _operands_are_its_own(layer: LayerCall, inside: set[fx.Node]) -> bool:
 
 def write(source: Source, share_weights: bool) -> fx.GraphModule:
     graph, old = source.graph, source.module
-    if graph.engine is not None:
+    if graph.inference is not None:
         complete(graph)
     writer = Writer(graph, source.layers)
     writer.run(graph.placeholders, writer.body())

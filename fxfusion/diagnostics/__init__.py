@@ -1,1 +1,1 @@
-"""Verifying, explaining and bisecting rewrites, and showing them to a person."""
+"""Verifies rewrites, finds near misses and dumps graphs."""

@@ -7,13 +7,13 @@ import os
 import re
 from pathlib import Path
 
-from fxfusion.errors import ConfigError
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.provenance import source_line
 from fxfusion.pipeline.report import Report
 from fxfusion.rewriting.listing import Lister
 from fxfusion.rewriting.records import snapshot
+from fxfusion.support.errors import ConfigError
 
 
 class Dumper:
@@ -52,7 +52,7 @@ class Dumper:
 
 
 def _listing(graph: Graph) -> str:
-    lister = Lister(graph.engine.symbols.names if graph.engine else {})
+    lister = Lister(graph.inference.symbols.names if graph.inference else {})
     holders = graph.parent.calls("get_attr") if graph.parent else []
     lines = [next((f"{node.name}:" for node in holders if node.meta["attribute"] is graph), "graph:")]
     place = None

@@ -9,9 +9,9 @@ from torch import fx
 
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
-from fxfusion.matching.search import CompiledPattern
-from fxfusion.matching.state import Miss, PatternMatcherConfig, State
-from fxfusion.matching.tree import Op, show
+from fxfusion.patterns.search import CompiledPattern
+from fxfusion.patterns.state import Miss, PatternMatcherConfig, State
+from fxfusion.patterns.tree import Op, show
 from fxfusion.pipeline.passes import PatternFusionPass
 from fxfusion.rewriting.records import Rejection, source_meta
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxfusion._torch import storage_id
-from fxfusion.frontend.modules import structural_copy
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
 from fxfusion.runtime.emit import Emitter
+from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.torch_internals import storage_id
 
 
 class Program:

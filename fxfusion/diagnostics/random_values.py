@@ -9,15 +9,16 @@ import torch
 from torch import fx
 
 from fxfusion.ir.constants import has_data
-from fxfusion.ir.ops import RESHAPES, TRANSPOSES, op_name
+from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import ops
 
 # Large values reach clamps and saturation, and small ones show a wrong epsilon.
 SCALES = (1.0, 8.0, 1 / 16)
 HALF_PRECISION_SCALES = (1.0, 4.0)
 _MASK_FILL = -9e3  # below this, a number is taken for a mask's stand-in for minus infinity
 _TAKE_ANY_INTEGER = (
-    RESHAPES
-    | TRANSPOSES
+    ops.RESHAPE
+    | ops.TRANSPOSE
     | {"floor_divide", "to", "sum", "cumsum", "where", "slice", "select", "expand", "cat"}
 )
 

@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from fxfusion.diagnostics.program import Copier, Program, draws_undone
-from fxfusion.errors import first_line
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.rewriting.replacement import Rewrite
+from fxfusion.support.errors import first_line
 
 
 @dataclass(frozen=True)

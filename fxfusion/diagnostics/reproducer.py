@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxfusion.diagnostics.program import Program
 from fxfusion.diagnostics.trial import Trial
 from fxfusion.ir import effects
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
+from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 _MAX_INLINE_ELEMENTS = 1024
 
@@ -29,7 +29,7 @@ def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -
     functions = [script.function("before", trial.old), script.function("after", trial.new)]
     lines = [
         *(f"import {module}" for module in sorted(script.modules)),
-        "from fxfusion.diagnostics.comparison import difference",
+        "from fxfusion.support.comparison import difference",
         *functions,
         "",
         "",

@@ -12,23 +12,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import FakeTensor
+from fxfusion.capturing.exporting import TRACING_LOCK
+from fxfusion.capturing.inputs import UNKNOWN
+from fxfusion.capturing.model import Captured
 from fxfusion.diagnostics import random_values
 from fxfusion.diagnostics.program import Copier
 from fxfusion.diagnostics.real_values import RealValues, Unavailable, values_in_body
 from fxfusion.diagnostics.reproducer import write_reproducer
 from fxfusion.diagnostics.trial import NoReference, Trial, upstream_of
-from fxfusion.errors import InputError, PassError
-from fxfusion.frontend.exporting import TRACING_LOCK
-from fxfusion.frontend.inputs import UNKNOWN
-from fxfusion.frontend.model import Captured
 from fxfusion.ir import effects
+from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
-from fxfusion.shapes.desc import TensorDesc
 from fxfusion.shapes.symbols import example_value
+from fxfusion.support.errors import InputError, PassError
+from fxfusion.support.torch_internals import FakeTensor
 
 
 class Verifier:
@@ -45,9 +45,9 @@ class Verifier:
         self._unverified: Counter[tuple[str, str]] = Counter()
 
     def __call__(self, session: Session, rewrite: Rewrite) -> None:
-        engine = rewrite.graph.engine
+        inference = rewrite.graph.inference
         # The lock keeps out another thread's export, which patches nn.Module, and its use of the generators.
-        with TRACING_LOCK, engine.symbols.unguarded() if engine else nullcontext():
+        with TRACING_LOCK, inference.symbols.unguarded() if inference else nullcontext():
             try:
                 if rewrite.pairs:
                     self._verify(session, rewrite)

@@ -12,7 +12,7 @@ from torch import nn
 
 from fxfusion.editor.copying import copy_module
 from fxfusion.editor.nodes import Program, Step, producer, steps_in
-from fxfusion.errors import EditError, first_line
+from fxfusion.support.errors import EditError, first_line
 
 _LITERALS = (bool, int, float, complex, str, type(None), type(...))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -9,7 +9,7 @@ from torch import nn
 
 from fxfusion.editor.nodes import Program, Step, producer
 from fxfusion.editor.proxies import OUT_OF_PLACE
-from fxfusion.errors import EditError, did_you_mean
+from fxfusion.support.errors import EditError, did_you_mean
 
 Selector = str | type[nn.Module] | Callable[..., Any]
 

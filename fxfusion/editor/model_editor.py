@@ -17,7 +17,7 @@ from fxfusion.editor.finding import Finder, Selector
 from fxfusion.editor.layers import LayerTree
 from fxfusion.editor.nodes import EditorNode, Program, Step, map_leaves, producer, steps_in
 from fxfusion.editor.shapes import Misfit, infer_shapes
-from fxfusion.errors import CaptureError, EditError, InputError, first_line
+from fxfusion.support.errors import CaptureError, EditError, InputError, first_line
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 

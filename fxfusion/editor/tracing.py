@@ -14,7 +14,7 @@ from torch import fx, nn
 from fxfusion.editor.copying import call_hooks, copy_module, plain_tensors
 from fxfusion.editor.nodes import Kind, Step, join, map_leaves
 from fxfusion.editor.proxies import OUT_OF_PLACE, InPlaceProxy, RecordEagerCalls, computes_size, is_size
-from fxfusion.errors import first_line
+from fxfusion.support.errors import first_line
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _KINDS: dict[str, Kind] = {

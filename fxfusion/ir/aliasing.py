@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import fx
 
-from fxfusion._torch import storage_id
 from fxfusion.ir import effects
+from fxfusion.support.torch_internals import storage_id
 
 if TYPE_CHECKING:
     from fxfusion.ir.graph import Graph

@@ -10,10 +10,15 @@ import numpy as np
 import torch
 from torch import fx
 
-from fxfusion._torch import DisableTorchFunction, DisableTorchFunctionSubclass, FakeTensor, storage_id
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import op_name
+from fxfusion.support.torch_internals import (
+    DisableTorchFunction,
+    DisableTorchFunctionSubclass,
+    FakeTensor,
+    storage_id,
+)
 
 if TYPE_CHECKING:
     from fxfusion.ir.graph import Graph

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import OpOverload, side_effectful_functions
 from fxfusion.ir.literals import leaves
-from fxfusion.ir.ops import DROPOUTS, arguments, op_name, parameters, target_name
+from fxfusion.ir.ops import arguments, op_name, parameters, target_name
+from fxfusion.ir.traits import ops
+from fxfusion.support.torch_internals import OpOverload, side_effectful_functions
 
 LOWERED_NAMESPACES = frozenset({"mkldnn", "mkl", "fxfusion"})
 _ORDERED_NAMESPACES = frozenset(
     {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler"}
 )
 # These can return an operand or a view of it, although their schemas do not say so.
-_UNDECLARED_VIEWS = DROPOUTS | {
+_UNDECLARED_VIEWS = {
+    *ops.DROPOUT,
     "to", "reshape", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "meshgrid", "broadcast_tensors",
     "sum_to_size", "cartesian_prod", "conj_physical", "unsafe_chunk", "unsafe_split", "to_dense", "diff",
     "unsafe_split_with_sizes", "flatten_dense_tensors", "unflatten_dense_tensors", "lift", "data",
@@ -147,7 +149,7 @@ def aliased_operands(node: fx.Node) -> list[fx.Node]:
         return []
     if _declares_alias(target):
         return _flagged(node, "aliased")
-    if name in DROPOUTS and is_random(node):
+    if name in ops.DROPOUT and is_random(node):
         return []
     if name == "einsum" and len(operands(node)) > 1:
         return []

@@ -6,20 +6,40 @@ import bisect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
 
-from fxfusion._torch import storage_id
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import has_data
-from fxfusion.ir.ops import op_name, op_type, target_name
+from fxfusion.ir.ops import op_name, target_name
+from fxfusion.ir.traits import Family, op_types
 from fxfusion.ir.value import Value
+from fxfusion.support.torch_internals import storage_id
 
-if TYPE_CHECKING:
-    from fxfusion.rewriting.session import Session
-    from fxfusion.shapes.engine import ShapeEngine
+
+class Inference(Protocol):
+    """What gives a graph's nodes their fake values. ``ShapeInference`` is the one implementation."""
+
+    symbols: Any
+    mode: Any
+    borrowed: bool
+
+    @property
+    def is_dynamic(self) -> bool: ...
+
+    def fake(self, val: Any) -> Any: ...
+
+    def empty(self, shape: Any, strides: Any, dtype: torch.dtype, device: Any) -> torch.Tensor: ...
+
+    def dense(self, shape: Any, order: Any, dtype: torch.dtype, device: Any) -> torch.Tensor: ...
+
+    def infer(
+        self, function: Any, args: Any, kwargs: Any, autocast: Any, may_guard: bool
+    ) -> tuple[Any, bool]: ...
+
+    def with_sizes(self, tree: Any, sizes: Any) -> Any: ...
 
 
 class Graph:
@@ -29,15 +49,17 @@ class Graph:
     ``SymInt``s and become nodes only when a module is built, so they never tie a value to an outside user.
     """
 
-    def __init__(self, engine: ShapeEngine | None, frozen: bool = False, parent: Graph | None = None) -> None:
+    def __init__(
+        self, inference: Inference | None, frozen: bool = False, parent: Graph | None = None
+    ) -> None:
         self.fx = fx.Graph()
         self.fx.fxfusion_graph = weakref.ref(self)  # type: ignore[attr-defined]
-        self.engine = engine
+        self.inference = inference
         self.frozen = frozen
         self.parent = parent
         self.autocast: dict[str, torch.dtype] = dict(parent.autocast) if parent else {}
         self.functional: bool = bool(parent and parent.functional)  # mutating custom ops are pure stand-ins
-        self.session: Session | None = None
+        self.session: Any = None  # the pass at work, as a rewriting Session
         self.sealed = False  # until then, it is not known which tensors get written
         self.output: fx.Node
         self.placeholders: list[fx.Node] = []
@@ -68,9 +90,9 @@ class Graph:
     def outputs(self) -> list[Value]:
         return [self.value(node) for node in effects.operands(self.output)]
 
-    def find(self, *ops: str | Callable[..., Any]) -> list[Value]:
-        """The calls to any of these ops, in the order in which they run."""
-        kinds = [op_type(op) for op in ops]
+    def find(self, *ops: str | Callable[..., Any] | Family) -> list[Value]:
+        """The calls to any of these ops or families of ops, in the order in which they run."""
+        kinds = op_types(ops)
         found = {node for kind in kinds for node in self._by_op.get(kind.name, ()) if kind.accepts(node)}
         return [self.value(node) for node in sorted(found)]
 
@@ -94,7 +116,7 @@ class Graph:
         return self.sealed and not self.autocast
 
     @property
-    def active_session(self) -> Session | None:
+    def active_session(self) -> Any:
         return self.session or (self.parent.active_session if self.parent else None)
 
     def with_bodies(self) -> Iterator[Graph]:
@@ -137,8 +159,8 @@ class Graph:
             meta = {"attribute": held}
             if isinstance(held, torch.Tensor):
                 meta["kind"] = "tensor"
-                if self.engine:
-                    meta["val"] = self.engine.fake(held)
+                if self.inference:
+                    meta["val"] = self.inference.fake(held)
                 if fixed and has_data(held):
                     meta["fixed"] = True
             target = self.unique_name(name)

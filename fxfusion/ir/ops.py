@@ -12,20 +12,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import CustomOpDef, OpOverload, OpOverloadPacket, dispatcher_op_names, is_dispatcher_op
-from fxfusion.errors import ConfigError, did_you_mean
+from fxfusion.support.errors import ConfigError, did_you_mean
+from fxfusion.support.torch_internals import (
+    CustomOpDef,
+    OpOverload,
+    OpOverloadPacket,
+    dispatcher_op_names,
+    is_dispatcher_op,
+)
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
 
-COMMUTATIVE = frozenset(
-    {"add", "mul", "maximum", "minimum", "eq", "ne"}
-    | {f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("and", "or", "xor")}
-)
-RESHAPES = frozenset({"reshape", "flatten", "unflatten", "squeeze", "unsqueeze"})
-TRANSPOSES = frozenset({"permute", "transpose", "t", "mT", "numpy_T", "movedim"})
-REDUCTIONS = frozenset({"sum", "mean", "var", "std", "var_mean", "std_mean", "amax", "amin", "logsumexp"})
-DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
 
 SYNONYMS = {
     "mm": "matmul", "bmm": "matmul", "linalg_matmul": "matmul", "rsub": "sub", "subtract": "sub",
@@ -50,10 +48,11 @@ _RENAMED = {
 }
 # What a synonym fixes, and what an overload that lacks the argument means.
 _FIXED: dict[str, Arguments] = {"square": {"exponent": 2}, "relu6": {"min_val": 0, "max_val": 6}}
+REDUCTIONS = "sum mean var std var_mean std_mean amax amin logsumexp"
 _IMPLIED: dict[str, Arguments] = {
     "div": {"rounding_mode": None},
     "to": {"dtype": None, "device": None, "copy": False, "memory_format": None},
-    **{name: {"dim": None, "keepdim": False} for name in REDUCTIONS},
+    **{name: {"dim": None, "keepdim": False} for name in REDUCTIONS.split()},
 }
 # Schemas give enum defaults as numbers.
 _ENUM_DEFAULTS = {("ScalarType", 4): torch.int64, ("MemoryFormat", 0): torch.contiguous_format}

@@ -13,26 +13,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxfusion._torch import DisableTorchFunction
-from fxfusion.errors import FxFusionError, Refused, did_you_mean
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import constant_of, read_only
+from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.literals import exact_key, map_leaves
 from fxfusion.ir.ops import arguments, op_name
-from fxfusion.shapes.desc import TensorDesc
+from fxfusion.support.errors import FxFusionError, Refused, did_you_mean
+from fxfusion.support.torch_internals import DisableTorchFunction
 
 if TYPE_CHECKING:
-    from fxfusion.frontend.recorder import Recorder
     from fxfusion.ir.graph import Graph
 
-active_recorder: ContextVar[Recorder | None] = ContextVar("active_recorder", default=None)
+# The Recorder that torch calls on values go to, while a model, a pattern or a replacement is being recorded.
+active_recorder: ContextVar[Any] = ContextVar("active_recorder", default=None)
 
 
 class NotKnown(FxFusionError):
     """Python asked for something about a value that only exists when the graph runs."""
 
 
-def _recorder() -> Recorder:
+def _recorder() -> Any:
     recorder = active_recorder.get()
     if recorder is None:
         raise NotKnown(
@@ -129,8 +129,8 @@ class Value:
 
     @property
     def desc(self) -> TensorDesc:
-        assert self.graph.engine or self.fake() is None
-        return TensorDesc.of(self.fake(), self.graph.engine.symbols.names if self.graph.engine else {})
+        assert self.graph.inference or self.fake() is None
+        return TensorDesc.of(self.fake(), self.graph.inference.symbols.names if self.graph.inference else {})
 
     def fake(self) -> torch.Tensor:
         """The fake tensor that stands for this value."""

@@ -1,1 +1,1 @@
-"""Pass classes, their registry, the runner and its report."""
+"""Pass classes, the registries of passes and targets, the stages and the report."""

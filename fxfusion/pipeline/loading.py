@@ -12,8 +12,8 @@ import types
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
-from fxfusion.errors import ConfigError, first_line
 from fxfusion.pipeline.registry import registered_passes, replace_passes
+from fxfusion.support.errors import ConfigError, first_line
 
 PATH_VARIABLE = "FXFUSION_PASS_PATH"
 PLUGIN_GROUP = "fxfusion.passes"

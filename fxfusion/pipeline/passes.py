@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from fxfusion._torch import GuardOnDataDependentSymNode, NewGuardError
-from fxfusion.errors import ConfigError, PassError, Refused
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
-from fxfusion.matching.search import CompiledPattern, Match
-from fxfusion.matching.state import PatternMatcherConfig
-from fxfusion.matching.traced import trace_pattern
+from fxfusion.patterns.search import CompiledPattern, Match
+from fxfusion.patterns.state import PatternMatcherConfig
+from fxfusion.patterns.traced import trace_pattern
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.reject import Reject
 from fxfusion.rewriting.session import Session
+from fxfusion.support.errors import ConfigError, PassError, Refused
+from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 
 class CustomPassStage(enum.IntEnum):
@@ -64,8 +64,8 @@ class FusionBasePass:
         except Refused as refusal:
             outcome = Reject(f"stopped early: {refusal}")
         except (NewGuardError, GuardOnDataDependentSymNode) as error:
-            assert graph.engine is not None
-            outcome = Reject(f"stopped early: {graph.engine.symbols.unproven(error)}")
+            assert graph.inference is not None
+            outcome = Reject(f"stopped early: {graph.inference.symbols.unproven(error)}")
         except PassError:
             raise
         except Exception as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import importlib
 import inspect
 import sys
 import threading
@@ -12,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fxfusion.errors import ConfigError, did_you_mean
-from fxfusion.ir.ops import op_type
+from fxfusion.ir.traits import op_types as resolve_ops
 from fxfusion.pipeline.passes import CustomPassStage, DecomposePass, FusionBasePass
+from fxfusion.support.errors import ConfigError, did_you_mean
 
 BUILTIN_PREFIX = "builtin."
 P = TypeVar("P", bound=type)
@@ -43,7 +42,6 @@ _lock = threading.Lock()
 
 def registered_passes() -> dict[str, PassInfo]:
     """A copy of the registry, by name."""
-    importlib.import_module("fxfusion.builtin")
     with _lock:
         return dict(_passes)
 
@@ -118,8 +116,7 @@ def REG_DECOMPOSE_PASS(
         raise ConfigError(
             'REG_DECOMPOSE_PASS needs the ops to decompose, as in @REG_DECOMPOSE_PASS(["conv2d"])'
         )
-    for op in ops:
-        op_type(op)
+    resolve_ops(ops)
 
     def register(cls: P) -> P:
         if not (isinstance(cls, type) and issubclass(cls, DecomposePass)):

@@ -9,8 +9,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from fxfusion.errors import ConfigError, did_you_mean
 from fxfusion.rewriting.records import AppliedRewrite, PassReport
+from fxfusion.support.errors import ConfigError, did_you_mean
 
 _REASONS_SHOWN = 3
 
@@ -49,19 +49,19 @@ class Report(Mapping[str, PassReport]):
 
     def to_json(self) -> str:
         """The whole report as JSON text, which ``Report.from_json`` reads back."""
-        from fxfusion.diagnostics.report_json import dump_report
+        from fxfusion.pipeline.report_json import dump_report
 
         return dump_report(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Report:
-        from fxfusion.diagnostics.report_json import load_report
+        from fxfusion.pipeline.report_json import load_report
 
         return load_report(text)
 
     def to_html(self) -> str:
         """The whole report as the text of one self-contained page."""
-        from fxfusion.diagnostics.report_html import render_report
+        from fxfusion.pipeline.report_html import render_report
 
         return render_report(self)
 

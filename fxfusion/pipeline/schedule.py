@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from fxfusion.errors import ConfigError, did_you_mean
 from fxfusion.pipeline.passes import CustomPassStage
 from fxfusion.pipeline.registry import PassInfo, lookup
 from fxfusion.pipeline.switches import ALL
+from fxfusion.support.errors import ConfigError, did_you_mean
 
 
 def choose(

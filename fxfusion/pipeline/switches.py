@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fxfusion.errors import ConfigError, did_you_mean
+from fxfusion.support.errors import ConfigError, did_you_mean
 
 ALL = "ALL"
 _SHAPE = '{"Switch": {"GraphFusion": {"ALL": "off", "MyPass": "on"}}}'

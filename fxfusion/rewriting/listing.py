@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from fxfusion.ir.desc import describe
 from fxfusion.ir.literals import SYMBOLIC
-from fxfusion.shapes.desc import describe
 
 if TYPE_CHECKING:
     from fxfusion.rewriting.records import Step

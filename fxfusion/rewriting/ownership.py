@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from fxfusion.errors import Refused
 from fxfusion.ir import effects
-from fxfusion.ir.ops import RESHAPES, op_name
+from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import ops
 from fxfusion.rewriting.replacement import Rewrite
+from fxfusion.support.errors import Refused
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +27,7 @@ def mark_for(rewrite: Rewrite, pass_name: str, builtin: bool) -> UserRewrite | N
         return earlier[0] if earlier else None
     made = [node for node in rewrite.new_nodes if effects.is_call(node) and "fixed" not in node.meta]
     removed = {op_name(node) for node in rewrite.boundary.members} - {op_name(node) for node in made}
-    removed = removed.union(*(mark.removed_ops for mark in earlier)) - RESHAPES - {"getitem", "contiguous"}
+    removed = removed.union(*(mark.removed_ops for mark in earlier)) - {*ops.RESHAPE, "getitem", "contiguous"}
     return UserRewrite(pass_name, frozenset(removed), len(made) > 1)
 
 

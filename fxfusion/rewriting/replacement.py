@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion.errors import Refused
-from fxfusion.frontend.interpreter import Interpreter
-from fxfusion.frontend.recorder import Recorder
-from fxfusion.frontend.sealing import prune, purify
+from fxfusion.capturing.effect_analysis import prune, purify
+from fxfusion.capturing.interpreter import Interpreter
+from fxfusion.capturing.recorder import Recorder
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
@@ -20,6 +19,7 @@ from fxfusion.ir.value import Value
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.reject import Reject
 from fxfusion.shapes.propagation import refresh_strides
+from fxfusion.support.errors import Refused
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Rewrite:
 
 def replacement_recorder(boundary: SubgraphBoundary) -> Recorder:
     host = boundary.graph
-    body = Graph(host.engine, host.frozen, parent=host)
+    body = Graph(host.inference, host.frozen, parent=host)
     body.sealed = True
     # torch.randn is a draw for each call where the old nodes drew too, and otherwise a new weight.
     return Recorder(body, "replacement", keeps_draws=any(map(effects.is_random, boundary.members)))

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fxfusion.errors import Refused
 from fxfusion.ir import aliasing, effects
+from fxfusion.ir.desc import describe, same_shape, same_strides
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.shapes.desc import describe, same_shape, same_strides
+from fxfusion.support.errors import Refused
 
 
 def check_region(boundary: SubgraphBoundary) -> None:
@@ -43,10 +43,10 @@ def check_region(boundary: SubgraphBoundary) -> None:
 
 
 def check_types(rewrite: Rewrite) -> None:
-    engine = rewrite.graph.engine
+    inference = rewrite.graph.inference
     for old, new in rewrite.pairs:
         before, after = old.meta.get("val"), new.meta.get("val")
-        if engine is None or not isinstance(before, torch.Tensor):
+        if inference is None or not isinstance(before, torch.Tensor):
             continue
         if not isinstance(after, torch.Tensor):
             raise Refused(f"the shape of the replacement for `{old.name}` cannot be inferred")
@@ -56,7 +56,7 @@ def check_types(rewrite: Rewrite) -> None:
             "device": before.device != after.device,
         }
         if changed := " and ".join(what for what, differs in differences.items() if differs):
-            types = (describe(val, engine.symbols.names) for val in (before, after))
+            types = (describe(val, inference.symbols.names) for val in (before, after))
             raise Refused(f"the {changed} of `{old.name}` would change from {' to '.join(types)}")
 
 

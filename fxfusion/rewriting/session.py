@@ -9,8 +9,6 @@ from typing import Any
 
 from torch import fx
 
-from fxfusion._torch import GuardOnDataDependentSymNode, NewGuardError
-from fxfusion.errors import ConfigError, InferShapeError, PassError, Refused
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.provenance import origin_of, source_line
 from fxfusion.ir.value import Value
@@ -20,6 +18,8 @@ from fxfusion.rewriting.records import AppliedRewrite, PassReport, Rejection, sn
 from fxfusion.rewriting.reject import Reject
 from fxfusion.rewriting.replacement import Rewrite, build
 from fxfusion.rewriting.splice import splice
+from fxfusion.support.errors import ConfigError, InferShapeError, PassError, Refused
+from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 
 class BudgetSpent(BaseException):
@@ -60,10 +60,10 @@ class Session:
     def working_on(self, graph: Graph) -> Iterator[None]:
         graph.session = self
         try:
-            if graph.engine is None:
+            if graph.inference is None:
                 yield
             else:
-                with graph.engine.symbols.proofs_only():
+                with graph.inference.symbols.proofs_only():
                     yield
         finally:
             graph.session = None
@@ -78,8 +78,8 @@ class Session:
         except (Refused, InferShapeError) as refusal:
             reason = str(refusal)
         except (NewGuardError, GuardOnDataDependentSymNode) as error:
-            assert graph.engine is not None
-            reason = graph.engine.symbols.unproven(error)
+            assert graph.inference is not None
+            reason = graph.inference.symbols.unproven(error)
         except PassError:
             raise
         except Exception as error:
@@ -124,7 +124,7 @@ class Session:
         if mark := ownership.mark_for(rewrite, name, self.builtin):
             marks["user_rewrite"] = mark
         before = snapshot(boundary.members)
-        checked = graph.engine is not None and all("val" in old.meta for old, _ in rewrite.pairs)
+        checked = graph.inference is not None and all("val" in old.meta for old, _ in rewrite.pairs)
         results, made = splice(rewrite, placement, marks)
         outputs = [(old.name, new.name) for (old, _), new in zip(rewrite.pairs, results)]
         self.report.rewrites.append(

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion.frontend.sealing import pin_operands
+from fxfusion.capturing.effect_analysis import pin_operands
 from fxfusion.ir import aliasing
 from fxfusion.ir.constants import mark_if_computable
+from fxfusion.ir.desc import identical_strides, same_strides
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.safety import Placement
-from fxfusion.shapes.desc import identical_strides, same_strides
 
 
 def splice(
@@ -91,8 +91,8 @@ def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[st
             owners[b] > 1 for b in aliasing.buffers(new)
         ):
             meta = marks | {"kind": "tensor"}
-            if graph.engine and "val" in new.meta:
-                meta["val"], _ = graph.engine.infer(
+            if graph.inference and "val" in new.meta:
+                meta["val"], _ = graph.inference.infer(
                     torch.ops.aten.clone.default, (new.meta["val"],), {}, {}, False
                 )
             new = graph.create("call_function", torch.ops.aten.clone.default, (new,), {}, meta)

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxfusion._torch import storage_id
-from fxfusion.frontend.model import Captured
-from fxfusion.frontend.modules import structural_copy
+from fxfusion.capturing.input_checks import input_checks
+from fxfusion.capturing.interface import Interface
+from fxfusion.capturing.model import Captured
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.effects import LOWERED_NAMESPACES
 from fxfusion.ir.graph import create_node
-from fxfusion.runtime.codegen import has_plain_output
 from fxfusion.runtime.emit import Emitter
-from fxfusion.runtime.guards import input_checks
-from fxfusion.runtime.interface import Interface
+from fxfusion.runtime.forward_source import has_plain_output
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.packing import Packing, pack_weights
 from fxfusion.runtime.reuse import reuse_dead_buffers
 from fxfusion.shapes.propagation import refresh_strides
+from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.torch_internals import storage_id
 
 _RESERVED = frozenset(dir(OptimizedModule({}, fx.Graph())))
 
@@ -33,7 +33,7 @@ def build_module(captured: Captured, reuse_buffers: bool = False) -> OptimizedMo
     for part in graph.with_bodies():
         refresh_strides(part)
     lowered = any(_is_lowered(node) for part in graph.with_bodies() for node in part.calls(None))
-    if reuse_buffers and graph.frozen and graph.engine is not None:
+    if reuse_buffers and graph.frozen and graph.inference is not None:
         lowered |= reuse_dead_buffers(graph)
     checks, size_rules = input_checks(
         graph, captured.leaves, allows_grad=captured.has_gradients and not lowered

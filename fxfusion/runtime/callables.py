@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxfusion._torch import OpOverload
+from fxfusion.support.torch_internals import OpOverload
 
 # For these, the binding takes the schema's arguments in the schema's order.
 _FUNCTIONS = frozenset(

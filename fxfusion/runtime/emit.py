@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import OpOverload
-from fxfusion.errors import InferShapeError
-from fxfusion.frontend.recorder import Slot
+from fxfusion.capturing.recorder import Slot
 from fxfusion.ir import aliasing, effects
+from fxfusion.ir.desc import has_order, same_strides
 from fxfusion.ir.graph import Graph, create_node
 from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
 from fxfusion.ir.ops import parameters
 from fxfusion.ir.provenance import SOURCE_KEYS
-from fxfusion.runtime import layouts
 from fxfusion.runtime.module import OptimizedModule
-from fxfusion.shapes.desc import has_order, same_strides
+from fxfusion.shapes import layouts
 from fxfusion.shapes.symbols import evaluate, example_value, solve_linear
+from fxfusion.support.errors import InferShapeError
+from fxfusion.support.torch_internals import OpOverload
 
 aten = torch.ops.aten
 _KEPT_META = ("val", "origin", *SOURCE_KEYS)
@@ -79,8 +79,8 @@ class Emitter:
     def _call(self, op: Any, operand: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
         node = create_node(self.fx, "call_function", op, (operand, *args), kwargs, None)
         node.meta = {key: item for key, item in operand.meta.items() if key != "val"}
-        if self.graph.engine and "val" in operand.meta and not effects.nodes_in(args):
-            node.meta["val"], _ = self.graph.engine.infer(
+        if self.graph.inference and "val" in operand.meta and not effects.nodes_in(args):
+            node.meta["val"], _ = self.graph.inference.infer(
                 op, (operand.meta["val"], *args), kwargs, {}, may_guard=False
             )
         return node

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxfusion._torch import forward_from_source
+from fxfusion.capturing.built import BuiltModule
+from fxfusion.capturing.interface import Interface
 from fxfusion.runtime import saving
-from fxfusion.runtime.codegen import ForwardWriter, has_plain_output
-from fxfusion.runtime.interface import Interface
+from fxfusion.runtime.forward_source import ForwardWriter, has_plain_output
 from fxfusion.runtime.packing import PackedWeights, Packing
+from fxfusion.support.torch_internals import forward_from_source
 
 
 class _Calling(fx.CodeGen):
@@ -34,7 +35,7 @@ class _Calling(fx.CodeGen):
         return outputs if has_plain_output(self.interface) else self.interface.leave(outputs)
 
 
-class OptimizedModule(fx.GraphModule):
+class OptimizedModule(BuiltModule):
     """Its graph holds registered ops. Its ``forward`` checks the inputs and calls each op the cheapest way."""
 
     def __init__(
@@ -73,6 +74,12 @@ class OptimizedModule(fx.GraphModule):
             owner.register_buffer(name, held, persistent)
         else:
             setattr(owner, name, held)
+
+    def packing_call(self, name: str) -> tuple[Any, torch.Tensor, tuple[Any, ...]] | None:
+        if name not in self.packed:
+            return None
+        packing = self.packed.recipe(name)
+        return packing.function, packing.weight, packing.options
 
     def recompile(self) -> Any:
         writer = ForwardWriter(self._graph, self.interface, set(self._buffers), self.packed)

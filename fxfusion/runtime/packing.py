@@ -29,9 +29,13 @@ class Packing:
     weight: torch.Tensor
     options: tuple[Any, ...]
 
-    def run(self) -> torch.Tensor:
+    @property
+    def function(self) -> Any:
         namespace, name = self.op.split("::")
-        return getattr(getattr(torch.ops, namespace), name)(self.weight.detach(), *self.options)
+        return getattr(getattr(torch.ops, namespace), name)
+
+    def run(self) -> torch.Tensor:
+        return self.function(self.weight.detach(), *self.options)
 
 
 class PackedWeights(dict[str, torch.Tensor]):

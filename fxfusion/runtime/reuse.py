@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import OpOverload
 from fxfusion.ir import effects
+from fxfusion.ir.desc import has_order, same_shape, same_strides
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
-from fxfusion.runtime.layouts import axis_order
-from fxfusion.shapes.desc import has_order, same_shape, same_strides
+from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.symbols import example_value
+from fxfusion.support.torch_internals import OpOverload
 
 aten = torch.ops.aten
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxfusion._torch import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
-from fxfusion.errors import ConfigError, InputError
+from fxfusion.capturing import interface as calling
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import Origin
-from fxfusion.runtime import interface as calling
 from fxfusion.runtime.packing import Packing
+from fxfusion.support.errors import ConfigError, InputError
+from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
 
 if TYPE_CHECKING:
     from fxfusion.runtime.module import OptimizedModule

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxfusion._torch import HigherOrderOperator, OpOverload
-from fxfusion.errors import InferShapeError
-from fxfusion.frontend.modules import structural_copy
 from fxfusion.ir import effects
+from fxfusion.ir.desc import identical_strides, same_shape, same_strides
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.provenance import source_line
-from fxfusion.shapes.desc import identical_strides, same_shape, same_strides
-from fxfusion.shapes.engine import CannotInfer, ShapeEngine
+from fxfusion.shapes.inference import CannotInfer
+from fxfusion.support.errors import InferShapeError
+from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload
 
 if TYPE_CHECKING:
-    from fxfusion.ir.graph import Graph
+    from fxfusion.ir.graph import Graph, Inference
 
 
 def infer_node(graph: Graph, node: fx.Node, may_guard: bool) -> None:
     """Writes the node's ``meta["val"]``, unless an operand has none. Raises InferShapeError."""
-    if graph.engine is None:
+    if graph.inference is None:
         return
     if isinstance(node.target, HigherOrderOperator) and (bodies := node.meta.get("bodies")):
         _infer_from_bodies(node, bodies)
@@ -36,8 +36,8 @@ def infer_node(graph: Graph, node: fx.Node, may_guard: bool) -> None:
     if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and type(args[1]) is int:
         val, aliases = args[0][args[1]], False
     else:
-        val, aliases = graph.engine.infer(
-            _callable(graph.engine, node), tuple(args), dict(kwargs), graph.autocast, may_guard
+        val, aliases = graph.inference.infer(
+            _callable(graph.inference, node), tuple(args), dict(kwargs), graph.autocast, may_guard
         )
     if val is not None:
         node.meta["val"] = val
@@ -52,11 +52,11 @@ def _val(node: fx.Node) -> Any:
     return node.meta.get("val") if held is None or torch.is_tensor(held) or node.op != "get_attr" else held
 
 
-def _callable(engine: ShapeEngine, node: fx.Node) -> Any:
+def _callable(inference: Inference, node: fx.Node) -> Any:
     if node.op == "call_method":
         return lambda owner, *args, **kwargs: getattr(owner, str(node.target))(*args, **kwargs)
     if node.op == "call_module":
-        return structural_copy(node.meta["attribute"], engine.mode.from_tensor)
+        return structural_copy(node.meta["attribute"], inference.mode.from_tensor)
     return node.target
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxfusion.ir.literals import SYMBOLIC, leaves
-from fxfusion.shapes.engine import ShapeEngine
+from fxfusion.shapes.inference import ShapeInference
 
 
 def recorded_val(node: fx.Node) -> Any:
@@ -16,9 +16,9 @@ def recorded_val(node: fx.Node) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
-def engine_for_vals(vals: Any) -> ShapeEngine:
+def inference_for_vals(vals: Any) -> ShapeInference:
     """An engine that can compute with these values: dynamic sizes belong to the fake mode that made them."""
     for val in leaves(vals):
         if isinstance(val, torch.Tensor) and any(isinstance(size, SYMBOLIC) for size in val.shape):
-            return ShapeEngine(val.fake_mode)  # type: ignore[attr-defined]
-    return ShapeEngine()
+            return ShapeInference(val.fake_mode)  # type: ignore[attr-defined]
+    return ShapeInference()

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fxfusion._torch import OpOverload, storage_id, suggest_memory_format
+from fxfusion.ir.desc import same_size
 from fxfusion.ir.ops import target_name
-from fxfusion.shapes.desc import same_size
+from fxfusion.support.torch_internals import OpOverload, storage_id, suggest_memory_format
 
 CONVOLUTIONS = frozenset(
     {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion._torch import OpOverload, pytree
+from fxfusion.ir.desc import TensorDesc, describe
 from fxfusion.ir.literals import SYMBOLIC, map_leaves
-from fxfusion.shapes.desc import TensorDesc, describe
+from fxfusion.support.torch_internals import OpOverload, pytree
 
 
 @dataclass(frozen=True, repr=False)

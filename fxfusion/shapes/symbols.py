@@ -12,9 +12,9 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from fxfusion._torch import PythonReferenceAnalysis, symbol_source, sympy_interp
+from fxfusion.ir.desc import SYMBOL_NAMES
 from fxfusion.ir.literals import SYMBOLIC
-from fxfusion.shapes.desc import SYMBOL_NAMES
+from fxfusion.support.torch_internals import PythonReferenceAnalysis, symbol_source, sympy_interp
 
 _quiet = ContextVar("quiet", default=False)
 # torch logs a stack trace for every failure that it also raises, and here failures are routine.

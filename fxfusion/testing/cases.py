@@ -11,10 +11,10 @@ import torch
 from torch import fx, nn
 from torch.export import Dim
 
-from fxfusion._torch import pytree
-from fxfusion.pipeline.runner import PassRunner, RunResult
-from fxfusion.runtime.layouts import axis_order
-from fxfusion.shapes.desc import has_order
+from fxfusion.front.runner import PassRunner, RunResult
+from fxfusion.ir.desc import has_order
+from fxfusion.shapes.layouts import axis_order
+from fxfusion.support.torch_internals import pytree
 from fxfusion.testing.equivalence import difference_from_eager
 from fxfusion.testing.resizing import at_other_sizes
 from fxfusion.testing.rounding import rounding_tolerance

@@ -10,13 +10,20 @@ from typing import Any
 
 import torch
 
-from fxfusion.errors import CaptureError, ConfigError, InferShapeError, InputError, PassError, first_line
+from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.passes import PassContext
 from fxfusion.pipeline.registry import PassInfo
-from fxfusion.pipeline.runner import PassRunner
 from fxfusion.pipeline.stages import ActivePass
 from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import Ledger
+from fxfusion.support.errors import (
+    CaptureError,
+    ConfigError,
+    InferShapeError,
+    InputError,
+    PassError,
+    first_line,
+)
 from fxfusion.testing.assertions import find_passes
 from fxfusion.testing.cases import Case
 from fxfusion.testing.searching import ArgumentSearch, ProgramSearch, Search

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from fxfusion._torch import pytree, storage_id
-from fxfusion.diagnostics.comparison import difference, largest_error, tolerance_for
-from fxfusion.frontend.modules import named_tensors, structural_copy
-from fxfusion.runtime.layouts import axis_order
-from fxfusion.shapes.desc import has_order, same_strides
+from fxfusion.ir.desc import has_order, same_strides
+from fxfusion.shapes.layouts import axis_order
+from fxfusion.support.comparison import difference, largest_error, tolerance_for
+from fxfusion.support.module_copies import named_tensors, structural_copy
+from fxfusion.support.torch_internals import pytree, storage_id
 
 
 @dataclass

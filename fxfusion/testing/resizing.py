@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fxfusion.errors import InputError
-from fxfusion.frontend.inputs import nest
-from fxfusion.runtime.layouts import axis_order
-from fxfusion.shapes.desc import parse_size
+from fxfusion.capturing.inputs import nest
+from fxfusion.ir.desc import parse_size
+from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.symbols import solve_linear
+from fxfusion.support.errors import InputError
 
 
 def at_other_sizes(module: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:

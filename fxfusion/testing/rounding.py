@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxfusion._torch import pytree, storage_id
-from fxfusion.diagnostics.comparison import largest_error
-from fxfusion.frontend.modules import structural_copy
+from fxfusion.support.comparison import largest_error
+from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.torch_internals import pytree, storage_id
 from fxfusion.testing.equivalence import gradients_of
 
 _RUNS = 3

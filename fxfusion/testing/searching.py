@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxfusion._torch import pytree
+from fxfusion.support.torch_internals import pytree
 from fxfusion.testing.cases import Case, module_of, traced
 from fxfusion.testing.operands import (
     Arguments,

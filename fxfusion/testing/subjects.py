@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from fxfusion._torch import OpOverload
 from fxfusion.ir import ops
-from fxfusion.matching.traced import TracedPattern, trace_pattern
-from fxfusion.matching.tree import Op, Parameter
+from fxfusion.patterns.traced import TracedPattern, trace_pattern
+from fxfusion.patterns.tree import Op, Parameter
 from fxfusion.pipeline.passes import DecomposePass, FusionBasePass, PatternFusionPass
+from fxfusion.support.torch_internals import OpOverload
 from fxfusion.testing.operands import KINDS, SIZE, Operand, Slot
 
 _SCHEMA_KINDS = {

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import Fn, randomized
+from helpers import Fn, randomized
 from torch import nn
 
 import fxfusion

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import Fn, ops, randomized, weight
+from helpers import Fn, ops, randomized, weight
 from torch import nn
 from torch.export import Dim
 

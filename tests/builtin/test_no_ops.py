@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops
+from helpers import Fn, ops
 from torch.export import Dim
 
 from fxfusion.testing import assert_fires, assert_refused

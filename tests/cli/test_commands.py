@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ops
+from helpers import ops
 
 from fxfusion import InputError
 from fxfusion.cli import options
-from fxfusion.pipeline.runner import TARGETS
+from fxfusion.front.runner import TARGETS
 
 WITH_PASS = "--pass-path passes.py --enable ToClamp"
 

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, randomized, weight
+from helpers import Fn, ops, randomized, weight
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, randomized
+from helpers import Fn, ops, randomized
 from torch import fx, nn
 from torch.testing import assert_close
 

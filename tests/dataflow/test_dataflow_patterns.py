@@ -3,7 +3,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 

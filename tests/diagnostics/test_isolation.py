@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import randomized
+from helpers import randomized
 from torch import fx, nn
 
 from fxfusion import REG_DECOMPOSE_PASS, CustomPassStage, DecomposePass, PassError, PassRunner
-from fxfusion.diagnostics.comparison import difference
 from fxfusion.diagnostics.program import Program
 from fxfusion.pipeline.registry import registered_passes
+from fxfusion.support.comparison import difference
 
 X = torch.linspace(-1, 1, 96).reshape(2, 3, 4, 4)
 LATE = CustomPassStage.AFTER_BUILTIN_FUSION

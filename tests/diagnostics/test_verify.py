@@ -4,7 +4,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, randomized, weight
+from helpers import Fn, randomized, weight
 from torch import fx, nn
 
 import fxfusion

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 import pytest
-from support import randomized
+from helpers import randomized
 from torch import fx
 
 from fxfusion import REG_FUSION_PASS, PassRunner

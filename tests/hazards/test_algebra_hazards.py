@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from hazards import naive
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 from torch import nn, randn
 from torch.nn import functional as F
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from hazards import naive
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 from torch import nn, randn
 from torch.nn import functional as F
 

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from hazards import naive
-from support import Fn, weight
+from helpers import Fn, weight
 from torch import nn, randn
 from torch.export import Dim
 from torch.nn import functional as F

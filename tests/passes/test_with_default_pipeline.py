@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Fn, ops, randomized, weight
+from helpers import Fn, ops, randomized, weight
 from torch import nn
 
 import fxfusion

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import Fn, weight
+from helpers import Fn, weight
 from torch import fx, nn, randn
 from torch.export import Dim
 

@@ -15,9 +15,9 @@ from fxfusion import (
     SubgraphBoundary,
     SubgraphRewriter,
 )
+from fxfusion.front.tuning import Tuner
 from fxfusion.pipeline.registry import registered_passes
 from fxfusion.testing import check_pass
-from fxfusion.tuning import Tuner
 
 
 def rule(written, rewritten, requirement=lambda **bound: True, **registration):

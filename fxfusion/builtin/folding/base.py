@@ -13,7 +13,7 @@ Remake = Callable[[Value, Callable[[Any], Any]], Any]
 
 
 class FoldingPass(FusionBasePass):
-    roots: ClassVar[tuple[str, ...]]
+    roots: ClassVar[Iterable[str]]
 
     def __init__(self) -> None:
         self.copies = Copies()

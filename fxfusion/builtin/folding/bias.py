@@ -7,8 +7,8 @@ from typing import Any
 
 from fxfusion import REG_FUSION_PASS, CustomPassStage, Value
 from fxfusion.builtin.folding.base import FoldingPass
-from fxfusion.builtin.folding.carriers import called_on, carried, only_moves
 from fxfusion.builtin.folding.channels import as_shift
+from fxfusion.builtin.folding.commuting_ops import called_on, carried, only_moves
 from fxfusion.builtin.folding.layers import Layer
 from fxfusion.builtin.folding.numerics import exact, frozen, stored
 

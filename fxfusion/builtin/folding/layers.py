@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfusion import Value
+from fxfusion import Value, ops
 from fxfusion.builtin.folding.numerics import scaled
 
-CONVS = ("conv1d", "conv2d", "conv3d")
-_TRANSPOSED_CONVS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 _OPERANDS = {
-    **dict.fromkeys((*CONVS, *_TRANSPOSED_CONVS, "linear"), ("input", "weight", "bias")),
+    **dict.fromkeys((*ops.CONV, *ops.CONV_TRANSPOSE, "linear"), ("input", "weight", "bias")),
     "addmm": ("mat1", "mat2", "input"),
     "matmul": ("input", "other", "bias"),
 }
@@ -48,7 +46,7 @@ class Layer:
 
     @property
     def is_conv(self) -> bool:
-        return self.node.op in CONVS or self.node.op in _TRANSPOSED_CONVS
+        return self.node.op in ops.CONV or self.node.op in ops.CONV_TRANSPOSE
 
     @property
     def axis(self) -> int:
@@ -58,7 +56,7 @@ class Layer:
     @property
     def outputs_first(self) -> bool:
         """True if the weight is [outputs, inputs, ...] and not [inputs, outputs, ...]."""
-        return self.node.op in (*CONVS, "linear")
+        return self.node.op in (*ops.CONV, "linear")
 
     @property
     def groups(self) -> int:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fxfusion import REG_FUSION_PASS, CustomPassStage, Value
 from fxfusion.builtin.folding.base import FoldingPass
-from fxfusion.builtin.folding.carriers import called_on, carried, only_moves
 from fxfusion.builtin.folding.channels import PerChannel, as_scale, as_shift
+from fxfusion.builtin.folding.commuting_ops import called_on, carried, only_moves
 from fxfusion.builtin.folding.layers import Layer
 from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, SubgraphBoundary, Value
+from fxfusion import REG_FUSION_PASS, CustomPassStage, SubgraphBoundary, Value, ops
 from fxfusion.builtin.folding.base import FoldingPass
-from fxfusion.builtin.folding.layers import CONVS
 from fxfusion.builtin.folding.numerics import CannotFold
 
 
@@ -22,7 +21,7 @@ class FoldPadding(FoldingPass):
     frozen.
     """
 
-    roots = CONVS
+    roots = ops.CONV
     recursive = True
 
     def fold(self, node: Value) -> None:

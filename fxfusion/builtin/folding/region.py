@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fxfusion import Value, same_shape
-from fxfusion.builtin.folding.carriers import called_on, carried, carries_scale, only_picks
 from fxfusion.builtin.folding.channels import PerChannel, as_scale, known_operand
+from fxfusion.builtin.folding.commuting_ops import called_on, carried, carries_scale, only_picks
 from fxfusion.builtin.folding.layers import Layer
 from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
 

@@ -12,8 +12,8 @@ import torch
 
 from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, Reject, SubgraphBoundary, Value
 from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
-from fxfusion.builtin.horizontal.lanes import are_neighbours, cut_of, lanes_of
 from fxfusion.builtin.horizontal.siblings import Siblings
+from fxfusion.builtin.horizontal.side_by_side import are_neighbours, cut_of, lanes_of
 
 # Batching saves the overhead of calls. Beyond these sizes that is small next to the copy of the inputs.
 MAX_WEIGHT_ELEMENTS = 1 << 18

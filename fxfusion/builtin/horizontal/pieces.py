@@ -15,16 +15,16 @@ from fxfusion import (
     SubgraphBoundary,
     SubgraphRewriter,
     Value,
+    ops,
 )
 from fxfusion.builtin.calls import call_like, is_activation, is_typed
-from fxfusion.builtin.horizontal.lanes import CUTS, cut_of, joined, lanes_of
 from fxfusion.builtin.horizontal.products import batched_product, product_at
 from fxfusion.builtin.horizontal.rules import VIEWS, rule_for
-from fxfusion.builtin.horizontal.siblings import CONVS
+from fxfusion.builtin.horizontal.side_by_side import CUTS, cut_of, joined, lanes_of
 
 # Some of the pieces cost a slice, the op and a split, so it takes this many to save a call.
 MIN_PARTIAL_RUN = 4
-_LAYERS = ("linear", "baddbmm", "matmul", *CONVS)
+_LAYERS = ("linear", "baddbmm", "matmul", *ops.CONV)
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.BatchPieces")

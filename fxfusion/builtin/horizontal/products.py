@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fxfusion import Value, same_shape
-from fxfusion.builtin.horizontal.lanes import Lanes, with_shape
+from fxfusion.builtin.horizontal.side_by_side import Lanes, with_shape
 
 Labels = list[Hashable]
 _LANE = "lane"

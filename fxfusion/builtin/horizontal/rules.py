@@ -12,15 +12,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fxfusion import Value, same_shape
+from fxfusion import Value, ops, same_shape
 from fxfusion.builtin.calls import call_like, is_pointwise
-from fxfusion.builtin.horizontal.lanes import Lanes, with_shape
+from fxfusion.builtin.horizontal.side_by_side import Lanes, with_shape
 
 Rule = Callable[[Any, list[Any]], Lanes]
 
-_RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-_TRANSPOSES = ("t", "transpose", "mT", "numpy_T", "permute", "movedim")
-VIEWS = (*_RESHAPES, *_TRANSPOSES, "select", "slice")
+VIEWS = (*ops.RESHAPE, *ops.TRANSPOSE, "select", "slice")
 
 
 def rule_for(node: Value) -> Rule | None:
@@ -28,7 +26,7 @@ def rule_for(node: Value) -> Rule | None:
         # A tensor without axes is promoted differently once it has lanes.
         return _pointwise if len({operand.dtype for operand in node.inputs}) == 1 else None
     if node.op in VIEWS:
-        return _reshape if node.op in _RESHAPES else _transpose if node.op in _TRANSPOSES else _along_axis
+        return _reshape if node.op in ops.RESHAPE else _transpose if node.op in ops.TRANSPOSE else _along_axis
     if node.op in ("softmax", "log_softmax"):
         return _along_axis if node.ndim else None
     if node.op in ("sum", "mean", "amax", "amin"):

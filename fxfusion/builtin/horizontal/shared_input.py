@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphBoundary, Value
+from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphBoundary, Value, ops
 from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
-from fxfusion.builtin.horizontal.siblings import CONVS, Siblings
+from fxfusion.builtin.horizontal.siblings import Siblings
 
 # Up to this many output elements, an activation that runs by itself costs less than a call to a conv.
 MAX_UNFUSED_ELEMENTS = 1 << 16
@@ -20,7 +20,7 @@ MAX_UNFUSED_ELEMENTS = 1 << 16
 
 class _MergeLayers(FusionBasePass):
     optional = True
-    ops: ClassVar[tuple[str, ...]]
+    layers: ClassVar[Any]
 
     def kind(self, layer: Value) -> Hashable:
         """Equal for the layers on one input that may be merged. None for a layer that never is."""
@@ -36,7 +36,7 @@ class _MergeLayers(FusionBasePass):
     def run(self, graph: Graph) -> None:
         siblings = Siblings(graph)
         readers = defaultdict(list)
-        for layer in graph.find(*self.ops):
+        for layer in graph.find(*self.layers):
             if layer.users and is_typed(layer):
                 readers[layer["input"]].append(layer)
         for layers in readers.values():
@@ -64,7 +64,7 @@ class MergeLinears(_MergeLayers):
     different activations, are merged apart, so that each activation can go into its kernel.
     """
 
-    ops = ("linear",)
+    layers = ("linear",)
 
     def kind(self, layer: Value) -> Hashable:
         return layer.dtype if layer["weight"].ndim == 2 else None
@@ -92,7 +92,7 @@ class MergeConvs(_MergeLayers):
     none, because lowering can fuse only one into the merged conv.
     """
 
-    ops = CONVS
+    layers = ops.CONV
 
     def kind(self, layer: Value) -> Hashable:
         if layer["groups"] != 1:

@@ -9,7 +9,6 @@ from typing import Any
 
 from fxfusion import Graph, Reject, SubgraphBoundary, SubgraphRewriter, Value
 
-CONVS = ("conv1d", "conv2d", "conv3d")
 # A layer that fits none of the latest groups starts its own, which keeps the search linear in their number.
 _GROUPS_TRIED = 4
 

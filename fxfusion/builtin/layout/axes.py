@@ -7,11 +7,8 @@ from typing import Any
 
 import torch
 
-from fxfusion import Value, same_shape
+from fxfusion import Value, ops, same_shape
 from fxfusion.builtin.calls import is_typed
-
-RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-TRANSPOSES = ("permute", "transpose", "t", "mT", "numpy_T", "movedim")
 
 
 def same_size(a: Any, b: Any) -> bool:
@@ -25,9 +22,9 @@ def long_axes(shape: Sequence[Any]) -> list[int]:
 
 def order_of(node: Value) -> list[int] | None:
     """The permutation that a transpose applies, or a reshape that only moves axes of size 1."""
-    if node.op not in RESHAPES + TRANSPOSES or not is_typed(node):
+    if (node.op not in ops.RESHAPE and node.op not in ops.TRANSPOSE) or not is_typed(node):
         return None
-    if node.op in TRANSPOSES:
+    if node.op in ops.TRANSPOSE:
         # Each axis of the probe has a size that tells which one it is. One is 0, so it takes no memory.
         probe = torch.empty(list(range(node.ndim)))
         return list(node.node.target(probe, *node.args[1:]).shape)  # type: ignore[operator]
@@ -41,7 +38,7 @@ def order_of(node: Value) -> list[int] | None:
 
 def keeps_order(node: Value) -> bool:
     """True for a reshape, and for a transpose that only moves axes of size 1."""
-    if node.op in RESHAPES:
+    if node.op in ops.RESHAPE:
         return is_typed(node)
     order = order_of(node)
     if order is None:

@@ -16,10 +16,11 @@ from fxfusion import (
     SubgraphBoundary,
     SubgraphRewriter,
     Value,
+    ops,
     same_shape,
 )
 from fxfusion.builtin.calls import is_typed
-from fxfusion.builtin.layout.axes import RESHAPES, TRANSPOSES, order_of, reshaped, same_size
+from fxfusion.builtin.layout.axes import order_of, reshaped, same_size
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MatMulToLinear")
@@ -53,7 +54,7 @@ class MatMulToLinear(FusionBasePass):
 
 
 def _is_transposed(w: Value) -> bool:
-    return w.op in TRANSPOSES and order_of(w) == [1, 0]
+    return w.op in ops.TRANSPOSE and order_of(w) == [1, 0]
 
 
 def _is_bias(bias: Value, product: Value) -> bool:
@@ -98,10 +99,10 @@ class UnflattenLinear(FusionBasePass):
         rewriter = SubgraphRewriter(graph)
         for layer in graph.find("linear"):
             before = layer["input"]
-            if before.op not in RESHAPES or len(layer.users) != 1:
+            if before.op not in ops.RESHAPE or len(layer.users) != 1:
                 continue
             after = layer.users[0]
-            if after.op not in RESHAPES or not all(map(is_typed, (before, layer, after))):
+            if after.op not in ops.RESHAPE or not all(map(is_typed, (before, layer, after))):
                 continue
             if layer["weight"].ndim != 2 or (layer["bias"] is not None and layer["bias"].ndim > 1):
                 continue

@@ -17,12 +17,11 @@ from fxfusion import (
     SubgraphBoundary,
     SubgraphRewriter,
     Value,
+    ops,
     same_shape,
 )
 from fxfusion.builtin.calls import is_typed
-from fxfusion.builtin.layout.axes import RESHAPES, permuted, reshaped, same_size
-
-_CUTS = ("split", "chunk", "tensor_split", "unbind")
+from fxfusion.builtin.layout.axes import permuted, reshaped, same_size
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _pieces_of(cut: Value) -> list[Piece]:
 
 
 def piece_of(value: Value, cuts: dict[Value, list[Piece]]) -> Piece | None:
-    if value.op == "getitem" and (cut := value["input"]).op in _CUTS:
+    if value.op == "getitem" and (cut := value["input"]).op in ops.SPLIT:
         if cut not in cuts:
             cuts[cut] = _pieces_of(cut)
         return cuts[cut][value["index"]] if cuts[cut] else None
@@ -103,7 +102,7 @@ class StackUnsqueezed(FusionBasePass):
         rewriter = SubgraphRewriter(graph)
         for join in graph.find("cat"):
             parts = join["tensors"]
-            if not all(part.op in RESHAPES and is_typed(part) for part in parts) or not is_typed(join):
+            if not all(part.op in ops.RESHAPE and is_typed(part) for part in parts) or not is_typed(join):
                 continue
             dim = join["dim"] % join.ndim
             sources = [part["input"] for part in parts]
@@ -172,7 +171,7 @@ class SliceLonePiece(FusionBasePass):
 
     def run(self, graph: Graph) -> None:
         rewriter = SubgraphRewriter(graph)
-        for cut in graph.find(*_CUTS):
+        for cut in graph.find(*ops.SPLIT):
             if cut.erased or len(cut.users) != 1 or (item := cut.users[0]).op != "getitem":
                 continue
             if item.is_tensor and item.users and (piece := piece_of(item, {})):

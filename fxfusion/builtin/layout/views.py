@@ -16,11 +16,10 @@ from fxfusion import (
     SubgraphBoundary,
     SubgraphRewriter,
     Value,
+    ops,
     same_shape,
 )
 from fxfusion.builtin.layout.axes import (
-    RESHAPES,
-    TRANSPOSES,
     keeps_order,
     long_axes,
     order_of,
@@ -29,7 +28,7 @@ from fxfusion.builtin.layout.axes import (
     same_size,
 )
 
-_VIEWS = RESHAPES + TRANSPOSES
+_VIEWS = ops.RESHAPE | ops.TRANSPOSE
 
 
 class _ChainPass(FusionBasePass):

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fxfusion import Value, same_shape
+from fxfusion import Value, ops, same_shape
 from fxfusion.builtin.transformer.operands import both_orders, is_call, is_cast, number
 from fxfusion.builtin.transformer.products import Factor, Product, read_product, swaps_last_axes
 
 _MAX_STEPS = 16  # keeps the work for each softmax bounded
 _COPIES = ("contiguous", "clone")
-_RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 
 
 @dataclass
@@ -134,7 +133,7 @@ def _elementwise_readings(node: Value) -> Iterator[tuple[Any, Step]]:
 
 
 def _is_copy(node: Value) -> bool:
-    if is_call(node, *_RESHAPES):
+    if is_call(node, *ops.RESHAPE):
         return node.ndim >= 2 and same_shape(node.shape[-2:], node["input"].shape[-2:])
     if is_call(node, "expand"):
         return same_shape(node.shape, node["input"].shape)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fxfusion.errors import FxFusionError
+from fxfusion.support.errors import FxFusionError
 from fxfusion.testing.cases import Case, module_of, traced
 
 GLOBALS = {"torch": torch, "F": functional, "math": math}

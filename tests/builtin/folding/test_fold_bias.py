@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 from torch import nn
 from torch.export import Dim
 

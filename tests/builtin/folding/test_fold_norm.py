@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, randomized, weight
+from helpers import Fn, ops, randomized, weight
 from torch import nn
 from torch.export import Dim
 

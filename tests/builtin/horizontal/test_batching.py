@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 from builtin.horizontal.mixtures import MIXINGS, OUTPUTS, Mixture
-from support import Fn, ops, randomized
+from helpers import Fn, ops, randomized
 from torch import nn
 
 from fxfusion import PassRunner

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 from torch import nn
 
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassRunner

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 
 from fxfusion.testing import assert_fires, assert_refused
 

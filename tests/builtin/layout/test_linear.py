@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 
 from fxfusion import optimize
 from fxfusion.testing import assert_fires, assert_refused

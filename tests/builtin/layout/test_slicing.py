@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import Fn, randomized, weight
+from helpers import Fn, randomized, weight
 from torch import nn, randn
 
 from fxfusion.ir.ops import op_name

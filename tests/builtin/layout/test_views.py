@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from support import Fn, ops
+from helpers import Fn, ops
 
 from fxfusion import optimize
 from fxfusion.testing import assert_fires, assert_refused

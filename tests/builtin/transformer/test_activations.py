@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, weight
+from helpers import Fn, ops, weight
 
 from fxfusion.testing import assert_fires, assert_refused
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops
+from helpers import Fn, ops
 from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, ops, randomized, weight
+from helpers import Fn, ops, randomized, weight
 
 from fxfusion import (
     REG_DECOMPOSE_PASS,

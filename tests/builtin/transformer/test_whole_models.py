@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Fn, weight
+from helpers import Fn, weight
 
 import fxfusion
 

@@ -1,0 +1,18 @@
+"""What capture needs to know of a module that an earlier run built."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion.capturing.interface import Interface
+
+
+class BuiltModule(fx.GraphModule):
+    interface: Interface | None
+
+    def packing_call(self, name: str) -> tuple[Any, torch.Tensor, tuple[Any, ...]] | None:
+        """The op, the plain weight and the options that give this attribute, if it is a packed weight."""
+        raise NotImplementedError

@@ -1,0 +1,48 @@
+"""What is known about a Python function from its identity alone."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from functools import cache
+from typing import Any
+
+import torch
+
+from fxfusion.ir.ops import overloads
+from fxfusion.support.torch_internals import OpOverload, OpOverloadPacket, is_dispatcher_op
+
+aten = torch.ops.aten
+_TORCH_BUILTINS = frozenset({"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft"))})
+_HARMLESS_MODULES = frozenset({"_operator", "math"})
+_HARMLESS_BUILTINS = frozenset(
+    {getattr, len, int, float, bool, min, max, abs, pow, round, sum, tuple, list, slice}
+)
+
+
+def is_torch_code(function: Any) -> bool:
+    """True for torch's own tensor functions, whose only effect is on the tensors that they are given."""
+    module = getattr(function, "__module__", None) or ""
+    if inspect.isfunction(function):
+        return module in ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
+    return module in _TORCH_BUILTINS or getattr(function, "__objclass__", None) is torch.Tensor.__base__
+
+
+def is_harmless(function: Any) -> bool:
+    module = getattr(function, "__module__", None)
+    if function in (operator.setitem, operator.delitem):
+        return False
+    if module == "torch" and function.__name__.startswith(("sym_", "_sym_")):
+        return True
+    return module in _HARMLESS_MODULES or function in _HARMLESS_BUILTINS or function is torch.Size
+
+
+@cache
+def ops_named(name: str) -> tuple[OpOverload, ...]:
+    """The overloads that a torch function or method of this name may stand for."""
+    packet = getattr(aten, name, None)
+    if not isinstance(packet, OpOverloadPacket):
+        return ()
+    if name == "split":
+        return aten.split.Tensor, aten.split_with_sizes.default, aten.split.sizes
+    return tuple(filter(is_dispatcher_op, overloads(packet)))

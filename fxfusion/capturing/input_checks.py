@@ -1,0 +1,81 @@
+"""Derives the checks on a module's inputs from what its graph assumes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+
+from fxfusion.capturing.inputs import Leaf
+from fxfusion.capturing.interface import Check, LiteralCheck, SizeRules, TensorCheck
+from fxfusion.ir import aliasing, effects
+from fxfusion.ir.desc import TensorDesc, has_order
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.literals import SYMBOLIC
+from fxfusion.shapes.layouts import axis_order
+from fxfusion.shapes.symbols import solve_linear
+from fxfusion.support.torch_internals import PythonPrinter
+
+
+def input_checks(graph: Graph, found: list[Leaf], allows_grad: bool = True) -> tuple[list[Check], SizeRules]:
+    names = graph.inference.symbols.names if graph.inference else {}
+    # Export drops a .contiguous() that the example did not need, so where layouts matter the input's does too.
+    observed = graph.sealed and any(
+        "operand_layouts" in node.meta and not effects.is_random(node) and "bodies" not in node.meta
+        for node in graph.calls(None)
+    )
+    shared = aliasing.INPUTS in graph.pinned or (
+        observed and aliasing.INPUTS in aliasing.returned_buffers(graph)
+    )
+    checks: list[Check] = []
+    for leaf in found:
+        if not leaf.is_input:
+            checks.append(LiteralCheck(leaf.label, leaf.example))
+        elif isinstance(leaf.val, torch.Tensor):
+            desc = TensorDesc.of(leaf.val, names)
+            order = axis_order(leaf.val) if observed or shared else None
+            order = order if order and has_order(leaf.val, order) and leaf.layout_matters else None
+            checks.append(
+                TensorCheck(leaf.label, desc.shape, desc.dtype, desc.device, order, not shared, allows_grad)
+            )
+        else:
+            checks.append(Check(leaf.label))
+    return checks, _size_rules(
+        graph, found
+    ) if graph.inference and not graph.inference.borrowed else SizeRules()
+
+
+def _size_rules(graph: Graph, found: list[Leaf]) -> SizeRules:
+    assert graph.inference
+    symbols, printer, rules = graph.inference.symbols, PythonPrinter(), SizeRules()
+    places: list[tuple[str, str, Any]] = []
+    for index, leaf in enumerate(found):
+        if isinstance(leaf.val, SYMBOLIC):
+            places.append((f"inputs[{index}]", leaf.label, leaf.val))
+        elif isinstance(leaf.val, torch.Tensor):
+            places += [
+                (f"inputs[{index}].shape[{axis}]", f"{leaf.label}.shape[{axis}]", size)
+                for axis, size in enumerate(leaf.val.shape)
+            ]
+    # _expr is the size as it was declared, before any guard equated it with another.
+    declared: list[Any] = [
+        (code, label, size.node._expr) for code, label, size in places if isinstance(size, SYMBOLIC)
+    ]
+    for code, label, expression in declared:
+        linear = solve_linear(expression)
+        if linear and str(linear[0]) not in rules.definitions:
+            symbol, scale, offset = linear
+            rules.definitions[str(symbol)] = (
+                code if symbol == expression else f"({code} - {offset}) // {scale}"
+            )
+            if symbol == expression:
+                continue
+        rules.conditions.append(
+            (f"{code} == {printer.doprint(expression)}", f"{label} == {expression.xreplace(symbols.names)}")
+        )
+    guards: list[Any] = [guard.expr for guard in symbols.env.guards]
+    for guard in dict.fromkeys(guards):
+        if guard is not sympy.true and all(str(symbol) in rules.definitions for symbol in guard.free_symbols):
+            rules.conditions.append((printer.doprint(guard), printer.doprint(guard.xreplace(symbols.names))))
+    return rules

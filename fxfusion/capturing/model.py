@@ -1,0 +1,262 @@
+"""Captures an nn.Module, an ExportedProgram or a GraphModule."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
+
+from fxfusion.capturing import exporting, inputs, recomposing, size_one
+from fxfusion.capturing.built import BuiltModule
+from fxfusion.capturing.effect_analysis import seal
+from fxfusion.capturing.gradients import own_gradients
+from fxfusion.capturing.input_checks import input_checks
+from fxfusion.capturing.inputs import UNKNOWN, Leaf
+from fxfusion.capturing.interface import Argument, Interface
+from fxfusion.capturing.interpreter import Interpreter
+from fxfusion.capturing.recorder import Recorder
+from fxfusion.ir.desc import TensorDesc
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.value import Value
+from fxfusion.shapes.inference import ShapeInference
+from fxfusion.support.errors import CaptureError, FxFusionError, InputError, first_line
+from fxfusion.support.module_copies import has_hooks, named_tensors
+from fxfusion.support.torch_internals import PyTreeCodeGen, any_autocast_enabled, pytree
+
+
+@dataclass
+class Captured:
+    graph: Graph
+    arguments: list[Argument]
+    leaves: list[Leaf]
+    output_spec: pytree.TreeSpec
+    state: dict[str, torch.Tensor]  # the model's tensors by name
+    saved_names: set[str]  # those that its state_dict holds
+    training: bool
+    results: dict[fx.Node, Any] = field(default_factory=dict)  # what each node of a GraphModule became
+    has_gradients: bool = True  # False if backward code of the model's own was dropped
+
+    @property
+    def examples(self) -> list[Any]:
+        """The example for each of the graph's placeholders."""
+        return [leaf.example for leaf in self.leaves if leaf.is_input]
+
+
+class Capturable(ABC):
+    """A model that knows its own inputs and how to capture itself, such as a graph from torch.compile."""
+
+    @abstractmethod
+    def capture(self) -> Captured: ...
+
+
+def capture_model(
+    model: Any,
+    example_inputs: Any = None,
+    example_kwargs: Any = None,
+    dynamic_shapes: Any = None,
+    freeze: bool | None = None,
+    interpreter: type[Interpreter] = Interpreter,
+) -> Captured:
+    if isinstance(model, Capturable):
+        return model.capture()
+    if not isinstance(model, (nn.Module, ExportedProgram)) or isinstance(model, torch.jit.ScriptModule):
+        raise CaptureError(
+            f"The model must be an nn.Module, an ExportedProgram or a GraphModule, not {type(model).__name__}"
+        )
+    if any_autocast_enabled():
+        raise CaptureError(
+            "Autocast is on around this call. Enter torch.autocast inside the model's forward instead."
+        )
+    given = example_inputs is not None or example_kwargs is not None
+    args, kwargs = inputs.as_arguments(example_inputs), dict(example_kwargs or {})
+    if hasattr(dynamic_shapes, "dynamic_shapes") and isinstance(model, nn.Module):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise InputError(
+                "An ExportedProgram keeps the dynamic shapes that it was exported with; leave dynamic_shapes out"
+            )
+        if not given and model.example_inputs is None:
+            raise InputError("This ExportedProgram holds no example inputs, so they must be given")
+        args, kwargs = (args, kwargs) if given else model.example_inputs
+        return _from_program(model, None, args, kwargs, None, freeze is not False)
+    frozen = not model.training if freeze is None else freeze
+    if isinstance(model, fx.GraphModule) and not has_hooks(model):
+        return _from_graph_module(
+            model, (args, kwargs) if given else None, dynamic_shapes, frozen, interpreter
+        )
+    if not given:
+        raise InputError(
+            f"{type(model).__name__} needs example inputs; only a GraphModule without hooks can come without"
+        )
+    with own_gradients(model, frozen) as dropped:
+        program = _export(model, args, kwargs, dynamic_shapes, frozen)
+    captured = _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
+    captured.has_gradients = not dropped
+    return captured
+
+
+def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:
+    _, found = _flatten(inspect.signature(model.forward), args, kwargs, dims)
+    wider = {id(leaf.example): wide for leaf in found if (wide := size_one.widened(leaf)) is not leaf.example}
+    if wider:
+        # If the model takes no other size, the plain export below says so.
+        with contextlib.suppress(InputError):
+            wide_args, wide_kwargs = pytree.tree_map(lambda x: wider.get(id(x), x), (args, kwargs))
+            return exporting.export_module(model, wide_args, wide_kwargs, dims, frozen)
+    return exporting.export_module(model, args, kwargs, dims, frozen)
+
+
+def _flatten(
+    signature: inspect.Signature, args: Any, kwargs: Any, dims: Any
+) -> tuple[list[Argument], list[Leaf]]:
+    given = inputs.bind_examples(signature, args, kwargs).arguments
+    try:
+        return inputs.flatten_examples(signature, given, dims)
+    except (InputError, LookupError):
+        # It is for export to judge dynamic_shapes, which may also name the items of **kwargs.
+        return inputs.flatten_examples(signature, given)
+
+
+def _recorder(inference: ShapeInference | None, frozen: bool, state: dict[str, torch.Tensor]) -> Recorder:
+    recorder = Recorder(Graph(inference, frozen), "model")
+    recorder.state = {id(tensor): (name, frozen) for name, tensor in reversed(state.items())}
+    return recorder
+
+
+def _check_examples(graph: Graph, arguments: list[Argument], found: list[Leaf]) -> None:
+    if not any(isinstance(leaf.example, TensorDesc) for leaf in found):
+        Interface(arguments, *input_checks(graph, found)).check([leaf.example for leaf in found])
+
+
+def _from_program(
+    program: ExportedProgram, model: nn.Module | None, args: Any, kwargs: Any, dims: Any, frozen: bool
+) -> Captured:
+    signature = exporting.program_signature(program) if model is None else inspect.signature(model.forward)
+    bound = inputs.bind_examples(signature, args, kwargs)
+    arguments, found = _flatten(signature, args, kwargs, dims)
+
+    def as_exported(flat: list[Any]) -> list[Any]:
+        named = inputs.nest(arguments, flat)
+        keywords = program.call_spec.in_spec.child(1).context
+        spread: dict[str, Any] = next(
+            (named[a.name] for a in arguments if a.kind == "VAR_KEYWORD" and a.name in named), {}
+        )
+        bound.arguments = {name: item for name, item in named.items() if name not in keywords}  # type: ignore[assignment]
+        return exporting.order_as_exported(
+            program, bound.args, {name: (named | spread)[name] for name in keywords}
+        )
+
+    state = exporting.program_state(program) if model is None else dict(named_tensors(model))
+    recorder = _recorder(inference := ShapeInference(), frozen, state)
+    in_program_order = [found[index] for index in as_exported(list(range(len(found))))]
+    never_one = set() if model is None else size_one.symbols_that_cannot_be_one(model, program)
+    exporting.infer_leaves(inference, program, in_program_order, never_one)
+    seen = inputs.add_placeholders(recorder, found)
+    _check_examples(recorder.graph, arguments, found)
+    if inference.is_dynamic:
+        exporting.assume_guards(program, in_program_order)
+    if code := getattr(inspect.unwrap(model.forward), "__code__", None) if model is not None else None:
+        recorder.source = {"forward_source": f"{code.co_filename}:{code.co_firstlineno}"}
+    with recorder.active():
+        recorder.finish(exporting.replay(recorder, program, model, as_exported(seen)))
+    seal(recorder.graph)
+    training = model is not None and model.training
+    return Captured(
+        recorder.graph, arguments, found, program.call_spec.out_spec, state, set(program.state_dict), training
+    )
+
+
+def _from_graph_module(
+    model: fx.GraphModule, examples: Any, dims: Any, frozen: bool, interpreter: type[Interpreter]
+) -> Captured:
+    if examples is None and dims is not None:
+        raise InputError("dynamic_shapes needs example inputs")
+    _ = model.code  # Dynamo's modules write their forward on first use
+    signature = inspect.signature(model.forward)
+    if examples is None:
+        given = _unknown_inputs(model, signature)
+    else:
+        bound = inputs.bind_examples(signature, *examples)
+        bound.apply_defaults()
+        given = bound.arguments
+    arguments, found = inputs.flatten_examples(signature, given, dims)
+    inference = None if examples is None else inputs.inference_for(found)
+    state = dict(named_tensors(model))
+    recorder = _recorder(inference, frozen, state)
+    dispatched = recomposing.is_dispatched(model) and not isinstance(model, BuiltModule)
+    _mark_literal_tensors(recorder, model, dispatched)
+    for leaf in found if inference else ():
+        leaf.val = inputs.infer_leaf(inference, leaf)  # type: ignore[arg-type]
+    seen = inputs.nest(arguments, inputs.add_placeholders(recorder, found))
+    if inference and not inference.borrowed:
+        _check_examples(recorder.graph, arguments, found)
+    replay = interpreter(recorder, model, dispatched)
+    try:
+        with exporting.TRACING_LOCK, recorder.active():
+            results, spec = _replay(model, replay, list(seen.values()), found)
+            recorder.finish(results)
+    except FxFusionError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The graph fails at node {recorder.name} on the example inputs: {first_line(error)}"
+        ) from error
+    seal(recorder.graph, drop_unused=dispatched)
+    return Captured(
+        recorder.graph, arguments, found, spec, state, set(model.state_dict()), model.training, replay.results
+    )
+
+
+def _replay(
+    model: fx.GraphModule, replay: Interpreter, seen: list[Any], found: list[Leaf]
+) -> tuple[list[Any], Any]:
+    if isinstance(model, BuiltModule) and model.interface:
+        # Its graph holds only for the inputs that it was built for, so it has to accept the new examples.
+        if any(leaf.example is UNKNOWN for leaf in found) and model.interface.is_typed:
+            raise InputError(
+                "A module that was built for example inputs needs example inputs to be rewritten again"
+            )
+        flat = model.interface.flatten(seen)
+        model.interface.check([_stand_in(item) for item in flat])
+        inputs_only = [item for item, check in zip(flat, model.interface.checks) if check.is_input]
+        return pytree.tree_leaves(replay.run(inputs_only)), model.interface.output_spec
+    result = replay.run(model.graph.process_inputs(*seen))
+    codegen = model.graph._codegen
+    if isinstance(codegen, PyTreeCodeGen) and codegen.pytree_info.out_spec is not None:
+        return list(result) if isinstance(result, (tuple, list)) else [result], codegen.pytree_info.out_spec
+    return pytree.tree_flatten(result)
+
+
+def _stand_in(item: Any) -> Any:
+    return item.node.meta.get("val") if isinstance(item, Value) else item
+
+
+def _unknown_inputs(model: fx.GraphModule, signature: inspect.Signature) -> dict[str, Any]:
+    codegen = model.graph._codegen
+    if not isinstance(codegen, PyTreeCodeGen):
+        return dict.fromkeys(signature.parameters, UNKNOWN)
+    spec = codegen.pytree_info.in_spec
+    nested = pytree.tree_unflatten([UNKNOWN] * spec.num_leaves, spec)
+    with_keywords = len(nested) == 2 and isinstance(nested[0], tuple) and isinstance(nested[1], dict)
+    return dict(zip(signature.parameters, (*nested[0], *nested[1].values()) if with_keywords else nested))
+
+
+def _mark_literal_tensors(recorder: Recorder, model: fx.GraphModule, dispatched: bool) -> None:
+    """A tensor that ``forward`` itself made is a constant even where the weights are not."""
+    for node in model.graph.find_nodes(op="get_attr"):
+        held = getattr(model, node.target, None) if node.target.startswith("_tensor_constant") else None
+        lifted = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        if (
+            isinstance(held, torch.Tensor)
+            and held._base is None
+            and not held.requires_grad
+            and (lifted or not dispatched)
+        ):
+            recorder.state[id(held)] = node.target, True

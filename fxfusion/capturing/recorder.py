@@ -1,0 +1,388 @@
+"""The normaliser: records torch calls on graph values as ATen ops. Models, patterns and replacements share it."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import fx
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from fxfusion.capturing import functional, queries, spellings
+from fxfusion.capturing.binding import NUMBERS, bind, kind_of, resolve, result_kind
+from fxfusion.capturing.functions import is_harmless, is_torch_code, ops_named
+from fxfusion.ir import effects
+from fxfusion.ir.constants import mark_if_computable, plain
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
+from fxfusion.ir.ops import overloads, pure_variant, target_name
+from fxfusion.ir.traits import ops
+from fxfusion.ir.value import NotKnown, Value, active_recorder
+from fxfusion.shapes.propagation import infer_node
+from fxfusion.support.errors import InferShapeError, Refused
+from fxfusion.support.torch_internals import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
+
+aten = torch.ops.aten
+Role = Literal["model", "pattern", "replacement"]
+
+
+class _Interceptor(TorchFunctionMode):
+    """Catches the calls that must be recorded although no graph value is among their arguments."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.recorder.must_record(func, args, kwargs):
+            return self.recorder.call(func, tuple(args), kwargs)
+        return func(*args, **kwargs)
+
+
+class Recorder:
+    def __init__(self, graph: Graph, role: Role, keeps_draws: bool = True) -> None:
+        self.graph = graph
+        self.role = role
+        self.keeps_draws = keeps_draws
+        self.inside_torch = 0
+        self.name: str | None = None
+        self.source: dict[str, Any] = {}
+        self.state: dict[
+            int, tuple[str, bool]
+        ] = {}  # by id: a tensor's name in the model, and if it is fixed
+        self.lifted: dict[fx.Node, fx.Node] = {}  # nodes of another graph, and the inputs that stand for them
+        self.created: list[fx.Node] = []
+        self._latest: dict[fx.Node, fx.Node] = {}  # after x.relu_(), later uses of x read that node
+
+    @contextmanager
+    def active(self) -> Iterator[Recorder]:
+        token = active_recorder.set(self)
+        try:
+            if self.role == "model":
+                yield self
+            else:
+                with _Interceptor(self):
+                    yield self
+        finally:
+            active_recorder.reset(token)
+
+    def placeholder(self, name: str, val: Any = None, kind: str = "any") -> Value:
+        meta = {"kind": kind} if val is None else {"val": val}
+        return self.graph.value(self.graph.create("placeholder", name, (), {}, meta))
+
+    def lift(self, outer: Value) -> fx.Node:
+        """The input of this graph that stands for a value of the graph that is being rewritten."""
+        if outer.node not in self.lifted:
+            if outer.erased:
+                raise Refused(f"{outer.name} was removed by an earlier rewrite")
+            node = self.placeholder(outer.name, outer.node.meta.get("val"), kind_of(outer.node)).node
+            node.meta["outer"] = outer
+            if "fixed" in outer.node.meta:
+                node.meta["fixed"] = True
+            self.lifted[outer.node] = node
+        return self.lifted[outer.node]
+
+    def unwrap(self, item: Any) -> Any:
+        """The node for a value or a real tensor. Literals stay as they are."""
+        if isinstance(item, Value):
+            node = item.node if item.graph is self.graph else self.lift(item)
+        elif isinstance(item, torch.Tensor):
+            node = self.tensor(item)
+        else:
+            if isinstance(item, SYMBOLIC):
+                return self._size(item)
+            return item
+        while node in self._latest:
+            node = self._latest[node]
+        return node
+
+    def _size(self, size: Any) -> Any:
+        if size.node.expr.is_number:
+            return size.node.pytype(size.node.expr)
+        if size.node.hint is None:
+            raise Refused(f"the size {size} depends on data")
+        return size
+
+    def tensor(self, held: torch.Tensor) -> fx.Node:
+        trainable = isinstance(held, torch.nn.Parameter) and not self.graph.frozen
+        name, fixed = self.state.get(id(held), ("constant", self.graph.frozen or self.role != "model"))
+        if self.role != "model" and not trainable:
+            held = plain(held).detach()
+        return self.graph.attribute(held, name, fixed and not trainable)
+
+    def must_record(self, function: Any, args: Any, kwargs: Any) -> bool:
+        given = leaves((args, kwargs))
+        if any(isinstance(leaf, (Value, *SYMBOLIC)) for leaf in given):
+            return True
+        if self._latest and any(self._was_overwritten(leaf) for leaf in given):
+            return True
+        name = getattr(function, "__name__", "")
+        if not (
+            self.keeps_draws
+            and inspect.isbuiltin(function)
+            and function.__module__ == "torch"
+            and hasattr(aten, name)
+        ):
+            return False
+        if self.role == "model":
+            return not any(map(torch.is_tensor, given))  # a factory makes a new tensor for each call
+        return (
+            not name.endswith("_")
+            and torch.Tag.nondeterministic_seeded in overloads(getattr(aten, name))[0].tags
+        )
+
+    def _was_overwritten(self, item: Any) -> bool:
+        return torch.is_tensor(item) and any(node.meta.get("real") is item for node in self._latest)
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records a call that torch dispatched to us, or that a graph holds."""
+        if isinstance(function, CustomOpDef):
+            function = function._opoverload
+        if isinstance(function, OpOverload):
+            call = bind(
+                function, map_leaves(args, self.unwrap), map_leaves(kwargs, self.unwrap), checked=False
+            )
+            return self.record(*call) if call else self.foreign("call_function", function, args, kwargs)
+        if isinstance(function, OpOverloadPacket):
+            return self._resolve(overloads(function), "call_function", function, args, kwargs)
+        if function in spellings.OPERATORS:
+            return self._operator(function, args)
+        if function is operator.getitem:
+            return self._getitem(*args)
+        if function is operator.setitem:
+            self._own(args[0])
+        if not is_torch_code(function):
+            return self.foreign("call_function", function, args, kwargs)
+        name = function.__name__
+        if name == "__get__":
+            return self.attribute(self.graph.value(self.unwrap(args[0])), function.__self__.__name__)
+        if name.startswith("__") and hasattr(operator, name):
+            return self.call(getattr(operator, name), args, kwargs)
+        if inspect.isfunction(function):
+            by_hand = spellings.FUNCTIONALS.get(function)
+            if self.role == "pattern":
+                by_hand = spellings.IN_PATTERNS.get(function, by_hand)
+            run = (
+                (lambda: by_hand(*args, **kwargs))
+                if by_hand
+                else lambda: redispatch_function(function, (Value,), args, kwargs)
+            )
+            return self.trace(
+                run, lambda: self.foreign("call_function", function, args, kwargs), intercept=not by_hand
+            )
+        if hasattr(function, "__objclass__") or name in queries.METHODS:
+            return self.method(name, *args, **kwargs)
+        return self._resolve(ops_named(name), "call_function", function, args, kwargs)
+
+    def method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        owner = self.graph.value(self.unwrap(args[0]))
+
+        def as_is() -> Any:
+            return self.foreign("call_method", name, args, kwargs)
+
+        if kind_of(owner.node) not in ("tensor", "any"):
+            return as_is()
+        if name in queries.METHODS:
+            return queries.method(self, name, owner, *args[1:], **kwargs)
+        if name in spellings.METHODS:
+            return self.trace(lambda: spellings.METHODS[name](owner, *args[1:], **kwargs), as_is)
+        function = getattr(torch.Tensor, name, None)
+        if inspect.isfunction(function) and name not in ("split", "unflatten"):
+            return self.trace(lambda: function(*args, **kwargs), as_is)
+        return self._resolve(ops_named(name), "call_method", name, args, kwargs)
+
+    def attribute(self, value: Value, name: str) -> Any:
+        if name in spellings.PROPERTIES and kind_of(value.node) in ("tensor", "any"):
+            return self._resolve(
+                ops_named(spellings.PROPERTIES[name]), "call_function", getattr, (value,), {}
+            )
+        return queries.attribute(self, value, name)
+
+    def unpack(self, value: Value, instruction: str, count: Any) -> list[Any]:
+        return queries.unpack(self, value, instruction, count)
+
+    def trace(self, run: Callable[[], Any], fallback: Callable[[], Any], intercept: bool = False) -> Any:
+        """Runs torch's own Python code on graph values. If it cannot be followed, the call is kept whole."""
+        mark = len(self.created)
+        self.inside_torch += 1
+        try:
+            if not intercept:
+                return run()
+            with _Interceptor(self):
+                return run()
+        except (InferShapeError, Refused, NewGuardError):
+            raise
+        except Exception as error:
+            if self.role != "model" and not isinstance(error, NotKnown):
+                raise
+            for node in reversed(self.created[mark:]):
+                for source in node.all_input_nodes:
+                    if self._latest.get(source) is node:
+                        del self._latest[source]
+                self.graph.erase(node)
+            del self.created[mark:]
+        finally:
+            self.inside_torch -= 1
+        return fallback()
+
+    def _resolve(
+        self, candidates: Any, op: str, target: Any, args: Any, kwargs: Any, spelled: Any = None
+    ) -> Any:
+        options = {
+            k: v
+            for k, v in kwargs.items()
+            if not (k in ("out", "requires_grad") and (v is None or v is False))
+        }
+        unwrapped = map_leaves(args, self.unwrap), options and map_leaves(options, self.unwrap)
+        call = None if "out" in options else resolve(candidates, *unwrapped)
+        if call is None:
+            return self.foreign(op, target, *(spelled or (args, kwargs)))
+        # Before the call is recorded: afterwards, the target of an in-place op unwraps to the op itself.
+        given = effects.nodes_in(unwrapped) if self.role == "model" else []
+        unsure = [node for node in given[spelled is None :] if kind_of(node) == "any"]
+        as_spelled = unsure and map_leaves(spelled or (args, kwargs), self.unwrap)
+        result = self.record(*call)
+        if unsure and isinstance(result, Value) and result.node.target is call[0]:
+            # The operand may turn out to be a number or a list, so unless a pass rewrites the node, it runs as written.
+            slots = effects.operands(result.node)
+            written = map_leaves(as_spelled, lambda x: _slot(x, slots))
+            result.node.meta["as_written"] = op, target, written
+            if spelled and len(unsure) == len(given) and "val" not in result.node.meta:
+                result.node.meta["kind"] = "any"
+        return result
+
+    def _operator(self, function: Any, args: tuple[Any, ...]) -> Any:
+        name = spellings.OPERATORS[function]
+        kinds = [kind_of(self.unwrap(arg)) for arg in args]
+        operands = args
+        if "tensor" not in kinds and "any" not in kinds:
+            return self.foreign("call_function", function, args, {})
+        if kinds[0] in NUMBERS:
+            name = name.rstrip("_")
+            if name == "div" and kinds[1] == "tensor":
+                return args[1].reciprocal() * args[0]
+            if name in spellings.REFLECTED:
+                name, operands = spellings.REFLECTED[name], args[::-1]
+        return self._resolve(ops_named(name), "call_function", function, operands, {}, spelled=(args, {}))
+
+    def _getitem(self, whole: Any, index: Any) -> Any:
+        def as_is() -> Any:
+            return self.foreign("call_function", operator.getitem, (whole, index), {})
+
+        if kind_of(self.unwrap(whole)) != "tensor":
+            return as_is()
+        return self.trace(lambda: spellings.subscript(self.graph.value(self.unwrap(whole)), index), as_is)
+
+    def _own(self, target: Any) -> Any:
+        """A replacement that writes to a real tensor means a new copy of it for each call."""
+        node = self.unwrap(target) if not isinstance(target, fx.Node) else target
+        if self.role != "model" and isinstance(node, fx.Node) and node.op == "get_attr":
+            node.meta["real"] = target
+            self._latest[node] = self.record(aten.clone.default, (node,), {}).node
+            return self._latest[node]
+        return node
+
+    def record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Adds a bound call, whose arguments are nodes and literals."""
+        if op in spellings.OPS:
+            args, kwargs = self.wrap((args, kwargs))
+            return self.trace(
+                lambda: spellings.OPS[op](*args, **kwargs),
+                lambda: self.foreign("call_function", op, args, kwargs),
+            )
+        if (known := queries.shortcut(self, op, args, kwargs)) is not queries.NO_SHORTCUT:
+            return known
+        if (self.role == "pattern" or self.graph.functional) and (
+            pure := functional.pure_call(op, args, kwargs)
+        ):
+            flat = leaves(self.add("call_function", pure[0], args, kwargs, {"kind": result_kind(pure[0])}))
+            own = flat[: -len(pure[1])]
+            self._latest |= {old: new.node for old, new in zip(pure[1], flat[len(own) :])}
+            return tuple(own) if len(own) > 1 else next(iter(own), None)
+        twin = pure_variant(op)
+        if twin is None or not isinstance(args[0], fx.Node):
+            return self.add("call_function", op, args, kwargs, {"kind": result_kind(op)})
+        local_view = torch.Tag.inplace_view in op.tags and effects.is_call(args[0])
+        idle = target_name(op) in ops.DROPOUT and args[2] is False
+        if self.role == "pattern" or local_view or idle:
+            op = twin
+        else:
+            args = (self._own(args[0]), *args[1:])
+        result = self.add("call_function", op, args, kwargs, {"kind": "tensor"})
+        self._latest[args[0]] = result.node
+        return result
+
+    def foreign(self, op: str, target: Any, args: Any, kwargs: Any, held: Any = None) -> Any:
+        """Adds a call that is outside the vocabulary."""
+        args, kwargs = map_leaves((args, kwargs), self.unwrap)
+        name = target if isinstance(target, str) else getattr(target, "__name__", "")
+        meta: dict[str, Any] = {"kind": queries.foreign_kind(target, args)}
+        if op == "call_module":
+            meta |= {"opaque": True, "attribute": held}
+        elif op == "call_function" and is_harmless(target):
+            if (
+                name.startswith("i")
+                and hasattr(operator, name[1:])
+                and kind_of(args[0]) not in NUMBERS | {"ints"}
+            ):
+                meta["opaque"] = True
+        elif name.endswith("_") or any(
+            kwargs.get(key) not in (None, False) for key in ("out", "inplace", "max_norm")
+        ):
+            meta["opaque"] = True
+        elif op == "call_method" and hasattr(torch.Tensor, name) and name not in ("numpy", "backward"):
+            meta |= {"random": True} if name in ("bernoulli", "multinomial") else {}
+        elif is_torch_code(target):
+            meta["random"] = True  # it might be, and this keeps it in its place
+        else:
+            meta["opaque"] = True
+        if self.role == "pattern" and meta["kind"] in ("any", "tensor") and target is not operator.getitem:
+            kinds = ", ".join(kind_of(arg) for arg in (*args, *kwargs.values()))
+            raise NotKnown(
+                f"{name}({kinds}) is not an op that can be matched without shapes. Annotate parameters that are "
+                "not tensors (dim: int, eps: float), or call the torch.ops.aten op."
+            )
+        return self.add(op, target, args, kwargs, meta)
+
+    def add(self, op: str, target: Any, args: Any, kwargs: Any, meta: dict[str, Any]) -> Any:
+        """Adds a node and infers it. A call with several results gives one value for each."""
+        node = self.graph.create(op, target, args, kwargs, meta | self.source, self.name)
+        self.created.append(node)
+        try:
+            infer_node(self.graph, node, may_guard=self.role == "model")
+        except InferShapeError:
+            # A model's node may yet be rewritten; InferShape reports it if it is not.
+            if self.role != "model":
+                raise
+        if self.role == "replacement":
+            mark_if_computable(node)  # so that .constant sees through a chain of new calls
+        val = node.meta.get("val")
+        several = isinstance(val, (tuple, list)) and (isinstance(target, OpOverload) or "bodies" in meta)
+        count = len(val) if several else queries.result_count(node)  # type: ignore[arg-type]
+        if count is None:
+            return self.graph.value(node)
+        items = [
+            self.add("call_function", operator.getitem, (node, i), {}, {"kind": "tensor"})
+            for i in range(count)
+        ]
+        fields = getattr(torch.return_types, target_name(target), None)
+        return fields(items) if isinstance(fields, type) and count > 1 else tuple(items)
+
+    def wrap(self, tree: Any) -> Any:
+        return map_leaves(tree, lambda leaf: self.graph.value(leaf) if isinstance(leaf, fx.Node) else leaf)
+
+    def finish(self, outputs: list[Any]) -> None:
+        """Ends the graph with a flat list of outputs."""
+        self.graph.create("output", "output", (tuple(map(self.unwrap, outputs)),), {}, {})
+
+
+class Slot(int):
+    """The position of a node among another node's operands."""
+
+
+def _slot(leaf: Any, operands: list[fx.Node]) -> Any:
+    return Slot(operands.index(leaf)) if isinstance(leaf, fx.Node) else leaf

@@ -1,0 +1,1 @@
+"""What users call: the runner, ``explain``, ``bisect`` and ``InferShapeUtil``."""

@@ -1,0 +1,44 @@
+"""Pickles name the module of each class, so the modules that have moved still import under their released names."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Under fxfusion: each old module, and where its classes are now. A folder that is gone maps to None.
+MOVED: dict[str, str | None] = {
+    "benchmarking.timing": "support.timing",
+    "diagnostics.comparison": "support.comparison",  # reproducers import it
+    "diagnostics.explaining": "front.explaining",
+    "engines": None,
+    "engines.inductor": "targets.inductor.region",
+    "engines.onnx_runtime": "targets.onnxruntime.region",
+    "errors": "support.errors",
+    "integration": None,
+    "integration.backend": "torch_compile.backend",
+    "integration.inductor": "torch_compile.inductor",
+    "matching": None,
+    "matching.state": "patterns.state",
+    "pipeline.runner": "front.runner",
+    "runtime.interface": "capturing.interface",
+    "shapes.desc": "ir.desc",
+}
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, old = name.partition(".")
+        if package != "fxfusion" or old not in MOVED:
+            return None
+        return ModuleSpec(name, self, is_package=MOVED[old] is None)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if new := MOVED[module.__name__.partition(".")[2]]:
+            sys.modules[module.__name__] = importlib.import_module(f"fxfusion.{new}")
+
+
+sys.meta_path.append(_OldPaths())

@@ -1,0 +1,271 @@
+"""The pattern tree that traced and dataflow patterns compile to. Each node yields every way that it can bind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion.capturing.binding import kind_of
+from fxfusion.ir import effects
+from fxfusion.ir.constants import constant_of
+from fxfusion.ir.ops import arguments, op_name
+from fxfusion.ir.traits import ops
+from fxfusion.patterns.agreement import agree, is_exempt, scalar_operand
+from fxfusion.patterns.state import Site, State
+
+# These choose a kernel and never change a result.
+_IGNORED = frozenset({"cudnn_enabled", "cudnn_enable", "non_blocking", "pin_memory", "layout", "implicit"})
+NOWHERE = Site()
+
+
+def show(subject: Any) -> str:
+    if isinstance(subject, fx.Node):
+        return (
+            f"`{op_name(subject)}` ({subject.name})"
+            if effects.is_call(subject)
+            else f"the tensor `{subject.name}`"
+        )
+    return repr(list(subject) if isinstance(subject, (tuple, list)) else subject)
+
+
+def passes_through(node: Any) -> bool:
+    """True for a node that gives its operand's values unchanged, which a pattern need not mention."""
+    if not isinstance(node, fx.Node):
+        return False
+    name = op_name(node)
+    return name == "contiguous" or (name in ops.DROPOUT and not effects.is_random(node))
+
+
+class Pattern:
+    """Subclasses implement ``bind``. Everyone calls ``match``."""
+
+    remembers = True  # a sub-pattern that is used twice must bind one node
+
+    def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
+        if self not in state.bound:
+            for bound in self.bind(subject, state, site):
+                yield bound.binding(self, subject) if self.remembers else bound
+            return
+        earlier = state.bound[self]
+        if agree(state, earlier, subject, site):
+            yield state
+        elif passes_through(subject):
+            yield from self.match(subject.args[0], state.taking(subject), site)
+        else:
+            state.miss(
+                site.node, lambda: f"expected {self} to be {show(earlier)} here too, found {show(subject)}"
+            )
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        raise NotImplementedError
+
+    def root_ops(self) -> Sequence[str] | None:
+        """The op names that a matching node can have, best first. None if it could be any."""
+        return None
+
+    def children(self) -> Sequence[Pattern]:
+        return ()
+
+    def walk(self) -> list[Pattern]:
+        """This pattern and all below it, each once."""
+        found = {self: None}
+        pending = [self]
+        while pending:
+            fresh = [child for child in pending.pop().children() if child not in found]
+            found |= dict.fromkeys(fresh)
+            pending += fresh
+        return list(found)
+
+
+def match_all(pairs: Sequence[tuple[Pattern, Any, Site]], state: State) -> Iterator[State]:
+    """Every way to match each pattern with its subject."""
+    if not pairs:
+        yield state
+        return
+    # An explicit stack, because a list argument can be longer than Python's recursion allows.
+    stack = [pairs[0][0].match(pairs[0][1], state, pairs[0][2])]
+    while stack:
+        reached = next(stack[-1], None)
+        if reached is None:
+            stack.pop()
+        elif len(stack) == len(pairs):
+            yield reached
+        else:
+            pattern, subject, site = pairs[len(stack)]
+            stack.append(pattern.match(subject, reached, site))
+
+
+def _mismatch(site: Site, expected: Any, found: Any) -> str:
+    name = op_name(site.node) if site.node else ""
+    return f"expected `{name}` with {site.argument}={expected}, found {site.argument}={show(found)}"
+
+
+class Parameter(Pattern):
+    """A boundary input. ``kinds`` are those of ``kind_of``; None binds anything."""
+
+    def __init__(self, name: str, kinds: frozenset[str] | None) -> None:
+        self.name = name
+        self.kinds = kinds
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        kind = kind_of(subject)
+        if (
+            self.kinds is None
+            or kind in self.kinds
+            or (kind == "any" and not self.kinds.isdisjoint({"tensor", "tensors"}))
+            or (kind == "anys" and "tensors" in self.kinds)
+        ):
+            yield state
+        else:
+            wanted = " or ".join(sorted(self.kinds))
+            state.miss(site.node, lambda: _mismatch(site, f"`{self.name}` ({wanted})", subject))
+
+    def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
+        if self.kinds and "tensor" not in self.kinds:
+            subject = scalar_operand(state, subject, site)
+        return super().match(subject, state, site)
+
+    def __str__(self) -> str:
+        return f"`{self.name}`"
+
+
+class Literal(Pattern):
+    remembers = False
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        if isinstance(subject, fx.Node) and isinstance(self.value, (int, float)):
+            subject = scalar_operand(state, subject, site)
+        ignored = is_exempt(state, site) and not effects.nodes_in(subject)
+        if ignored or agree(state, self.value, subject, site):
+            yield state
+        else:
+            state.miss(site.node, lambda: _mismatch(site, self.value, subject))
+
+
+class Constant(Pattern):
+    """A real tensor in a pattern matches a constant with the same contents."""
+
+    remembers = False
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        if not isinstance(subject, fx.Node) and self.tensor.ndim == 0:
+            yield from Literal(self.tensor.item()).bind(subject, state, site)
+            return
+        known = constant_of(state.graph, subject) if isinstance(subject, fx.Node) else None
+        if isinstance(known, torch.Tensor) and (
+            not state.config.match_constants or self._equals(known, state)
+        ):
+            yield state
+        else:
+            state.miss(site.node, lambda: _mismatch(site, "the pattern's constant", subject))
+
+    def _equals(self, known: torch.Tensor, state: State) -> bool:
+        if (known.shape, known.dtype) != (self.tensor.shape, self.tensor.dtype):
+            return False
+        rtol = state.config.rtol if known.is_floating_point() else 0
+        return torch.allclose(known.cpu(), self.tensor.cpu(), rtol=rtol, atol=0, equal_nan=True)
+
+
+class Items(Pattern):
+    """A list argument."""
+
+    remembers = False
+
+    def __init__(self, items: Sequence[Pattern]) -> None:
+        self.items = items
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        if isinstance(subject, (tuple, list)) and len(subject) == len(self.items):
+            yield from match_all([(item, each, site) for item, each in zip(self.items, subject)], state)
+        else:
+            state.miss(site.node, lambda: _mismatch(site, f"a list of {len(self.items)}", subject))
+
+    def children(self) -> Sequence[Pattern]:
+        return self.items
+
+
+class Computed(Pattern):
+    """An argument such as ``x.shape[-1] // 2``, which is evaluated once everything else is bound."""
+
+    remembers = False
+
+    def __init__(self, evaluate: Callable[[State], Any], written: Pattern) -> None:
+        self.evaluate = evaluate
+        self.written = written  # what to look for in a graph that still computes its sizes
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        if effects.nodes_in(subject) and kind_of(subject) != "tensor":
+            yield from self.written.match(subject, state, site)
+            return
+        found = scalar_operand(state, subject, site)
+
+        def check(final: State) -> bool:
+            expected = self.evaluate(final)
+            return agree(final, expected, found, site) or final.miss(
+                site.node, lambda: _mismatch(site, expected, found)
+            )
+
+        yield state.checking(check)
+
+
+class Op(Pattern):
+    """A call to one op, with a pattern for each argument."""
+
+    def __init__(self, name: str, expected: dict[str, Pattern]) -> None:
+        self.name = name
+        self.expected = expected
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        if isinstance(subject, fx.Node) and op_name(subject) == self.name:
+            yield from self.bind_arguments(subject, state.taking(subject))
+        elif site.node is not None and passes_through(subject):
+            yield from self.bind(subject.args[0], state.taking(subject), site)
+        else:
+            state.miss(site.node, lambda: f"expected {self} as {_place(site)}, found {show(subject)}")
+
+    def bind_arguments(self, node: fx.Node, state: State) -> Iterator[State]:
+        found = arguments(node)
+        skipped = _IGNORED | _unused_arguments(self.name, found)
+        names = [name for name in self.expected if name not in skipped]
+        if set(names) != found.keys() - skipped:
+            state.miss(
+                node, lambda: f"expected {self} with ({', '.join(self.expected)}), found ({', '.join(found)})"
+            )
+            return
+        yield from match_all([(self.expected[name], found[name], Site(node, name)) for name in names], state)
+        swappable = (
+            self.name in ops.COMMUTATIVE and state.config.commutative and found["input"] is not found["other"]
+        )
+        if swappable and type(alpha := found.get("alpha", 1)) in (int, float) and alpha == 1:
+            found["input"], found["other"] = found["other"], found["input"]
+            yield from match_all(
+                [(self.expected[name], found[name], Site(node, name)) for name in names], state
+            )
+
+    def root_ops(self) -> Sequence[str] | None:
+        return [self.name]
+
+    def children(self) -> Sequence[Pattern]:
+        return list(self.expected.values())
+
+    def __str__(self) -> str:
+        return f"`{self.name}`"
+
+
+def _place(site: Site) -> str:
+    return f"{site.argument} of `{op_name(site.node)}`" if site.node else "the result"
+
+
+def _unused_arguments(name: str, found: dict[str, Any]) -> frozenset[str]:
+    if name == "batch_norm" and found["training"] is False:
+        return frozenset({"momentum"})
+    return frozenset({"p"}) if name in ops.DROPOUT and found["train"] is False else frozenset()

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, private torch names, the one comparison rule and the one timer."""

@@ -1,0 +1,98 @@
+"""The one rule for whether two results agree."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from fxfusion.support.torch_internals import pytree
+
+# The error allowed, as a share of the largest finite reference magnitude. Integers must be equal.
+TOLERANCES = {
+    torch.float64: 1e-6,  # patterns match their literals no closer than this
+    torch.float32: 1e-4,
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+}
+
+
+def tolerance_for(dtype: torch.dtype) -> float:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0.0
+    real = dtype.to_real()
+    return TOLERANCES.get(real) or torch.finfo(real).eps
+
+
+def difference(expected: Any, actual: Any, tolerance: float | None = None) -> str | None:
+    """None if ``actual`` agrees with the reference ``expected``, and otherwise how it differs.
+
+    Both are tensors, plain values or nests of them. ``tolerance`` widens that of each tensor's dtype.
+    """
+    wanted, found = (pytree.tree_flatten_with_path(result)[0] for result in (expected, actual))
+    if len(wanted) != len(found):
+        return f"there are {len(found)} outputs, not {len(wanted)}"
+    for (path, reference), (other_path, result) in zip(wanted, found):
+        place, other_place = pytree.keystr(path), pytree.keystr(other_path)
+        if place != other_place:
+            return f"found output{other_place} in place of output{place}"
+        if problem := _leaf_difference(reference, result, tolerance):
+            return f"output{place}: {problem}" if len(wanted) > 1 else problem
+    return None
+
+
+def largest_error(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, float]:
+    """The largest error and the largest reference magnitude, over the elements that are finite in both."""
+    expected, actual = _widened(expected), _widened(actual)
+    finite = expected.isfinite()
+    errors = (actual - expected)[finite & actual.isfinite()]
+    return _peak(errors), _peak(expected[finite])
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _leaf_difference(expected: Any, actual: Any, tolerance: float | None) -> str | None:
+    if type(expected) is float and type(actual) is float:
+        expected, actual = (torch.tensor(number, dtype=torch.float64) for number in (expected, actual))
+    if not torch.is_tensor(expected) and not torch.is_tensor(actual):
+        return None if expected == actual else f"found {actual!r}, not {expected!r}"
+    if not torch.is_tensor(expected) or not torch.is_tensor(actual):
+        return f"found a {type(actual).__name__}, not a {type(expected).__name__}"
+    for what in ("shape", "dtype", "device"):
+        if getattr(expected, what) != getattr(actual, what):
+            return f"the {what} is {getattr(actual, what)}, not {getattr(expected, what)}"
+    if expected.layout == actual.layout == torch.strided and torch.equal(expected, actual):
+        return None
+    return _value_difference(expected, actual, max(tolerance or 0.0, tolerance_for(expected.dtype)))
+
+
+def _value_difference(expected: torch.Tensor, actual: torch.Tensor, share: float) -> str | None:
+    total, dtype = expected.numel(), expected.dtype
+    if share == 0 and not expected.is_quantized:
+        count = int((expected.to_dense() != actual.to_dense()).sum())
+        error, _ = largest_error(expected, actual)
+        return f"{count} of {total} elements differ, by up to {error:.3g}" if count else None
+    expected, actual = _widened(expected), _widened(actual)
+    defined = ~expected.isnan()
+    if count := int((defined & actual.isnan()).sum()):
+        return f"{count} of {total} elements are NaN where the reference is not"
+    if count := int((defined & (expected.isinf() | actual.isinf()) & (expected != actual)).sum()):
+        return f"{count} of {total} elements differ where one of the two is infinite"
+    error, scale = largest_error(expected, actual)
+    # Below the smallest normal number a dtype has no relative precision.
+    floor = torch.finfo(dtype).tiny if dtype.is_floating_point else 0.0
+    if error <= share * max(scale, floor):
+        return None
+    return (
+        f"the largest error is {error:.3g}, which is {error / scale if scale else math.inf:.3g} of the "
+        f"largest reference magnitude, {scale:.3g}; the tolerance is {share:.3g}"
+    )

@@ -1,0 +1,1 @@
+"""``target="inductor"``: regions that Inductor compiles."""

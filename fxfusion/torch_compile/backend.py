@@ -1,0 +1,97 @@
+"""``torch.compile(model, backend="fxfusion", options={...})``."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.source import AttrSource
+
+from fxfusion.capturing.compiled import CompiledGraph, fake_of
+from fxfusion.capturing.regions import Autocast, ambient_autocast, is_switch
+from fxfusion.front.runner import PassRunner
+from fxfusion.support.errors import ConfigError, did_you_mean
+from fxfusion.torch_compile.isolation import isolated
+from fxfusion.torch_compile.snapshots import Snapshots
+
+logger = logging.getLogger("fxfusion")
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Runs the passes on one graph of a compiled model. ``options`` holds keywords of PassRunner."""
+    if mode is not None:
+        raise ConfigError(
+            f"mode={mode!r} is a setting of Inductor. The fxfusion backend takes options={{...}}."
+        )
+    runner = _runner(options or {})
+    _fix_float_attributes(module.graph)
+    autocast = ambient_autocast()
+    if not runner.freeze:
+        return _compile(runner, module, autocast, example_inputs, None)
+    return Snapshots(module, autocast, example_inputs, partial(_compile, runner, module, autocast))
+
+
+def _runner(options: Mapping[str, Any]) -> PassRunner:
+    known = inspect.signature(PassRunner).parameters
+    for name in options:
+        if name not in known:
+            raise ConfigError(
+                f"The fxfusion backend has no option {name!r}.{did_you_mean(str(name), known)} "
+                f"It takes {', '.join(known)}; what your passes read goes under 'options'."
+            )
+    return PassRunner(**options)
+
+
+def _fix_float_attributes(graph: fx.Graph) -> None:
+    """dynamic=True makes a layer's scale or slope an input too. A guard on it lets patterns see the number."""
+    if dynamo_config.assume_static_by_default:
+        return  # here a float is an input only once it has been seen to change
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(getattr(node, "_dynamo_source", None), AttrSource):
+            for user in node.users:
+                if isinstance(fake := fake_of(user), torch.SymFloat) and fake.node.hint is not None:
+                    float(fake)
+
+
+def _needs_gradients(graph: fx.Graph, live: Sequence[Any]) -> bool:
+    """True if a gradient may be taken through the graph, or if it uses a transform of torch.func."""
+    if any(
+        node.target == "requires_grad_" or "functorch" in (getattr(node.target, "__module__", None) or "")
+        for node in graph.nodes
+    ):
+        return True
+    may_record = torch.is_grad_enabled() or any(map(is_switch, graph.nodes))
+    return may_record and any(getattr(item, "requires_grad", False) for item in live)
+
+
+def _compile(
+    runner: PassRunner,
+    module: fx.GraphModule,
+    autocast: Autocast,
+    inputs: Sequence[Any],
+    weights: Mapping[int, torch.Tensor] | None,
+) -> Callable[..., Any]:
+    live = [item for position, item in enumerate(inputs) if position not in (weights or ())]
+    if _needs_gradients(module.graph, live):
+        runner = copy.copy(runner)
+        runner.target = "portable"  # lowered ops have no gradient
+    with isolated():
+        result = runner.run(CompiledGraph(module, inputs, autocast, weights))
+    logger.info("A graph of torch.compile:\n%s", result.report, extra={"report": result.report})
+    built: Any = result.module
+    built.interface = None  # Dynamo's guards have checked the inputs
+    built.recompile()
+    return built.forward

@@ -1,0 +1,120 @@
+"""Unusual but reasonable models and calls."""
+
+import copy
+from typing import Any
+
+import pytest
+import torch
+from helpers import Fn
+from torch import nn
+
+import fxfusion
+from fxfusion.support.errors import CaptureError
+
+
+def cnn() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)).eval()
+
+
+def test_a_weight_that_was_packed_without_folding_can_be_copied() -> None:
+    model, x = cnn(), torch.randn(2, 8, 4, 4)
+    torch.testing.assert_close(copy.deepcopy(fxfusion.optimize(model, (x,)))(x), model(x))
+
+
+@pytest.mark.parametrize("built_inside", [False, True])
+def test_optimizing_in_inference_mode(built_inside: bool) -> None:
+    with torch.inference_mode(built_inside):
+        model = cnn()
+    with torch.inference_mode():
+        x = torch.randn(2, 8, 4, 4)
+        torch.testing.assert_close(fxfusion.optimize(model, (x,))(x), model(x))
+
+
+class Delay(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("last", torch.randn(4))
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        old, self.last = self.last, x * 2
+        return old, old[:2]
+
+
+def test_a_replaced_buffer_is_returned_with_its_old_contents() -> None:
+    model = Delay().eval()
+    fast = fxfusion.optimize(model, (torch.randn(4),))
+    for x in torch.randn(3, 4):
+        torch.testing.assert_close(fast(x), model(x))
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return -gradient
+
+
+class Adversary(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return Reverse.apply(x) * 2
+
+
+def test_a_custom_backward_is_not_dropped_silently() -> None:
+    x = torch.randn(4)
+    with pytest.raises(CaptureError, match="Function Reverse"):
+        fxfusion.optimize(Adversary(), (x,))
+    frozen = fxfusion.optimize(Adversary(), (x,), freeze=True, target="portable")
+    torch.testing.assert_close(frozen(x), x * 2)
+    with pytest.raises(fxfusion.InputError, match="requires a gradient"):
+        frozen(x.requires_grad_())
+
+
+def test_an_assignment_to_data_is_not_dropped_silently() -> None:
+    def assigns(m, x):
+        m.count.data = m.count + 1
+        return x + m.count
+
+    def assigns_a_view(m, x):
+        y = x * 2
+        y.data = y[:2]
+        return y
+
+    def writes(m, x):
+        m.count.detach().copy_(m.count + 1)
+        return x + m.count
+
+    x = torch.randn(3)
+    for forward in (assigns, assigns_a_view):
+        with pytest.raises(CaptureError, match=r"assigns to a tensor's \.data"):
+            fxfusion.optimize(Fn(forward, count=torch.zeros(3)), x)
+    fast = fxfusion.optimize(Fn(writes, count=torch.zeros(3)), x)
+    torch.testing.assert_close([fast(x), fast(x)], [x + 1, x + 2])
+
+
+def test_a_change_to_an_input_dict_is_not_dropped_silently() -> None:
+    def forward(m, features):
+        features["y"] = features["x"] * 2
+        return features
+
+    model, x = Fn(forward), torch.randn(3)
+    with pytest.warns(UserWarning, match="changes a list or dict"):
+        fast = fxfusion.optimize(model, ({"x": x},))
+    torch.testing.assert_close(fast({"x": x}), {"x": x, "y": x * 2})
+    assert not model._forward_hooks and not model._forward_pre_hooks
+
+
+def test_a_backward_hook_is_not_dropped_silently() -> None:
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 3,))
+    with pytest.raises(CaptureError, match="backward hook on 0"):
+        fxfusion.optimize(model, (torch.randn(4),))
+
+
+def test_a_dynamic_dynamo_graph_with_a_float_attribute() -> None:
+    model = cnn()
+    compiled = torch.compile(model, backend=lambda gm, inputs: fxfusion.optimize(gm, inputs), dynamic=True)
+    x = torch.randn(2, 8, 4, 4)
+    torch.testing.assert_close(compiled(x), model(x))
