@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from fxfusion.pipeline.registry import REG_DECOMPOSE_PASS as REG_DECOMPOSE_PASS
     from fxfusion.pipeline.registry import REG_FUSION_PASS as REG_FUSION_PASS
     from fxfusion.pipeline.report import Report as Report
+    from fxfusion.pipeline.target import Target as Target
+    from fxfusion.pipeline.target_registry import REG_TARGET as REG_TARGET
     from fxfusion.rewriting.boundary import SubgraphBoundary as SubgraphBoundary
     from fxfusion.rewriting.reject import Reject as Reject
     from fxfusion.rewriting.session import SubgraphRewriter as SubgraphRewriter
@@ -70,6 +72,8 @@ _HOMES = {
     "pipeline.passes": ["CustomPassStage", "DecomposePass", "FusionBasePass", "PatternFusionPass"],
     "pipeline.registry": ["REG_DECOMPOSE_PASS", "REG_FUSION_PASS"],
     "pipeline.report": ["Report"],
+    "pipeline.target": ["Target"],
+    "pipeline.target_registry": ["REG_TARGET"],
     "front.runner": ["PassRunner", "optimize"],
     "rewriting.boundary": ["SubgraphBoundary"],
     "rewriting.reject": ["Reject"],

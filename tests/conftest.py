@@ -4,18 +4,20 @@ import pytest
 import torch
 
 from fxfusion.front import runner  # noqa: F401 (it registers the built-in passes)
-from fxfusion.pipeline import loading, registry
+from fxfusion.pipeline import loading, registry, target_registry
 
 # Several workers with several threads each would spend their time waiting for one another.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+BUILTIN_TARGETS = target_registry.registered_targets()
 
 
 @pytest.fixture(autouse=True)
 def isolated_registry(monkeypatch):
-    """Each test starts with the built-in passes alone. A class from elsewhere still works in passes=[...]."""
+    """Each test starts with the built-in passes and targets. A class from elsewhere still works in passes=[...]."""
     builtin = {name: info for name, info in registry.registered_passes().items() if info.builtin}
     monkeypatch.setattr(registry, "_passes", builtin)
+    monkeypatch.setattr(target_registry, "_targets", dict(BUILTIN_TARGETS))
     monkeypatch.setattr(loading, "_loaded", {})
     monkeypatch.delenv(loading.PATH_VARIABLE, raising=False)
 

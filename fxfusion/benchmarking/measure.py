@@ -19,14 +19,12 @@ from fxfusion.capturing.inputs import as_arguments
 from fxfusion.front.runner import PassRunner
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.pipeline.report import Report
+from fxfusion.pipeline.target_registry import with_fallbacks
 from fxfusion.support.comparison import difference, largest_error
 from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.module_copies import named_tensors, structural_copy
 from fxfusion.support.timing import IDLE_SECONDS, Timing, time_interleaved
 from fxfusion.support.torch_internals import pytree
-
-# ONNX Runtime and torch each have a pool of threads, which spin for a while after a call.
-_TWO_THREAD_POOLS = ("onnxruntime", "auto")
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,7 +114,7 @@ def benchmark(
         _relative_error(expected, actual),
         difference(expected, actual, max(lossy, default=None)),
     )
-    pause = IDLE_SECONDS if runner.target in _TWO_THREAD_POOLS else 0.0
+    pause = IDLE_SECONDS if any(info.cls.has_own_threads for info in with_fallbacks(runner.target)) else 0.0
     timings = undisturbed(lambda: time_interleaved(calls, seconds, pause))
     return Benchmark(
         timings["original"],

@@ -30,6 +30,7 @@ from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.loading import load_configured_passes, load_passes
 from fxfusion.pipeline.registry import lookup, registered_passes
 from fxfusion.pipeline.switches import read_switches
+from fxfusion.pipeline.target_registry import registered_targets
 from fxfusion.support.errors import ConfigError, FxFusionError, first_line
 from fxfusion.support.torch_internals import pytree
 
@@ -132,9 +133,15 @@ def _settings(given: Given) -> dict[str, Any]:
         count = len(registered_passes())
         with progress(f"Loading {path}"):
             names = load_passes(path)
-        if not names and len(registered_passes()) == count:
+        place = Path(path).expanduser().resolve()
+        files = [info.file for info in registered_targets().values() if info.file]
+        has_target = any(file.is_relative_to(place) for file in files)
+        if not (names or has_target) and len(registered_passes()) == count:
             raise ConfigError(f"{path} defines no pass. A pass has @REG_FUSION_PASS or @REG_DECOMPOSE_PASS.")
     load_configured_passes()
+    if given["target"] is not None and given["target"] not in (targets := registered_targets()):
+        problem = f"{given['target']!r} is not one of {', '.join(map(repr, targets))}."
+        raise click.BadParameter(problem, param_hint="'--target'")
     known = registered_passes()
     on, off = (
         read_switches(dict.fromkeys(given[flag], flag == "enable"), known, f"--{flag}")

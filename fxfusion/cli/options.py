@@ -14,7 +14,6 @@ from fxfusion.cli.files import OutputFile
 
 FLOAT_DTYPES = ("float32", "float64", "bfloat16", "float16")
 DTYPES = (*FLOAT_DTYPES, "int64", "int32", "int16", "int8", "uint8", "bool")
-TARGETS = ("portable", "native", "inductor", "onnxruntime", "auto")
 Decorator = Callable[[Any], Any]
 
 
@@ -108,8 +107,9 @@ pass_options = _together(
     ),
     click.option(
         "--target",
-        type=click.Choice(TARGETS),
-        help="What to lower the graph for. Default: native, or portable for a .pt2 output.",
+        metavar="NAME",
+        help="What to lower the graph for: portable, native, inductor, onnxruntime, auto or a plug-in's target. "
+        "Default: native, or portable for a .pt2 output.",
     ),
     click.option(
         "--freeze/--no-freeze", default=None, help="Whether weights are constants. Default: they are."

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 from torch import fx
 
-# Importing them registers the built-in passes, in the order in which they run.
-from fxfusion import builtin, targets  # noqa: F401
 from fxfusion.capturing.model import Captured, capture_model
 from fxfusion.diagnostics.dumping import Dumper
 from fxfusion.diagnostics.verifying import Verifier
@@ -22,20 +22,22 @@ from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.passes import CustomPassStage, PassContext
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
 from fxfusion.pipeline.report import Report
-from fxfusion.pipeline.schedule import choose
+from fxfusion.pipeline.schedule import by_target, choose, listed_passes
 from fxfusion.pipeline.stages import ActivePass, run_until_stable
 from fxfusion.pipeline.switches import read_switches
+from fxfusion.pipeline.target import Built, Target
+from fxfusion.pipeline.target_registry import TargetInfo, find_target, with_fallbacks
 from fxfusion.rewriting.records import PassReport
-from fxfusion.rewriting.session import BudgetSpent, Ledger
+from fxfusion.rewriting.session import BudgetSpent, Ledger, Session
 from fxfusion.runtime.build import build_module
 from fxfusion.shapes.propagation import complete
-from fxfusion.support.errors import ConfigError, FxFusionError, did_you_mean
+from fxfusion.support.errors import ConfigError, FxFusionError
 from fxfusion.support.garbage_collection import without_full_collections
 
-logger = logging.getLogger("fxfusion")
+# Importing anything from there registers the built-in passes and targets.
+from fxfusion.targets.regions import hand_over
 
-ENGINES = ("inductor", "onnxruntime", "auto")
-TARGETS = ("portable", "native", *ENGINES)
+logger = logging.getLogger("fxfusion")
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,6 @@ class PassRunner:
         max_rewrites: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if target not in TARGETS:
-            raise ConfigError(
-                f"The target must be one of {', '.join(TARGETS)}, not {target!r}."
-                + did_you_mean(str(target), TARGETS)
-            )
         if max_rewrites is not None and (type(max_rewrites) is not int or max_rewrites < 0):
             raise ConfigError(f"max_rewrites must be a whole number from 0 up, not {max_rewrites!r}")
         if options is not None and not isinstance(options, Mapping):
@@ -90,28 +87,38 @@ class PassRunner:
         load_configured_passes()
         known = registered_passes()
         given = [lookup(item, known).name for item in self.passes or ()]
-        return choose(known, self.passes, read_switches(self.switches, [*known, *given]), self.target, frozen)
+        switches = read_switches(self.switches, [*known, *given, *listed_passes(self.target)])
+        return choose(known, self.passes, switches, self.target, frozen)
 
     def run(
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:
-        if self.passes is None and self.target in ENGINES:
-            from fxfusion.targets.auto import run_on_engine
+        load_configured_passes()
+        build = partial(self._build, (model, example_inputs, example_kwargs, dynamic_shapes))
+        if self.passes is None:
+            built = _installed(find_target(self.target)).create(self._context(frozen=False)).choose(build)
+        else:
+            built = build(self.target)
+        return RunResult(built.module, built.report, built.captured.examples)
 
-            return run_on_engine(self, model, example_inputs, example_kwargs, dynamic_shapes)
+    def _build(self, subject: tuple[Any, Any, Any, Any], target: str) -> Built:
+        runner = copy.copy(self)
+        runner.target = target
+        chain = [*map(_installed, with_fallbacks(target))] if self.passes is None else []
         with without_full_collections():
-            captured = capture_model(model, example_inputs, example_kwargs, dynamic_shapes, self.freeze)
-            report = self.rewrite(captured)
-            module = build_module(captured, reuse_buffers=self.passes is None and self.target == "native")
-        return RunResult(module, report, captured.examples)
+            captured = capture_model(*subject, self.freeze)
+            targets = [info.create(runner._context(captured.graph.frozen)) for info in chain]
+            report = runner.rewrite(captured, targets=targets)
+            module = build_module(captured, [each.finish for each in targets])
+        return Built(module, report, captured)
+
+    def _context(self, frozen: bool) -> PassContext:
+        return PassContext(MappingProxyType(self.options), target=self.target, frozen=frozen, tune=self.tune)
 
     def rewrite(
-        self,
-        captured: Captured,
-        ledger: Ledger | None = None,
-        last_step: Callable[[Report, Ledger], None] | None = None,
+        self, captured: Captured, ledger: Ledger | None = None, targets: Sequence[Target] = ()
     ) -> Report:
-        """Runs the stages on a captured graph, in place. ``last_step`` is verified and counted as they are."""
+        """Runs the stages on a captured graph, in place, and hands regions to the engines of ``targets``."""
         graph, report = captured.graph, Report()
         ledger = ledger or Ledger(self.max_rewrites)
         if self.tune:
@@ -121,9 +128,7 @@ class PassRunner:
         dumper = None if self.dump_dir is None else Dumper(self.dump_dir, graph)
         verifier = Verifier(captured, dumper.folder if dumper else None) if self.verify else None
         ledger.inspectors += [verifier] if verifier else []
-        context = PassContext(
-            MappingProxyType(self.options), target=self.target, frozen=graph.frozen, tune=self.tune
-        )
+        context = self._context(graph.frozen)
         passes = []
         for info, skipped in self.schedule(graph.frozen):
             if (
@@ -135,16 +140,25 @@ class PassRunner:
             report.passes[info.name] = PassReport(info.name, info.stage.name, skipped)
             if skipped is None:
                 passes.append(ActivePass(info, report[info.name], ledger, context))
+        chain = with_fallbacks(self.target)[: None if self.passes is None else 1]
+        engines = {info.name: target for info, target in zip(chain, targets) if info.has_engine}
+        for name in engines:
+            report.passes[f"engine.{name}"] = PassReport(
+                f"engine.{name}", CustomPassStage.AFTER_GRAPH_OPTIMIZE.name
+            )
         _warn_of_skipped(report)
         report.nodes_before = graph.call_count()
         report.size_names = graph.inference.symbols.names if graph.inference else {}
         if dumper:
             dumper.graph("captured")
         try:
-            for stage in CustomPassStage:
-                self._run_stage(stage, graph, passes, dumper)
-            if last_step:
-                last_step(report, ledger)
+            for info, names in zip(chain, by_target([active.info for active in passes], chain)):
+                own = [active for active in passes if active.info.name in names or self._cleans_up(active)]
+                for stage in CustomPassStage:
+                    if info is chain[0] or any(report[name].stage == stage.name for name in names):
+                        self._run_stage(stage, graph, own, dumper)
+                if info.name in engines:
+                    hand_over(captured, engines[info.name], Session(report[f"engine.{info.name}"], ledger))
         except BudgetSpent:
             report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
         except FxFusionError as error:
@@ -162,6 +176,9 @@ class PassRunner:
     def before_turn(self, active: ActivePass, graph: Graph) -> None:
         """Lets ``explain`` see the graph that a pass is about to get."""
 
+    def _cleans_up(self, active: ActivePass) -> bool:
+        return self.passes is None and getattr(active.info.cls, "cleans_up", False)
+
     def _run_stage(
         self, stage: CustomPassStage, graph: Graph, passes: list[ActivePass], dumper: Dumper | None
     ) -> None:
@@ -172,11 +189,7 @@ class PassRunner:
                 dumper.graph(active.info.name)
             return changed
 
-        clean_up = [
-            active
-            for active in passes
-            if self.passes is None and getattr(active.info.cls, "cleans_up", False)
-        ]
+        clean_up = [*filter(self._cleans_up, passes)]
         own = [active for active in passes if active.info.stage is stage and active not in clean_up]
         if stage is CustomPassStage.BUILTIN_FUSION:
             own += clean_up  # each fusion leaves things behind that would hide the next
@@ -193,6 +206,12 @@ class PassRunner:
 
 
 _NO_EXAMPLES = "it needs shapes, and there are no example inputs"
+
+
+def _installed(target: TargetInfo) -> TargetInfo:
+    if missing := target.missing_packages:
+        raise ConfigError(f"target={target.name!r} needs more packages: pip install {' '.join(missing)}")
+    return target
 
 
 def _log_outcome(report: Report) -> None:
@@ -217,7 +236,7 @@ def _warn_of_skipped(report: Report) -> None:
         warnings.warn(
             "Without example inputs only the first stage runs, so these passes were skipped: "
             + ", ".join(names),
-            stacklevel=4,
+            stacklevel=6,
         )
 
 

@@ -13,6 +13,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from fxfusion.pipeline.registry import registered_passes, replace_passes
+from fxfusion.pipeline.target_registry import registered_targets, replace_targets
 from fxfusion.support.errors import ConfigError, first_line
 
 PATH_VARIABLE = "FXFUSION_PASS_PATH"
@@ -26,7 +27,7 @@ def load_passes(path: str | os.PathLike[str]) -> list[str]:
     """Imports a Python file, or those in a folder, and gives the names of the passes that they define.
 
     A file runs again only if it has changed. Files whose names start with ``_`` or ``.`` are left out.
-    If one fails, the registry stays as it was.
+    If one fails, the passes and targets stay as they were.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise ConfigError(f"load_passes takes the path of a file or a folder, not {path!r}")
@@ -84,15 +85,17 @@ def _pass_files(location: Path) -> list[Path]:
 
 
 def _refresh(sources: dict[Path, bytes], deleted: list[Path]) -> None:
-    imported = {info.file for info in registered_passes().values()} - _loaded.keys()  # by an import statement
+    defining = {info.file for table in (registered_passes(), registered_targets()) for info in table.values()}
+    imported = defining - _loaded.keys()  # by an import statement
     changed = {
         file: source
         for file, source in sources.items()
         if _loaded.get(file) != source and file not in imported
     }
     stale = {*changed, *deleted}
-    # All old passes go before any file runs, so that a class can move from one file to another.
+    # All old passes and targets go before any file runs, so that a class can move from one file to another.
     old_passes = replace_passes(lambda info: info.file in stale)
+    old_targets = replace_targets(lambda info: info.file in stale)
     old_sources = {file: _loaded.pop(file) for file in stale & _loaded.keys()}
     try:
         for file, source in changed.items():
@@ -101,6 +104,7 @@ def _refresh(sources: dict[Path, bytes], deleted: list[Path]) -> None:
                 _run(file, source, "pass file")
     except BaseException:
         replace_passes(lambda info: info.file in stale, by=old_passes)
+        replace_targets(lambda info: info.file in stale, by=old_targets)
         for file in changed:
             _loaded.pop(file, None)
         _loaded.update(old_sources)
@@ -140,13 +144,14 @@ def _load_plugins() -> None:
 
 
 def _load_plugin(plugin: EntryPoint) -> list[ConfigError]:
-    """An entry point names a module or a class, whose import registers passes, or a function that does."""
-    before = registered_passes()
+    """An entry point names a module or a class, whose import registers passes or targets, or a function that does."""
+    before, targets_before = registered_passes(), registered_targets()
     try:
         if inspect.isfunction(loaded := plugin.load()):
             loaded()
     except (Exception, SystemExit) as error:
         replace_passes(lambda info: before.get(info.name) is not info, by=before.values())
+        replace_targets(lambda info: targets_before.get(info.name) is not info, by=targets_before.values())
         package = plugin.dist.name if plugin.dist else plugin.module
         failure = ConfigError(
             f"The plug-in {plugin.name} ({plugin.value}) failed to load: {type(error).__name__}: "

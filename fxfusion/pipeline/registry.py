@@ -155,12 +155,10 @@ def _register(
     _check_hooks(cls)
     if not isinstance(default, bool):
         raise ConfigError(f"default= of {name} must be True or False, not {default!r}")
-    source = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    file = Path(source).resolve() if source else None
-    info = PassInfo(name, cls, stage, _names(after), _names(before), default, tolerance, file)
+    info = PassInfo(name, cls, stage, _names(after), _names(before), default, tolerance, file_of(cls))
     with _lock:
         other = _passes.get(name, info)
-        if not _same_definition(info, other):
+        if not same_definition(info, other):
             where = f"in {other.file}" if other.file else f"of {other.cls.__module__}"
             raise ConfigError(
                 f"The name {name!r} is taken by the class {other.cls.__qualname__} {where}; "
@@ -170,7 +168,12 @@ def _register(
     cls.pass_info = info  # type: ignore[attr-defined]
 
 
-def _same_definition(a: PassInfo, b: PassInfo) -> bool:
+def file_of(cls: type) -> Path | None:
+    source = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return Path(source).resolve() if source else None
+
+
+def same_definition(a: Any, b: Any) -> bool:
     """True for a cell that ran again, and for a file that was both loaded and imported."""
     same_place = a.cls.__module__ == b.cls.__module__ or (a.file is not None and a.file == b.file)
     return same_place and a.cls.__qualname__ == b.cls.__qualname__

@@ -10,6 +10,7 @@ from typing import Any
 from fxfusion.pipeline.passes import CustomPassStage
 from fxfusion.pipeline.registry import PassInfo, lookup
 from fxfusion.pipeline.switches import ALL
+from fxfusion.pipeline.target_registry import TargetInfo, registered_targets, with_fallbacks
 from fxfusion.support.errors import ConfigError, did_you_mean
 
 
@@ -21,32 +22,63 @@ def choose(
     frozen: bool,
 ) -> list[tuple[PassInfo, str | None]]:
     """The passes to report on, in order, each with the reason for which it is skipped, if it is."""
+    listed = listed_passes(target)
+    known = listed | known
+    foreign = {name for other in registered_targets().values() for name in _own_passes(other)} - listed.keys()
+
+    def why_skipped(info: PassInfo) -> str | None:
+        asked_for, is_own = wanted is not None, info.name in listed
+        if not switches.get(info.name, switches.get(ALL, True)):
+            return "switched off"
+        if not (asked_for or is_own or info.default or switches.get(info.name)):
+            return "off by default"
+        # A pass that is off by default has got this far only because the user named it.
+        if info.name in foreign and info.default and not asked_for:
+            return f"the target is {target}"
+        lowers = info.stage is CustomPassStage.AFTER_GRAPH_OPTIMIZE and (
+            info.builtin or (is_own and not asked_for)
+        )
+        return "only frozen graphs are lowered" if lowers and not frozen else None
+
     if wanted is None:
         # Users' passes go by name, so that the order of imports does not matter. Ours go as they are defined.
         infos = sorted(known.values(), key=lambda info: (info.builtin, "" if info.builtin else info.name))
     else:
         infos = list({info.name: info for info in (lookup(item, known) for item in wanted)}.values())
         infos.sort(key=lambda info: info.builtin)
-    skipped = {info.name: _why_skipped(info, wanted is not None, switches, target, frozen) for info in infos}
+    skipped = {info.name: why_skipped(info) for info in infos}
     active = [info for info in infos if skipped[info.name] is None]
     ordered = _order(active, known | {info.name: info for info in infos})
     idle = [info for info in infos if skipped[info.name] is not None]
     return [(info, skipped[info.name]) for info in sorted(ordered + idle, key=lambda info: info.stage)]
 
 
-def _why_skipped(
-    info: PassInfo, asked_for: bool, switches: dict[str, bool], target: str, frozen: bool
-) -> str | None:
-    if not switches.get(info.name, switches.get(ALL, True)):
-        return "switched off"
-    if not (asked_for or info.default or switches.get(info.name)):
-        return "off by default"
-    if info.builtin and info.stage is CustomPassStage.AFTER_GRAPH_OPTIMIZE:
-        if target not in getattr(info.cls, "lowers_for", ["native"]) and not asked_for:
-            return f"the target is {target}"
-        if not frozen:
-            return "only frozen graphs are lowered"
-    return None
+def listed_passes(target: str) -> dict[str, PassInfo]:
+    """The passes that a target and its fallbacks bring, by name."""
+    return {name: info for each in with_fallbacks(target) for name, info in _own_passes(each).items()}
+
+
+def by_target(ordered: Sequence[PassInfo], chain: Sequence[TargetInfo]) -> list[list[str]]:
+    """For a target and each of its fallbacks, the passes that run just before its engine gets the graph.
+
+    A pass that no target lists runs for the first, unless it is ordered after one that runs later.
+    """
+    turn = {name: index for index in reversed(range(len(chain))) for name in _own_passes(chain[index])}
+    turns: dict[str, int] = {}
+    for info in ordered:
+        turns[info.name] = max([turn.get(info.name, 0), *(turns.get(name, 0) for name in info.after)])
+        for name in info.before:
+            turn[name] = max(turn.get(name, 0), turns[info.name])
+    return [[name for name in turns if turns[name] == index] for index in range(len(chain))]
+
+
+def _own_passes(target: TargetInfo) -> dict[str, PassInfo]:
+    """A target cannot keep a portable built-in pass from the others."""
+    return {
+        info.name: info
+        for info in target.passes
+        if not info.builtin or info.stage is CustomPassStage.AFTER_GRAPH_OPTIMIZE
+    }
 
 
 def _order(infos: list[PassInfo], known: dict[str, PassInfo]) -> list[PassInfo]:

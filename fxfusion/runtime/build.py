@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,12 +15,11 @@ from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.model import Captured
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.effects import LOWERED_NAMESPACES
-from fxfusion.ir.graph import create_node
+from fxfusion.ir.graph import Graph, create_node
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.forward_source import has_plain_output
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.packing import Packing, pack_weights
-from fxfusion.runtime.reuse import reuse_dead_buffers
 from fxfusion.shapes.propagation import refresh_strides
 from fxfusion.support.module_copies import structural_copy
 from fxfusion.support.torch_internals import storage_id
@@ -28,13 +27,15 @@ from fxfusion.support.torch_internals import storage_id
 _RESERVED = frozenset(dir(OptimizedModule({}, fx.Graph())))
 
 
-def build_module(captured: Captured, reuse_buffers: bool = False) -> OptimizedModule:
+def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool]] = ()) -> OptimizedModule:
+    """Each last step may edit a frozen graph, and says whether that has cost it its gradient."""
     graph = captured.graph
     for part in graph.with_bodies():
         refresh_strides(part)
     lowered = any(_is_lowered(node) for part in graph.with_bodies() for node in part.calls(None))
-    if reuse_buffers and graph.frozen and graph.inference is not None:
-        lowered |= reuse_dead_buffers(graph)
+    if graph.frozen and graph.inference is not None:
+        for step in last_steps:
+            lowered |= bool(step(graph))
     checks, size_rules = input_checks(
         graph, captured.leaves, allows_grad=captured.has_gradients and not lowered
     )

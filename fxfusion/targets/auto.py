@@ -1,10 +1,9 @@
-"""Runs the portable pipeline and then an engine, or tries every target and keeps the fastest."""
+"""``target="auto"``: builds every target, and keeps the fastest."""
 
 from __future__ import annotations
 
 import copy
-import importlib.util
-import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,81 +11,32 @@ import torch
 from tqdm import tqdm
 
 from fxfusion.capturing.inputs import nest
-from fxfusion.capturing.model import Captured, capture_model
-from fxfusion.front.runner import PassRunner, RunResult
 from fxfusion.ir.constants import has_data
-from fxfusion.pipeline.passes import CustomPassStage
-from fxfusion.pipeline.report import Report
-from fxfusion.rewriting.records import PassReport
-from fxfusion.rewriting.session import Ledger, Session
-from fxfusion.runtime.build import build_module
+from fxfusion.pipeline.target import Built, Target
+from fxfusion.pipeline.target_registry import REG_TARGET, registered_targets, with_fallbacks
 from fxfusion.support.comparison import difference
 from fxfusion.support.errors import ConfigError
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree
-from fxfusion.targets.regions import Engine, hand_over
 
-ONNX_PACKAGES = ("onnxruntime", "onnx", "onnxscript")
 SECONDS_FOR_EACH_TARGET = 0.7
 # Noise can put targets that are this close in the wrong order, so they are timed again, for longer.
 CLOSE = 1.2
 SECONDS_FOR_EACH_CLOSE_TARGET = 4.0
 
 
-def run_on_engine(runner: PassRunner, model: Any, *inputs: Any) -> RunResult:
-    if runner.target == "auto":
-        return _fastest(runner, model, inputs)
-    if missing := _missing_packages(runner.target):
-        raise ConfigError(f"target={runner.target!r} needs more packages: pip install {' '.join(missing)}")
-    return _build(runner, runner.target, model, inputs)[0]
+@REG_TARGET("auto")
+class Auto(Target):
+    tried_by_auto = False
+    has_own_threads = True  # the winner may
+
+    def choose(self, build: Callable[[str], Built]) -> Built:
+        return _fastest(build)
 
 
-def _missing_packages(target: str) -> list[str]:
-    return [
-        name for name in ONNX_PACKAGES if target == "onnxruntime" and importlib.util.find_spec(name) is None
-    ]
-
-
-def _engine(target: str) -> Engine:
-    # Each takes seconds to import.
-    if target == "inductor":
-        from fxfusion.targets.inductor.region import Inductor
-
-        return Inductor()
-    from fxfusion.targets.onnxruntime.region import OnnxRuntime
-
-    return OnnxRuntime()
-
-
-def _build(runner: PassRunner, target: str, model: Any, inputs: Any) -> tuple[RunResult, Captured]:
-    runner = copy.copy(runner)
-    runner.target = target
-    examples, keywords, dynamic_shapes = inputs
-    captured = capture_model(model, examples, keywords, dynamic_shapes, runner.freeze)
-    if target == "native":
-        report = runner.rewrite(captured)
-    else:
-        entry = PassReport(f"engine.{target}", CustomPassStage.AFTER_GRAPH_OPTIMIZE.name)
-        report = runner.rewrite(captured, last_step=partial(_lower, captured, target, entry))
-        report.passes[entry.name] = entry  # also if max_rewrites ended the run before its turn
-    module = build_module(captured, reuse_buffers=target == "native")
-    return RunResult(module, report, captured.examples), captured
-
-
-def _lower(captured: Captured, target: str, entry: PassReport, report: Report, ledger: Ledger) -> None:
-    report.passes[entry.name] = entry
-    if not captured.graph.frozen or captured.graph.inference is None:
-        entry.skipped = "only frozen graphs with example inputs are lowered"
-    elif ledger.count != ledger.limit:
-        started = time.perf_counter()
-        try:
-            hand_over(captured.graph, _engine(target), Session(entry, ledger))
-        finally:
-            entry.seconds = time.perf_counter() - started
-
-
-def _fastest(runner: PassRunner, model: Any, inputs: Any) -> RunResult:
-    native, captured = _build(runner, "native", model, inputs)
+def _fastest(build: Callable[[str], Built]) -> Built:
+    native = build("native")
+    captured = native.captured
     tensors = [
         leaf.example for leaf in captured.leaves if leaf.is_input and not isinstance(leaf.example, int)
     ]
@@ -96,21 +46,17 @@ def _fastest(runner: PassRunner, model: Any, inputs: Any) -> RunResult:
         )
         return native
     results, notes = {"native": native}, []
-    for target in tqdm(("onnxruntime", "inductor"), desc="building targets", delay=1, leave=False):
-        if missing := _missing_packages(target):
-            notes.append(f"auto left out {target}: {', '.join(missing)} not installed.")
-            continue
-        result, _ = _build(runner, target, model, inputs)
-        entry = result.report[f"engine.{target}"]
-        if entry.effect_times:
-            results[target] = result
+    rivals = [
+        name for name, info in registered_targets().items() if info.cls.tried_by_auto and name not in results
+    ]
+    for target in tqdm(rivals, desc="building targets", delay=1, leave=False):
+        reason = _why_unavailable(target) or _why_idle(result := build(target), target)
+        if reason:
+            notes.append(f"auto left out {target}: {reason.rstrip('.')}.")
         else:
-            reason = next(
-                (rejection.reason for rejection in entry.rejections), "it can take no part of the graph"
-            )
-            notes.append(f"auto left out {target}: {reason}.")
+            results[target] = result
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        calls = {target: _trial(result, captured) for target, result in results.items()}
+        calls = {target: _trial(result) for target, result in results.items()}
         answers = {target: _seeded(call) for target, call in calls.items()}
         for target, answer in answers.items():
             if problem := difference(answers["native"], answer):
@@ -129,13 +75,29 @@ def _fastest(runner: PassRunner, model: Any, inputs: Any) -> RunResult:
     return results[best]
 
 
+def _why_unavailable(target: str) -> str | None:
+    try:
+        missing = [name for info in with_fallbacks(target) for name in info.missing_packages]
+    except ConfigError as error:
+        return str(error)
+    return f"{', '.join(missing)} not installed" if missing else None
+
+
+def _why_idle(result: Built, target: str) -> str | None:
+    entry = result.report.get(f"engine.{target}")
+    if entry is None or entry.effect_times:
+        return None
+    return next((rejection.reason for rejection in entry.rejections), "it can take no part of the graph")
+
+
 def _seeded(call: Any) -> Any:
     torch.default_generator.manual_seed(0)
     return pytree.tree_map_only(torch.Tensor, torch.clone, call())
 
 
-def _trial(result: RunResult, captured: Captured) -> Any:
+def _trial(result: Built) -> Any:
     """A call on the examples that leaves them, and the state of the module, as they are."""
+    captured = result.captured
     module: Any = copy.deepcopy(result.module) if captured.graph.written else result.module
     flat = [
         leaf.example.detach().clone() if torch.is_tensor(leaf.example) else leaf.example

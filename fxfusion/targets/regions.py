@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+import time
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
+from fxfusion.capturing.model import Captured
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.value import active_recorder
+from fxfusion.pipeline.target import Target
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
 from fxfusion.rewriting.session import Session
 from fxfusion.runtime.fragments import fragment
@@ -23,17 +25,18 @@ from fxfusion.shapes.symbols import example_value
 from fxfusion.support.errors import Refused, first_line
 
 
-class Engine(Protocol):
-    def supports(self, node: fx.Node) -> bool: ...
+def hand_over(captured: Captured, engine: Target, session: Session) -> None:
+    if not captured.graph.frozen or captured.graph.inference is None:
+        session.report.skipped = "only frozen graphs with example inputs are lowered"
+    elif session.ledger.count != session.ledger.limit:
+        started = time.perf_counter()
+        try:
+            _hand_over(captured.graph, engine, session)
+        finally:
+            session.report.seconds = time.perf_counter() - started
 
-    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor], alone: bool) -> nn.Module:
-        """Takes fake inputs, and whether the region is all the graph's work.
 
-        The module that it gives returns new, contiguous tensors.
-        """
-
-
-def hand_over(graph: Graph, engine: Engine, session: Session) -> None:
+def _hand_over(graph: Graph, engine: Target, session: Session) -> None:
     refresh_strides(graph)
     returned_views = {
         view
@@ -44,7 +47,8 @@ def hand_over(graph: Graph, engine: Engine, session: Session) -> None:
     def can_move(node: fx.Node) -> bool:
         node = node.all_input_nodes[0] if node.target is operator.getitem else node
         if (
-            getattr(node.target, "namespace", None) not in ("aten", "fxfusion")
+            not hasattr(node.target, "namespace")
+            or not hasattr(node.target, "_schema")
             or not effects.is_pure(node)
             or effects.reads_storage(node)
             or node in returned_views
@@ -56,7 +60,7 @@ def hand_over(graph: Graph, engine: Engine, session: Session) -> None:
         vals = leaves([each.meta.get("val") for each in involved])
         return all(
             torch.is_tensor(val) and None not in map(example_value, val.shape) for val in vals
-        ) and engine.supports(node)
+        ) and bool(engine.supports(graph.value(node)))
 
     runs = [list(run) for movable, run in itertools.groupby(graph.calls(None), can_move) if movable]
     for run in runs:
@@ -70,14 +74,13 @@ def hand_over(graph: Graph, engine: Engine, session: Session) -> None:
             refresh_strides(graph)
 
 
-def _replace(session: Session, engine: Engine, boundary: SubgraphBoundary) -> Any:
+def _replace(session: Session, engine: Target, boundary: SubgraphBoundary) -> Any:
     graph, outputs = boundary.graph, [output.node for output in boundary.outputs]
     region, inputs = fragment(graph, boundary.members, outputs, example_sizes=False)
-    alone = len(boundary.members) == len(graph.calls(None))
+    module = fx.GraphModule(region, region.graph)
+    module.meta["alone"] = len(boundary.members) == len(graph.calls(None))
     try:
-        compiled = engine.compile(
-            fx.GraphModule(region, region.graph), [node.meta["val"] for node in inputs], alone
-        )
+        compiled = engine.compile(module, [graph.value(node).desc for node in inputs])
     except Exception as error:
         cause = error
         while cause.__cause__ is not None:

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from fxfusion.shapes.layouts import axis_order
+
+
+def fake_inputs(region: fx.GraphModule) -> list[torch.Tensor]:
+    return [node.meta["val"] for node in region.graph.find_nodes(op="placeholder")]
 
 
 def tracing_inputs(fakes: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -10,8 +10,7 @@ import torch
 from helpers import ops
 
 from fxfusion import InputError
-from fxfusion.cli import options
-from fxfusion.front.runner import TARGETS
+from fxfusion.pipeline.target_registry import registered_targets
 
 WITH_PASS = "--pass-path passes.py --enable ToClamp"
 
@@ -28,8 +27,9 @@ def test_help_does_not_import_torch():
     assert "click" in imported and "torch" not in imported
 
 
-def test_the_targets_are_the_runners():
-    assert options.TARGETS == TARGETS
+def test_the_help_names_every_built_in_target(run):
+    text = run("optimize --help").output
+    assert all(name in text for name in registered_targets())
 
 
 def test_list_shows_each_pass_and_its_state(run):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassRunner
 from fxfusion.pipeline.registry import registered_passes
+from fxfusion.pipeline.target_registry import find_target
 from fxfusion.testing.programs import FRAGMENTS, FRAGMENTS_FOR, build
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -62,7 +63,7 @@ def test_every_built_in_pass_fires_on_some_program(name):
 
     # Listing the passes lets a lowering for another target run without that target's engine.
     passes = None
-    if "onnxruntime" in getattr(registered_passes()[name].cls, "lowers_for", ()):
+    if name in find_target("onnxruntime").cls.passes:
         passes = [
             info.name for info, skipped in PassRunner(target="onnxruntime").schedule(True) if not skipped
         ]

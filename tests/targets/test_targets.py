@@ -10,6 +10,8 @@ import fxfusion
 from fxfusion.support.comparison import difference
 from fxfusion.support.timing import Timing
 from fxfusion.targets import auto
+from fxfusion.targets.inductor.target import Inductor
+from fxfusion.targets.onnxruntime.target import OnnxRuntime
 
 pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -77,7 +79,7 @@ def test_an_unfrozen_model_stays_in_torch():
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(auto, "ONNX_PACKAGES", ("not_installed_here",))
+    monkeypatch.setattr(OnnxRuntime, "packages", ("not_installed_here",))
     with pytest.raises(fxfusion.ConfigError, match="pip install not_installed_here"):
         fxfusion.optimize(nn.Linear(3, 3).eval(), torch.ones(2, 3), target="onnxruntime")
 
@@ -89,10 +91,7 @@ def test_auto_keeps_the_fastest_and_leaves_state_alone(monkeypatch, fastest):
             call()
         return {name: one_turn(1.0 if name == fastest else 2.0) for name in calls}
 
-    missing = auto._missing_packages
-    monkeypatch.setattr(
-        auto, "_missing_packages", lambda name: ["a compiler"] if name == "inductor" else missing(name)
-    )
+    monkeypatch.setattr(Inductor, "packages", ["not_installed_here"])
     monkeypatch.setattr(auto, "time_interleaved", measure)
     model = Fn(
         lambda self, x: self.layer(x).exp() + self.count.add_(1), layer=nn.Linear(3, 3), count=torch.zeros(3)
@@ -106,7 +105,7 @@ def test_auto_keeps_the_fastest_and_leaves_state_alone(monkeypatch, fastest):
 
 def test_auto_times_close_targets_again(monkeypatch):
     rounds = [{"native": 1.0, "onnxruntime": 1.05}, {"native": 1.3, "onnxruntime": 1.2}]
-    monkeypatch.setattr(auto, "_missing_packages", lambda name: ["a compiler"] * (name == "inductor"))
+    monkeypatch.setattr(Inductor, "packages", ["not_installed_here"])
     monkeypatch.setattr(
         auto, "time_interleaved", lambda *_: {name: one_turn(s) for name, s in rounds.pop(0).items()}
     )

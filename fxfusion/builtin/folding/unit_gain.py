@@ -18,8 +18,6 @@ class UnitNormGain(DecomposePass):
     The norm runs on the CPU, in float32 or float64, over axes of a fixed size.
     """
 
-    lowers_for = ("native", "portable")
-
     def meet_requirements(self, node: Value) -> Any:
         if node["weight"] is not None and node["bias"] is not None:
             return Reject("the norm has a gain and a shift")

@@ -14,6 +14,7 @@ from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, Re
 from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
 from fxfusion.builtin.horizontal.siblings import Siblings
 from fxfusion.builtin.horizontal.side_by_side import are_neighbours, cut_of, lanes_of
+from fxfusion.pipeline.target_registry import traits_of
 
 # Batching saves the overhead of calls. Beyond these sizes that is small next to the copy of the inputs.
 MAX_WEIGHT_ELEMENTS = 1 << 18
@@ -51,8 +52,8 @@ class BatchLinears(FusionBasePass):
                 siblings.rewriter.reject(
                     level[0], "the other linears of its shape depend on it, or it on them"
                 )
-            elif len(level) == 2 and self.context.target == "onnxruntime":
-                siblings.rewriter.reject(level[0], "ONNX Runtime runs a pair faster apart, on packed weights")
+            elif len(level) == 2 and not traits_of(self.context).batches_pairs:
+                siblings.rewriter.reject(level[0], "the target runs a pair faster apart, on packed weights")
             elif len({layer["input"] for layer in level}) > 1:
                 for group in map(_in_order_of_inputs, siblings.groups(level)):
                     siblings.rewriter.replace(SubgraphBoundary(group), partial(_batched, group))

@@ -13,6 +13,7 @@ import torch
 from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphBoundary, Value, ops
 from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
 from fxfusion.builtin.horizontal.siblings import Siblings
+from fxfusion.pipeline.target_registry import traits_of
 
 # Up to this many output elements, an activation that runs by itself costs less than a call to a conv.
 MAX_UNFUSED_ELEMENTS = 1 << 16
@@ -70,7 +71,7 @@ class MergeLinears(_MergeLayers):
         return layer.dtype if layer["weight"].ndim == 2 else None
 
     def parts(self, layers: list[Value]) -> list[list[Value]]:
-        if self.context.target == "portable":
+        if not traits_of(self.context).fuses_activations:
             return [layers]
         by_activation = defaultdict(list)
         for layer in layers:

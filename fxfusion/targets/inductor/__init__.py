@@ -1,1 +1,3 @@
 """``target="inductor"``: regions that Inductor compiles."""
+
+from fxfusion.targets.inductor import target as target

@@ -11,7 +11,6 @@ from torch import fx, nn
 from torch._inductor import config
 
 from fxfusion.runtime.module import OptimizedModule
-from fxfusion.targets.samples import dynamic_axes, tracing_inputs
 
 
 class InductorRegion(nn.Module):
@@ -49,13 +48,3 @@ class InductorRegion(nn.Module):
 
 def _load_region(region: fx.GraphModule, dynamic: list[list[int]]) -> InductorRegion:
     return InductorRegion(fx.GraphModule(region, region.graph), dynamic)
-
-
-class Inductor:
-    def supports(self, node: fx.Node) -> bool:
-        return True
-
-    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor], alone: bool) -> nn.Module:
-        compiled = InductorRegion(region, [dynamic_axes(fake) for fake in inputs])
-        compiled(*tracing_inputs(inputs))
-        return compiled

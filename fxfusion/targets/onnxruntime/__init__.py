@@ -3,3 +3,4 @@
 # isort: off
 from fxfusion.targets.onnxruntime import attention as attention
 from fxfusion.targets.onnxruntime import dense_layers as dense_layers
+from fxfusion.targets.onnxruntime import target as target

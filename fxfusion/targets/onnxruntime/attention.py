@@ -84,8 +84,6 @@ class SelfAttention(FusionBasePass):
     shape, nothing else reads them, and there is no dropout.
     """
 
-    lowers_for = ("onnxruntime",)
-
     def run(self, graph: Graph) -> None:
         rewriter = SubgraphRewriter(graph)
         for call in graph.find(_OP):

@@ -128,8 +128,6 @@ class LinearsAsConvs(FusionBasePass):
     or have at least 1,024 features between them.
     """
 
-    lowers_for = ("onnxruntime",)
-
     def run(self, graph: Graph) -> Reject | None:
         if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             return Reject("its gain has been measured only on x86 CPUs with AVX")

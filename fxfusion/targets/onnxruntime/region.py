@@ -8,28 +8,23 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
 import onnxruntime
 import torch
 from torch import fx, nn
-from torch._decomp import decomposition_table
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from fxfusion.capturing.exporting import TRACING_LOCK
-from fxfusion.ir.literals import leaves
-from fxfusion.shapes.symbols import example_value
 from fxfusion.support.errors import InputError
 from fxfusion.support.torch_internals import is_jit_tracing
-from fxfusion.targets.onnxruntime.forms import FORMS, use_forms
+from fxfusion.targets.onnxruntime.forms import use_forms
 from fxfusion.targets.onnxruntime.gates import block_gates, find_gates
-from fxfusion.targets.samples import dynamic_axes, tracing_inputs
+from fxfusion.targets.samples import dynamic_axes, fake_inputs, tracing_inputs
 
 OPSET = 20
-# Its CPU kernels for the other floating-point types are few.
-_DTYPES = frozenset({torch.float32, torch.int64, torch.int32, torch.bool})
 # On the CPU this kernel takes longer than the Add and the LayerNormalization that it stands for.
 _SLOWER_FUSIONS = ["SkipLayerNormFusion"]
 
@@ -104,34 +99,25 @@ def _silenced() -> Iterator[None]:
         logger.setLevel(level)
 
 
-class OnnxRuntime:
-    def __init__(self) -> None:
-        with _silenced():
-            self._registry = ONNXRegistry.from_torchlib()
+def exporter_registry() -> ONNXRegistry:
+    with _silenced():
+        return ONNXRegistry.from_torchlib()
 
-    def supports(self, node: fx.Node) -> bool:
-        op: Any = node.target
-        vals = leaves([each.meta["val"] for each in (node, *node.all_input_nodes)])
-        if not all(val.dtype in _DTYPES and val.device.type == "cpu" for val in vals):
-            return False
-        if any(example_value(val.numel()) == 0 for val in vals):
-            return False  # some of its kernels fail on these, and some give other answers
-        composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-        return op in FORMS or self._registry.is_registered(op) or composite or op in decomposition_table
 
-    def compile(self, region: fx.GraphModule, inputs: Sequence[torch.Tensor], alone: bool) -> nn.Module:
-        use_forms(region)
-        dynamic = tuple(dict.fromkeys(dynamic_axes(fake), torch.export.Dim.DYNAMIC) for fake in inputs)
-        with TRACING_LOCK, _silenced():
-            program = torch.onnx.export(
-                region.eval(),
-                tuple(tracing_inputs(inputs)),
-                input_names=[f"region_input_{index}" for index in range(len(inputs))],
-                dynamic_shapes=dynamic if any(dynamic) else None,
-                opset_version=OPSET,
-                dynamo=True,
-                verbose=False,
-            )
-        assert program is not None
-        model = program.model_proto
-        return OnnxRuntimeRegion(model.SerializeToString(), alone, find_gates(model.graph))
+def export_region(region: fx.GraphModule) -> OnnxRuntimeRegion:
+    inputs, alone = fake_inputs(region), region.meta["alone"]
+    use_forms(region)
+    dynamic = tuple(dict.fromkeys(dynamic_axes(fake), torch.export.Dim.DYNAMIC) for fake in inputs)
+    with TRACING_LOCK, _silenced():
+        program = torch.onnx.export(
+            region.eval(),
+            tuple(tracing_inputs(inputs)),
+            input_names=[f"region_input_{index}" for index in range(len(inputs))],
+            dynamic_shapes=dynamic if any(dynamic) else None,
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    return OnnxRuntimeRegion(model.SerializeToString(), alone, find_gates(model.graph))

@@ -1,0 +1,59 @@
+"""The class that every target subclasses, ours and a vendor's alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch import fx
+
+from fxfusion.capturing.model import Captured
+from fxfusion.ir.desc import TensorDesc
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.value import Value
+from fxfusion.pipeline.passes import PassContext
+from fxfusion.pipeline.report import Report
+
+
+class Built(NamedTuple):
+    """A model, optimised for one target."""
+
+    module: fx.GraphModule
+    report: Report
+    captured: Captured
+
+
+class Target:
+    """What a graph is lowered for. Give it ``passes``, or an engine (``supports`` and ``compile``), or both.
+
+    Each run has its own instance, on which ``name`` and ``context`` are set before ``__init__`` runs.
+    """
+
+    passes: ClassVar[Sequence[Any]] = ()  # classes or names of passes that run for this target alone
+    fallback: ClassVar[str | None] = "portable"  # the target that lowers what this one leaves
+    packages: ClassVar[Sequence[str]] = ()  # what must be installed
+    tried_by_auto: ClassVar[bool] = True
+
+    # What the portable passes and the timer ask about a target.
+    fuses_activations: ClassVar[bool] = True  # a linear's kernel takes in the activation after it
+    batches_pairs: ClassVar[bool] = True  # two small linears are faster as one batched product
+    has_own_threads: ClassVar[bool] = False  # they compete with torch's for a while after a call
+
+    name: str
+    context: PassContext
+
+    def supports(self, node: Value) -> Any:
+        """True if the engine can run this call, otherwise False or Reject(why)."""
+        raise NotImplementedError
+
+    def compile(self, region: fx.GraphModule, inputs: Sequence[TensorDesc]) -> Any:
+        """A module that takes the region's inputs and gives its tuple of results, or Reject(why)."""
+        raise NotImplementedError
+
+    def finish(self, graph: Graph) -> bool:
+        """An unchecked last step on a frozen graph. True if it leaves the graph without a gradient."""
+        return False
+
+    def choose(self, build: Callable[[str], Built]) -> Built:
+        """The result of a run. A target that stands for others, as ``auto`` does, builds those instead."""
+        return build(self.name)

@@ -1,0 +1,21 @@
+"""``target="native"``: the oneDNN and MKL kernels that PyTorch ships."""
+
+from __future__ import annotations
+
+from fxfusion import REG_TARGET, Graph, Target
+from fxfusion.targets.native.reuse import reuse_dead_buffers
+
+
+@REG_TARGET("native")
+class Native(Target):
+    passes = [
+        "builtin.UnitNormGain",
+        "builtin.OnePixelConv",
+        "builtin.OneDnnConv",
+        "builtin.MklLinear",
+        "builtin.OneDnnLinear",
+        "builtin.ChannelsLast",
+    ]
+
+    def finish(self, graph: Graph) -> bool:
+        return reuse_dead_buffers(graph)
