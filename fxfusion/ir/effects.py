@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion.ir.literals import leaves
+from fxfusion.ir.literals import SYMBOLIC, leaves
 from fxfusion.ir.ops import arguments, op_name, parameters, target_name
 from fxfusion.ir.traits import ops
+from fxfusion.ir.windows import pads_beyond_kernel
 from fxfusion.support.torch_internals import OpOverload, side_effectful_functions
 
 LOWERED_NAMESPACES = frozenset({"mkldnn", "mkl", "fxfusion"})
@@ -33,6 +34,7 @@ _UNDECLARED_WRITES = {
     "_batch_norm_impl_index": "training",
     "instance_norm": "use_input_stats",
 }
+_CONVS = ops.CONV | ops.CONV_TRANSPOSE | "convolution"
 _STORAGE_READERS = frozenset({
     "as_strided", "as_strided_copy", "as_strided_scatter", "view_as_dtype", "view_as_complex", "resize",
     "set", "sym_stride", "sym_storage_offset", "is_contiguous", "sym_is_contiguous", "stride",
@@ -178,12 +180,27 @@ def reads_storage(node: fx.Node) -> bool:
     return op_name(node) in _STORAGE_READERS
 
 
+def _reads_a_tensor(node: fx.Node) -> bool:
+    return any(not isinstance(source.meta.get("val"), SYMBOLIC) for source in node.all_input_nodes)
+
+
+def _takes_any_layout(node: fx.Node) -> bool:
+    name = op_name(node)
+    # Random numbers are laid down in memory order.
+    if name not in ops.ANY_LAYOUT or is_random(node):
+        return False
+    if name == "batch_norm":  # the channels-last kernel loses digits of a batch's own statistics
+        return arguments(node)["training"] is False
+    if name in _CONVS and "val" in arguments(node)["weight"].meta:
+        return not pads_beyond_kernel(node)
+    return True
+
+
 def observes_layout(node: fx.Node) -> bool:
     """True if the node must keep getting its operands in the layout that they have now."""
     target = node.target
     if isinstance(target, OpOverload):
-        if target.namespace != "aten":
-            return target.namespace not in LOWERED_NAMESPACES
-        # Random numbers are laid down in memory order.
-        return reads_storage(node) or is_random(node)
+        if target.namespace in LOWERED_NAMESPACES or not _reads_a_tensor(node):
+            return False
+        return not _takes_any_layout(node)
     return node.op == "output" or (is_call(node) and target is not operator.getitem)

@@ -96,8 +96,47 @@ class ops:
     # Over the axes in ``dim``, with ``keepdim``.
     REDUCTION = Family("ops.REDUCTION", REDUCTIONS)
     DROPOUT = Family("ops.DROPOUT", "dropout feature_dropout alpha_dropout feature_alpha_dropout")
-    # Right for operands with any strides, so a rewrite upstream may hand it another layout.
-    ANY_LAYOUT = Family("ops.ANY_LAYOUT")
+    # Over windows of the last one, two or three axes.
+    POOL = Family(
+        "ops.POOL",
+        """max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices
+        max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d
+        avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d
+        _adaptive_avg_pool3d""",
+    )
+    # Each element of the result is an element of an operand, or a fixed number, whatever their values are.
+    REARRANGE = Family(
+        "ops.REARRANGE",
+        """getitem select slice narrow expand expand_as broadcast_to broadcast_tensors reshape_as unfold
+        diagonal alias detach lift_fresh_copy contiguous clone copy cat stack hstack vstack repeat tile
+        repeat_interleave flip roll tril triu pad constant_pad_nd reflection_pad1d reflection_pad2d
+        replication_pad1d replication_pad2d index index_select gather embedding index_put index_copy
+        select_scatter slice_scatter pixel_shuffle pixel_unshuffle channel_shuffle im2col upsample_nearest1d
+        upsample_nearest2d upsample_nearest3d""",
+        parts=[RESHAPE, TRANSPOSE, SPLIT],
+    )
+    # Each element of the result is a sum of elements, or of products of elements, of the operands.
+    WEIGHTED_SUM = Family(
+        "ops.WEIGHTED_SUM",
+        """linear matmul addmm baddbmm einsum convolution cumsum upsample_linear1d upsample_bilinear2d
+        upsample_bicubic2d upsample_trilinear3d""",
+        parts=[CONV, CONV_TRANSPOSE],
+    )
+    # Reads the shape, dtype or device of its operands, and none of their elements.
+    READS_NO_ELEMENT = Family(
+        "ops.READS_NO_ELEMENT",
+        """sym_size sym_numel empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full
+        _assert_tensor_metadata""",
+    )
+    # Right, and as accurate, for operands with any strides, so a rewrite upstream may hand it another layout.
+    # Channels-last group_norm and vector norms are not: they add up in one long run, and lose digits.
+    ANY_LAYOUT = Family(
+        "ops.ANY_LAYOUT",
+        """to prelu glu softmax log_softmax layer_norm native_layer_norm rms_norm batch_norm
+        _native_batch_norm_legit_no_training scaled_dot_product_attention max min argmax argmin all any topk sort
+        item _assert_async""",
+        parts=[POINTWISE, REDUCTION, DROPOUT, POOL, REARRANGE, WEIGHTED_SUM, READS_NO_ELEMENT],
+    )
     # Never run on real values while a module is being built: to fold constants, to verify or to tune.
     NOT_AT_BUILD_TIME = Family("ops.NOT_AT_BUILD_TIME")
 
