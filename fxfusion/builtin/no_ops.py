@@ -14,6 +14,7 @@ from fxfusion import (
     ops,
     same_shape,
 )
+from fxfusion.builtin.observers import zero_sign_is_observed
 
 _KEEP_ORDER = (
     "reshape",
@@ -30,33 +31,6 @@ _KEEP_ORDER = (
 
 
 _FILLS = {0: ("zeros", "zeros_like", "new_zeros"), 1: ("ones", "ones_like", "new_ones")}
-# Adding zero turns -0.0 into 0.0. These operands tell the two apart, and these ops hand the difference on.
-_READS_ZERO_SIGN = {
-    "div": ("other",), "reciprocal": ("input",), "rsqrt": ("input",), "pow": ("input",),
-    "atan2": ("input", "other"), "arctan2": ("input", "other"), "copysign": ("other",), "angle": ("input",),
-    "signbit": ("input",), "view_as_dtype": ("input",),
-}  # fmt: skip
-_KEEPS_ZERO_SIGN = {
-    *_KEEP_ORDER, *ops.DROPOUT, "permute", "transpose", "t", "unsqueeze", "select", "contiguous", "cat",
-    "split", "chunk", "getitem", "where", "neg", "mul", "div", "relu", "leaky_relu", "tanh", "sin", "sqrt",
-    "stack",
-}  # fmt: skip
-
-
-def _zero_sign_matters(graph: Graph) -> set[Value]:
-    pending = [
-        node[name]
-        for node in graph.find(*_READS_ZERO_SIGN)
-        for name in _READS_ZERO_SIGN.get(node.op, ())
-        if not (node.op == "pow" and isinstance(node["exponent"], (int, float)) and node["exponent"] >= 0)
-    ]
-    found = set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Value) and value not in found:
-            found.add(value)
-            pending += value.inputs if value.op in _KEEPS_ZERO_SIGN else []
-    return found
 
 
 def _is_all(operand: Any, number: int) -> bool:
@@ -71,6 +45,10 @@ def _is_all(operand: Any, number: int) -> bool:
         and known.numel() > 0
         and bool(known[(0,) * known.ndim] == number and (known == number).all())
     )
+
+
+def _has_signed_zeros(value: Value) -> bool:
+    return value.dtype.is_floating_point or value.dtype.is_complex
 
 
 def _unchanged_operand(node: Value) -> Any:
@@ -105,8 +83,8 @@ class RemoveNoOps(FusionBasePass):
     nothing are x.
 
     The result has the shape, dtype and device of x. A copy stays if it or x is written to, or if the caller
-    would get memory that something else holds. An added zero stays in front of an op that tells -0.0 from
-    0.0.
+    would get memory that something else holds. An added zero stays unless every later op is known not to tell
+    -0.0 from 0.0.
     """
 
     cleans_up = True
@@ -114,15 +92,14 @@ class RemoveNoOps(FusionBasePass):
     def run(self, graph: Graph) -> None:
         rewriter = SubgraphRewriter(graph)
         others = ("add", "sub", "mul", "div", "pow", "permute", "transpose", "cat", "pad", "constant_pad_nd")
-        signed = _zero_sign_matters(graph)
         for node in graph.find(*others, *ops.DROPOUT, *_KEEP_ORDER):
             if node.erased or not node.users or not all(value.is_tensor for value in (node, *node.inputs)):
                 continue
             x = _unchanged_operand(node)
             if not isinstance(x, Value):
                 continue
-            if node.op in ("add", "sub") and node in signed and node.dtype.is_floating_point:
-                rewriter.reject(node, "a later op tells -0.0 from 0.0")
+            if node.op in ("add", "sub") and _has_signed_zeros(node) and zero_sign_is_observed(node):
+                rewriter.reject(node, "a later op tells -0.0 from 0.0, or may do so")
             elif same_shape(x.shape, node.shape) and (x.dtype, x.device) == (node.dtype, node.device):
                 rewriter.replace(SubgraphBoundary([node]), lambda *inputs, x=x: x)
             elif node.op not in _KEEP_ORDER:

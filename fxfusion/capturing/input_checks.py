@@ -14,6 +14,7 @@ from fxfusion.ir.desc import TensorDesc, has_order
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.layouts import axis_order
+from fxfusion.shapes.queries import inputs_to_lay_out
 from fxfusion.shapes.symbols import solve_linear
 from fxfusion.support.torch_internals import PythonPrinter
 
@@ -28,6 +29,7 @@ def input_checks(graph: Graph, found: list[Leaf], allows_grad: bool = True) -> t
     shared = aliasing.INPUTS in graph.pinned or (
         observed and aliasing.INPUTS in aliasing.returned_buffers(graph)
     )
+    queries = {id(node.meta["val"]) for node in inputs_to_lay_out(graph)}
     checks: list[Check] = []
     for leaf in found:
         if not leaf.is_input:
@@ -36,6 +38,7 @@ def input_checks(graph: Graph, found: list[Leaf], allows_grad: bool = True) -> t
             desc = TensorDesc.of(leaf.val, names)
             order = axis_order(leaf.val) if observed or shared else None
             order = order if order and has_order(leaf.val, order) and leaf.layout_matters else None
+            order = axis_order(leaf.val) if id(leaf.val) in queries else order
             checks.append(
                 TensorCheck(leaf.label, desc.shape, desc.dtype, desc.device, order, not shared, allows_grad)
             )

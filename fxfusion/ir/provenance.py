@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import fx
@@ -17,27 +18,53 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.
 SOURCE_KEYS = ("stack_trace", "nn_module_stack", "forward_source")
 
 
-@dataclass(frozen=True)
 class Origin:
-    """Kept in ``meta["origin"]`` of every node that a pass made."""
+    """Kept in ``meta["origin"]`` of every node that a pass made.
 
-    passes: tuple[str, ...]
-    nodes: tuple[str, ...]
+    It refers to earlier origins and does not copy their names, so a long run of rewrites costs linear time.
+    """
+
+    def __init__(self, passes: tuple[str, ...], nodes: Sequence[str | Origin]) -> None:
+        self.passes = passes
+        self._sources = nodes
 
     @property
     def pass_name(self) -> str:
         return self.passes[-1]
 
+    @cached_property
+    def nodes(self) -> tuple[str, ...]:
+        """The names of the model's own nodes."""
+        names: dict[str, None] = {}
+        seen: set[int] = set()
+        pending = list(reversed(self._sources))
+        while pending:
+            source = pending.pop()
+            if isinstance(source, str):
+                names[source] = None
+            elif id(source) not in seen:
+                seen.add(id(source))
+                pending += reversed(vars(source).get("nodes") or source._sources)
+        return tuple(names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (self.passes, self.nodes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin) and (self.passes, self.nodes) == (other.passes, other.nodes)
+
+    def __hash__(self) -> int:
+        return hash((self.passes, self.nodes))
+
+    def __repr__(self) -> str:
+        return f"Origin(passes={self.passes!r}, nodes={self.nodes!r})"
+
 
 def origin_of(replaced: Sequence[fx.Node], pass_name: str) -> Origin:
-    passes: dict[str, None] = {}
-    names: dict[str, None] = {}
-    for node in replaced:
-        earlier = node.meta.get("origin")
-        passes |= dict.fromkeys(earlier.passes if earlier else ())
-        names |= dict.fromkeys(earlier.nodes if earlier else (node.name,))
+    sources = [node.meta.get("origin") or node.name for node in replaced]
+    passes = {name: None for source in sources if isinstance(source, Origin) for name in source.passes}
     passes.pop(pass_name, None)
-    return Origin((*passes, pass_name), tuple(names))
+    return Origin((*passes, pass_name), sources)
 
 
 def source_line(node: fx.Node) -> str:

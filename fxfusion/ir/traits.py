@@ -62,6 +62,17 @@ def op_types(given: Iterable[Any]) -> list[OpType]:
     return found
 
 
+# These hand on both a NaN and the sign of a zero, and make nothing more of either.
+_TAME = Family(
+    "tame ops",
+    """add sub mul neg positive sqrt expm1 log1p sin tan sinh atan erf floor ceil round trunc clamp clamp_min
+    clamp_max maximum minimum max min lerp addcmul where masked_fill to relu gelu silu sigmoid tanh hardtanh hardswish
+    hardsigmoid leaky_relu elu celu selu mish softplus log_sigmoid threshold prelu glu layer_norm native_layer_norm
+    rms_norm batch_norm _native_batch_norm_legit_no_training group_norm instance_norm scaled_dot_product_attention
+    lstm gru scatter scatter_add index_add mse_loss nll_loss_nd""",
+)
+
+
 class ops:
     """The families of ops, and ``declare``, which adds a custom op to them."""
 
@@ -136,6 +147,26 @@ class ops:
         _native_batch_norm_legit_no_training scaled_dot_product_attention max min argmax argmin all any topk sort
         item _assert_async""",
         parts=[POINTWISE, REDUCTION, DROPOUT, POOL, REARRANGE, WEIGHTED_SUM, READS_NO_ELEMENT],
+    )
+    # A NaN in an operand makes a NaN of every floating-point result that depends on it.
+    KEEPS_NAN = Family(
+        "ops.KEEPS_NAN",
+        """div pow reciprocal rsqrt addcdiv atan2 exp exp2 log log2 log10 cos cosh erfc abs softmax log_softmax
+        norm linalg_vector_norm cross_entropy_loss""",
+        parts=[_TAME, REDUCTION, POOL, REARRANGE, WEIGHTED_SUM, DROPOUT],
+    )
+    # Gives the very same result for -0.0 as for 0.0.
+    IGNORES_ZERO_SIGN = Family(
+        "ops.IGNORES_ZERO_SIGN",
+        """exp exp2 log log2 log10 cos cosh erfc abs sign sigmoid softplus softmax log_softmax norm
+        linalg_vector_norm cross_entropy_loss var std logsumexp eq ne lt le gt ge isnan isinf isfinite logical_not
+        logical_and logical_or logical_xor argmax argmin all any""",
+    )
+    # Has no pole or jump between -0.0 and 0.0, so its results for the two differ at most in the sign of a zero.
+    CONTINUOUS_AT_ZERO = Family(
+        "ops.CONTINUOUS_AT_ZERO",
+        "nan_to_num fmax fmin topk sort hardshrink softshrink",
+        parts=[_TAME, REDUCTION, POOL, REARRANGE, WEIGHTED_SUM, DROPOUT],
     )
     # Never run on real values while a module is being built: to fold constants, to verify or to tune.
     NOT_AT_BUILD_TIME = Family("ops.NOT_AT_BUILD_TIME")

@@ -17,7 +17,7 @@ from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
 from fxfusion.ir.ops import parameters
 from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.runtime.module import OptimizedModule
-from fxfusion.shapes import layouts
+from fxfusion.shapes import layouts, queries
 from fxfusion.shapes.symbols import evaluate, example_value, solve_linear
 from fxfusion.support.errors import InferShapeError
 from fxfusion.support.torch_internals import OpOverload
@@ -39,6 +39,7 @@ class Emitter:
         self._symbols: dict[Any, fx.Proxy] = {}
         self._restored: dict[Hashable, fx.Node] = {}
         self._unsure: set[fx.Node] = set()
+        self._laid_out = queries.inputs_to_lay_out(graph)
 
     def run(self, inputs: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> None:
         """Emits ``nodes``, which may read ``inputs`` and each other."""
@@ -123,7 +124,16 @@ class Emitter:
                 if key not in self._restored or self.graph.written:
                     self._restored[key] = layouts.restore(emitted[index], wanted, self._call)
                 emitted[index] = self._restored[key]
+        if (query := queries.query_of(node)) is not None:
+            emitted[0] = self._safe_query(query, emitted[0])
         return emitted
+
+    def _safe_query(self, query: fx.Node, emitted: fx.Node) -> fx.Node:
+        val = query.meta["val"]
+        if not layouts.has_own_rows(val):
+            return self._call(aten.contiguous.default, emitted)
+        is_known = queries.inputs_behind(query) <= self._laid_out
+        return emitted if is_known else layouts.restore(emitted, val, self._call)
 
     def _needs_checking(self, operand: fx.Node) -> bool:
         """Restoring a dense layout that is right already gives the same tensor, at no cost."""

@@ -46,6 +46,12 @@ def _has_channels_innermost(tensor: torch.Tensor) -> bool:
     return tensor.ndim in (4, 5) and same_size(tensor.stride(1), 1)
 
 
+def has_own_rows(tensor: torch.Tensor) -> bool:
+    """False if another axis also moves by single elements, as after ``unfold``, so that dense rows overlap."""
+    steps = [step for size, step in zip(tensor.shape, tensor.stride()) if not same_size(size, 1)]
+    return sum(same_size(step, 1) for step in steps) < 2
+
+
 def restore(value: Any, wanted: torch.Tensor, call: Callable[..., Any]) -> Any:
     """Adds the ops that give ``value`` the axis order of ``wanted``. ``call(op, *args, **kwargs)`` adds one."""
     order = axis_order(wanted)

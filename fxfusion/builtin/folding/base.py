@@ -19,9 +19,15 @@ class FoldingPass(FusionBasePass):
         self.copies = Copies()
 
     def run(self, graph: Graph) -> None:
+        self.begin(graph)
+        self.fold_each(graph.find(*self.roots))
+
+    def begin(self, graph: Graph) -> None:
         self.rewriter = SubgraphRewriter(graph)
         self.copies.look_at(graph)
-        for node in graph.find(*self.roots):
+
+    def fold_each(self, nodes: Iterable[Value]) -> None:
+        for node in nodes:
             if node.erased or not node.users or not node.is_tensor:
                 continue
             try:

@@ -40,6 +40,11 @@ class PerChannel:
     def times(self, number: float | Tensor) -> PerChannel:
         return PerChannel(self.values * number, self.axis)
 
+    def combined(self, other: PerChannel) -> PerChannel | None:
+        """The product of the two. None if they vary along different axes."""
+        axes = {self.axis, other.axis} - {None}
+        return PerChannel(self.values * other.values, *axes) if len(axes) < 2 else None
+
     def inverse(self) -> PerChannel:
         return PerChannel(self.values.reciprocal(), self.axis)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from fxfusion.builtin.folding.channels import PerChannel, as_scale, as_shift
 from fxfusion.builtin.folding.commuting_ops import called_on, carried, only_moves
 from fxfusion.builtin.folding.layers import Layer
 from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
+
+_Affine = tuple[Value, PerChannel, PerChannel]  # a value, and the gain and shift that it holds
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldNormAffine")
@@ -60,21 +62,27 @@ class _Tree:
     layers: dict[Value, tuple[Layer, Tensor, Tensor]] = field(default_factory=dict)  # with gain and shift
 
     def follow(self, value: Value, gain: PerChannel, shift: PerChannel) -> None:
+        pending = [(value, gain, shift)]
+        while pending:
+            pending += self._visit_users(*pending.pop())
+
+    def _visit_users(self, value: Value, gain: PerChannel, shift: PerChannel) -> Iterator[_Affine]:
+        """Gives the users that are to be followed in turn."""
         for user in value.users:
             layer = Layer.of(user)
             if layer and not layer.is_conv and layer.input is value and layer.bias is not value:
                 self.layers[user] = layer, gain.along(-1, user), shift.along(-1, user)
             elif only_moves(user) or _is_float_cast(user):
                 self.moves.add(user)
-                self.follow(user, carried(user, gain, forward=True), carried(user, shift, forward=True))
+                yield user, carried(user, gain, forward=True), carried(user, shift, forward=True)
             elif found := as_scale(user):
                 self.removed[user] = value
                 factor = found[1].along(gain.axis or -1, self.norm)
-                self.follow(user, gain.times(factor), shift.times(factor))
+                yield user, gain.times(factor), shift.times(factor)
             elif found := as_shift(user):
                 self.removed[user] = value
                 term = found[1].along(gain.axis or -1, self.norm)
-                self.follow(user, gain, PerChannel(shift.values + term, shift.axis))
+                yield user, gain, PerChannel(shift.values + term, shift.axis)
             else:
                 reader = "the graph's output" if user.op == "output" else f"`{user.name}`"
                 raise CannotFold(f"{reader} uses the norm's result, and is not a linear")
@@ -97,10 +105,14 @@ class _Tree:
 
 
 def _gain_follows(value: Value) -> bool:
-    return any(
-        _gain_follows(user) if only_moves(user) or _is_float_cast(user) else as_scale(user) or as_shift(user)
-        for user in value.users
-    )
+    pending = value.users
+    while pending:
+        user = pending.pop()
+        if only_moves(user) or _is_float_cast(user):
+            pending += user.users
+        elif as_scale(user) or as_shift(user):
+            return True
+    return False
 
 
 def _is_float_cast(node: Value) -> bool:

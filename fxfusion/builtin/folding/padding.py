@@ -9,6 +9,7 @@ import torch
 from fxfusion import REG_FUSION_PASS, CustomPassStage, SubgraphBoundary, Value, ops
 from fxfusion.builtin.folding.base import FoldingPass
 from fxfusion.builtin.folding.numerics import CannotFold
+from fxfusion.ir.windows import pads_beyond_kernel, total_padding
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldPadding")
@@ -17,8 +18,8 @@ class FoldPadding(FoldingPass):
     padding=p + q).
 
     The padding is a fixed number of zeros, equal on both sides of each spatial axis, and none on any other
-    axis. The conv is not transposed, and its own padding is equal on both sides too. The weights need not be
-    frozen.
+    axis. The conv is not transposed, and its own padding is equal on both sides too. If it is dilated, no
+    window lies wholly in the padding. The weights need not be frozen.
     """
 
     roots = ops.CONV
@@ -28,8 +29,13 @@ class FoldPadding(FoldingPass):
         pad = node["input"]
         if pad.op not in ("pad", "constant_pad_nd") or not node["weight"].is_tensor:
             return
+        if pad.is_written:
+            raise CannotFold("the padded tensor is written to")
         rank = node["weight"].ndim - 2
-        padding = [own + added for own, added in zip(_own_padding(node, rank), _zeros_added(pad, rank))]
+        padding = [own + added for own, added in zip(_own_padding(node), _zeros_added(pad, rank))]
+        dilated = any(gap != 1 for gap in node["dilation"])
+        if dilated and pads_beyond_kernel(node.node, [2 * width for width in padding]):
+            raise CannotFold("the padding would reach beyond a dilated kernel, where oneDNN can crash")
         options = node["stride"], padding, node["dilation"], node["groups"]
         conv = getattr(torch, node.op)
         self.rewriter.replace(
@@ -52,18 +58,8 @@ def _zeros_added(pad: Value, rank: int) -> list[int]:
     return (widths[::2] + [0] * rank)[:rank][::-1]
 
 
-def _own_padding(conv: Value, rank: int) -> list[Any]:
-    padding = conv["padding"]
-    if not isinstance(padding, str):
-        return _for_each_axis(padding, rank)
-    if padding == "valid":
-        return [0] * rank
-    steps = _for_each_axis(conv["dilation"], rank)
-    totals = [step * (size - 1) for step, size in zip(steps, conv["weight"].shape[2:])]
+def _own_padding(conv: Value) -> list[Any]:
+    totals = total_padding(conv.node)
     if any(type(total) is not int or total % 2 for total in totals):
-        raise CannotFold('the conv\'s own padding="same" differs between the two sides')
+        raise CannotFold('the conv\'s own padding, such as "same", is uneven or dynamic')
     return [total // 2 for total in totals]
-
-
-def _for_each_axis(given: Any, rank: int) -> list[Any]:
-    return list(given) * (rank // len(given))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -14,22 +15,25 @@ from fxfusion.builtin.folding.commuting_ops import called_on, carried, carries_s
 from fxfusion.builtin.folding.layers import Layer
 from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
 
-# How much larger a float16 value may get in front of an op that could have shrunk it.
-FLOAT16_HEADROOM = 16
+# A number that exceeds the largest float16 by less than this still rounds to it.
+FLOAT16_SLACK = 16
 
 
 class Region:
     """Backward, the scale's operand and all that is tied to it are multiplied by the scale. Forward, its
     result and all that is tied to that are divided by it. The layers at the region's edge make up for the
-    change.
+    change. A ``greedy`` region also takes in the further scales that it meets in its direction.
     """
 
-    def __init__(self, start: Value, operand: Value, scale: PerChannel, forward: bool) -> None:
-        self.start, self.forward = start, forward
+    def __init__(
+        self, start: Value, operand: Value, scale: PerChannel, forward: bool, greedy: bool = False
+    ) -> None:
+        self.start, self.forward, self.greedy = start, forward, greedy
         self.scales: dict[Value, PerChannel] = {}  # of the values that change
         self.removed = {start: operand}  # the multiplies that go, with their operands
         self.links: set[Value] = set()  # the ops that the scale passes through
         self.layers: dict[Value, Layer] = {}
+        self.taken: set[Value] = set()  # those of the multiplies that only a greedy region removes
         self._pending: deque[Value] = deque()
         self._join(start if forward else operand, scale)
 
@@ -37,20 +41,35 @@ class Region:
     def nodes(self) -> list[Value]:
         return [*self.removed, *self.links, *self.layers]
 
-    def grow(self) -> None:
+    def grow(self) -> Region:
         """Raises CannotFold at the first node that can neither pass the scale on nor absorb it."""
         while self._pending:
             value = self._pending.popleft()
             self._meet_producer(value)
             for user in value.users:
-                if user is not self.start or self.forward:
+                if user not in self.taken and (user is not self.start or self.forward):
                     self._meet_user(value, user)
         if not self.layers:
             raise CannotFold("the scale reaches no conv or linear")
-        if self.start.dtype == torch.float16 and not all(map(only_picks, self.links)):
-            gain = self._gain(next(iter(self.scales))).values.abs()
-            if (gain > FLOAT16_HEADROOM).any():
-                raise CannotFold("the values on the way would grow, and could overflow torch.float16")
+        if self.start.dtype == torch.float16 and self._may_overflow():
+            raise CannotFold("the values on the way would grow, and could overflow torch.float16")
+        return self
+
+    def _may_overflow(self) -> bool:
+        """Nothing is known of the values' size, so none may grow beyond one that the model itself computes."""
+        # Backward, a layer that reads the region would see what the picks drop.
+        read_aside = not self.forward and any(layer.input in self.scales for layer in self.layers.values())
+        if not read_aside and sum(map(self._headroom_needed, self.links)) < FLOAT16_SLACK:
+            return False
+        return any(bool((self._gain(value).values.abs() > 1).any()) for value in self.scales)
+
+    def _headroom_needed(self, link: Value) -> float:
+        """By how much an element that counts can be larger on one side of the link than on the other."""
+        if only_picks(link):
+            return 0
+        arms = [known_operand(link[name]) for name in ("input", "other")] if link.op in ("add", "sub") else []
+        terms = [exact(arm) * self._gain(link).broadcast for arm in arms if arm is not None]
+        return float(terms[0].abs().max()) if terms and terms[0].numel() and link["alpha"] == 1 else math.inf
 
     def _join(self, value: Value, scale: PerChannel) -> None:
         if value in self.scales:
@@ -70,7 +89,7 @@ class Region:
 
     def _meet_producer(self, value: Value) -> None:
         scale = self.scales[value]
-        if value in self.links or (self.forward and value is self.start):
+        if value in self.links or value in self.taken or (self.forward and value is self.start):
             return
         if layer := Layer.of(value):
             self._absorb(layer, scale)
@@ -82,6 +101,8 @@ class Region:
             if not found[1].equals(scale):
                 raise CannotFold(f"`{value.name}` applies a different scale")
             self.removed[value] = found[0]
+        elif self.greedy and (found := as_scale(value)):
+            self._take(value, found[0], found[0], scale.combined(found[1]))
         elif value.op in ("add", "sub") and value.is_tensor:
             self._link_sum(value, scale)
         elif carries_scale(value):
@@ -104,10 +125,20 @@ class Region:
             if user not in self.links:
                 self.links.add(user)
                 self._join(user, carried(user, scale, forward=True))
+        elif self.greedy and self.forward and (found := as_scale(user)):
+            self._take(user, value, user, scale.combined(found[1]))
         elif user.op == "output":
             raise CannotFold(f"the graph's output is an outside user of `{value.name}`")
         elif user.users or not user.is_pure or user.op != "getitem":
             raise CannotFold(f"the scale can neither pass nor enter `{user.name}`, a user of `{value.name}`")
+
+    def _take(self, multiply: Value, operand: Value, beyond: Value, scale: PerChannel | None) -> None:
+        """Removes a further multiply, so that ``scale`` holds on its far side."""
+        if scale is None:
+            raise CannotFold(f"`{multiply.name}` scales along another axis")
+        self.removed[multiply] = operand
+        self.taken.add(multiply)
+        self._join(beyond, scale)
 
     def _absorb(self, layer: Layer, scale: PerChannel) -> None:
         frozen(layer.weight)

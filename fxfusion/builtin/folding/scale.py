@@ -5,6 +5,8 @@ conv(relu(x * s + b), w) = conv(relu(x + b / s), w * s).
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from fxfusion import REG_FUSION_PASS, CustomPassStage, Graph, Value
 from fxfusion.builtin.folding.base import FoldingPass
 from fxfusion.builtin.folding.channels import as_scale
@@ -21,7 +23,7 @@ class FoldScale(FoldingPass):
     The weights are frozen, and every arm and user on the way passes the scale on or absorbs it. A scale that
     crosses ReLU, leaky ReLU or max pooling is not negative, and a per-channel scale varies along the layers'
     channel axis. The new weights neither overflow nor underflow their dtype, and no big shared weight is
-    copied.
+    copied. In float16, no value on the way grows beyond those that the model computes.
     """
 
     roots = ("mul", "div")
@@ -29,27 +31,47 @@ class FoldScale(FoldingPass):
     def run(self, graph: Graph) -> None:
         # Equal scales that meet in a sum share one forward region, so one walk answers for them all.
         self.blocked: dict[Value, str] = {}
-        super().run(graph)
+        self.begin(graph)
+        scales = graph.find(*self.roots)
+        self._fold_runs(scales[::-1], forward=False)
+        self.fold_each(scales)
+        self._fold_runs(scales, forward=True)
+
+    def _fold_runs(self, scales: list[Value], forward: bool) -> None:
+        """Folds a run of scales in one rewrite. One by one, each would rebuild what lies between it and the layer."""
+        tried: set[Value] = set()
+        for node in scales:
+            if node in tried or node.erased or not node.users:
+                continue
+            # The reason is reported when the scale is tried by itself.
+            with suppress(CannotFold):
+                if found := as_scale(node):
+                    region = Region(node, *found, forward, greedy=True)
+                    try:
+                        region.grow()
+                    finally:
+                        tried.update(region.removed)
+                    if region.taken:
+                        self._apply(region)
 
     def fold(self, node: Value) -> None:
         if (found := as_scale(node)) is None:
             return
         try:
-            if self._apply(Region(node, *found, forward=False)):
+            if self._apply(Region(node, *found, forward=False).grow()):
                 return
         except CannotFold as refusal:
             self.rewriter.reject(node, f"backward, {refusal}")
         if node not in self.blocked:
             region = Region(node, *found, forward=True)
             try:
-                self._apply(region)
+                self._apply(region.grow())
                 return
             except CannotFold as refusal:
                 self.blocked |= dict.fromkeys(region.removed, f"forward, {refusal}")
         raise CannotFold(self.blocked[node])
 
     def _apply(self, region: Region) -> bool:
-        region.grow()
         copied = self.copies.cost(region.constants())
         done = self.rebuild(region.nodes, region.remake)
         self.copies.copied_bytes += copied if done else 0

@@ -47,7 +47,7 @@ class DropBroadcast(FusionBasePass):
 
 def _is_repeated(operand: Value, product: Value) -> bool:
     if operand.op in _REPEATS:
-        return is_typed(operand) and is_typed(product) and len(product.inputs) == 2
+        return is_typed(operand) and is_typed(product) and len(product.inputs) == 2 and not operand.is_written
     known = operand.constant if product.op == "matmul" else None
     if known is None or known.ndim < 3 or known.numel() == 0 or not is_typed(product):
         return False

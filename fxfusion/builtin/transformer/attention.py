@@ -21,10 +21,14 @@ from fxfusion import (
     Value,
     same_shape,
 )
+from fxfusion.builtin.observers import nan_is_observed
 from fxfusion.builtin.transformer.masks import Terms
-from fxfusion.builtin.transformer.operands import both_orders, dense, is_call, is_one, number
+from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, both_orders, dense, is_call, is_one, number
 from fxfusion.builtin.transformer.products import Factor, arranged, swaps_last_axes
 from fxfusion.builtin.transformer.scores import Mixture, Scores, Step, read_mixture, read_scores
+
+# The kernel scales after the product. A smaller scale may be what keeps that product from overflowing.
+_MIN_SCALE = 2.0**-20
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.Attention")
@@ -36,7 +40,8 @@ class Attention(FusionBasePass):
     The softmax is over the keys, and nothing else reads the scores or the probabilities. A fill is -10,000 or
     lower. The scores are taken to be finite, and the highest unmasked one of each row to lie far above the
     fill. Without frozen weights an addend must be a constant, because the gradients of a row that it masks
-    throughout would differ.
+    throughout would differ. Every later op is known to hand a NaN on, because the fused op can give zeros for
+    a fully masked row or a NaN query. In float16, a scale that is a tensor is a constant of at most 1.
     """
 
     optional = True
@@ -73,6 +78,8 @@ def _problem(softmax: Value, chain: list[Value], mixture: Mixture) -> str | None
     kept = [sizes[label] for label in weights.labels[:-2]]
     if len(product.labels) != len(weights.labels) or not same_shape(kept, weights.value.shape[:-2]):
         return "the values have batch axes that the scores lack"
+    if nan_is_observed(product.node):
+        return NAN_IS_OBSERVED
     return None
 
 
@@ -109,11 +116,20 @@ def _fused(scores: Scores, softmax: Value, mixture: Mixture, frozen: bool, *inpu
 
 def _unscaled(factor: Factor) -> tuple[Factor, float]:
     """The factor as it was before it was transposed or multiplied by a number, and that number."""
-    value = factor.value
-    if any(source.is_written for source in (value, *value.inputs)):
-        return factor, 1.0
-    if swaps_last_axes(value):
-        return _unscaled(factor.swapped(value["input"]))
+    scale = 1.0
+    while not any(source.is_written for source in (factor.value, *factor.value.inputs)):
+        value = factor.value
+        if swaps_last_axes(value):
+            factor = factor.swapped(value["input"])
+        elif (found := _scaled_operand(value)) and _MIN_SCALE < scale * found[1] < 1 / _MIN_SCALE:
+            factor, scale = Factor(found[0], factor.labels), scale * found[1]
+        else:
+            break
+    return factor, scale
+
+
+def _scaled_operand(value: Value) -> tuple[Value, float] | None:
+    """``x`` and ``s`` if the value is ``x * s`` for a positive number ``s``."""
     readings = both_orders(value) if is_call(value, "mul") else []
     if is_call(value, "div") and value["rounding_mode"] is None:
         readings = [(value["input"], value["other"])]
@@ -122,9 +138,8 @@ def _unscaled(factor: Factor) -> tuple[Factor, float]:
         if not isinstance(source, Value) or known is None or not 0 < known < math.inf:
             continue
         if source.dtype == value.dtype and source.ndim == value.ndim:
-            earlier, scale = _unscaled(Factor(source, factor.labels))
-            return earlier, scale * known if value.op == "mul" else scale / known
-    return factor, 1.0
+            return source, known if value.op == "mul" else 1 / known
+    return None
 
 
 def _two_batch_axes(chain: list[Value]) -> tuple[Any, ...]:

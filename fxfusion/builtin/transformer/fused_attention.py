@@ -19,7 +19,8 @@ from fxfusion import (
     Value,
     same_shape,
 )
-from fxfusion.builtin.transformer.operands import dense, has_dense_rows, is_call, is_one
+from fxfusion.builtin.observers import nan_is_observed
+from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, dense, has_dense_rows, is_call, is_one
 
 _OP = "scaled_dot_product_attention"
 _OPERANDS = ("query", "key", "value")
@@ -41,7 +42,8 @@ class AttentionMask(FusionBasePass):
     is_causal=True.
 
     The mask is a constant, either boolean or zero where it shows and at most -1e9 (or the dtype's lowest
-    number) where it hides. The scale is positive, and there is no dropout.
+    number) where it hides. The scale is positive, there is no dropout, and every later op is known to hand a
+    NaN on.
     """
 
     def run(self, graph: Graph) -> None:
@@ -50,7 +52,9 @@ class AttentionMask(FusionBasePass):
             if call["attn_mask"] is None or call["is_causal"] or (mask := call["attn_mask"].constant) is None:
                 continue
             shown = mask if mask.dtype == torch.bool else mask == 0
-            if shown.all():
+            if nan_is_observed(call):
+                rewriter.reject(call, NAN_IS_OBSERVED)
+            elif shown.all():
                 rewriter.replace(SubgraphBoundary([call]), partial(_called_with, call, attn_mask=None))
             elif not _is_causal(call, mask, shown):
                 rewriter.reject(call, "the mask is neither empty nor causal")
@@ -104,21 +108,24 @@ def _grouped(call: Value, key: Value, value: Value, *inputs: Value) -> Any:
     return _called_with(call, key=key, value=value, enable_gqa=True)
 
 
+def _original(value: Value) -> Value:
+    while is_call(value, "contiguous", "clone") and not value.is_written:
+        value = value["input"]
+    return value
+
+
 def _distinct_heads(repeated: Value) -> Value | None:
     """What ``repeated`` repeats, as [batch, heads, keys, channels] or [batch, heads, 1, ...]."""
+    repeated = _original(repeated)
     if repeated.is_written:
         return None
-    if is_call(repeated, "contiguous", "clone"):
-        return _distinct_heads(repeated["input"])
     if is_call(repeated, "repeat_interleave"):
         uniform = type(repeated["repeats"]) is int and repeated.arguments.get("dim") in (1, -3)
         return repeated["input"] if uniform else None
     if not is_call(repeated, "reshape", "flatten"):
         return None
-    copies = repeated["input"]
-    while is_call(copies, "contiguous", "clone"):
-        copies = copies["input"]
-    if not is_call(copies, "expand", "repeat") or (source := copies["input"]).ndim != 5:
+    copies = _original(repeated["input"])
+    if copies.is_written or not is_call(copies, "expand", "repeat") or (source := copies["input"]).ndim != 5:
         return None
     batch, heads, one, *matrix = source.shape
     count = copies.shape[2]
@@ -135,7 +142,8 @@ class AttentionLayout(FusionBasePass):
     operands with leading axes of size 1, which the fused kernel can take.
 
     The operands have the same batch axes, and there is no dropout. With a floating-point mask the weights
-    must be frozen, because the fused kernel has other gradients in a fully masked row.
+    must be frozen, because the fused kernel has other gradients in a fully masked row. Every later op is known
+    to hand a NaN on.
     """
 
     optional = True
@@ -156,6 +164,8 @@ class AttentionLayout(FusionBasePass):
                 rewriter.reject(
                     call, "the mask may cover a whole row, where the fused kernel has other gradients"
                 )
+            elif nan_is_observed(call):
+                rewriter.reject(call, NAN_IS_OBSERVED)
             else:
                 rewriter.replace(SubgraphBoundary([call]), partial(_on_four_axes, call))
 

@@ -25,6 +25,11 @@ _OVERWHELMING = -1e30  # adding a score to this changes nothing, in any dtype th
 _SCORE_RANGE = 32.0  # scores are lost where the gap between numbers is this wide
 
 
+def _only_shrinks(factor: Any) -> bool:
+    known = factor.constant if isinstance(factor, Value) else None
+    return known is not None and bool((known.abs() <= 1).all())
+
+
 @dataclass
 class Terms:
     """``scale * (query @ key.mT) + bias``, with -inf wherever one of ``allowed`` is false."""
@@ -67,6 +72,8 @@ class Terms:
             if isinstance(factor, Value) and not is_one(factor.shape[-1]):
                 return Reject("the scale differs from key to key")
             factor = factor if step.kind == "mul" else 1 / factor
+            if self.query.dtype == torch.float16 and not _only_shrinks(factor):
+                return Reject("the scale would move to the queries, which could overflow torch.float16")
             self.query = (self.query * factor).to(self.query.dtype)
         if self.bias is not None and known != 1:
             self.bias = self.bias * factor

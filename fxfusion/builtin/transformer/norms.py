@@ -81,7 +81,8 @@ class _Norm(FusionBasePass):
 
 
 def _is_upcast(value: Value) -> bool:
-    return is_cast(value) and value.dtype == torch.float32 and value["input"].element_size() == 2
+    widens = is_cast(value) and value.dtype == torch.float32 and value["input"].element_size() == 2
+    return widens and not value.is_written
 
 
 def _problem(quotient: Quotient, found: Normalised) -> str | None:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from fxfusion import Value, same_shape
+from fxfusion.shapes.layouts import has_own_rows
+
+NAN_IS_OBSERVED = "a later op may tell a NaN from a number, and the fused kernel can give zeros for one"
 
 
 def number(operand: Any) -> float | None:
@@ -46,5 +49,5 @@ def has_dense_rows(value: Value) -> bool:
 
 
 def dense(value: Value) -> Any:
-    """The fused attention kernels take only operands whose last axis is dense."""
-    return value if has_dense_rows(value) else value.contiguous()
+    """The fused attention kernels take only operands whose last axis is dense, in rows that do not overlap."""
+    return value if has_dense_rows(value) and has_own_rows(value.fake()) else value.contiguous()

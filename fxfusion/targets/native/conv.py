@@ -15,7 +15,8 @@ from fxfusion import (
     Value,
 )
 from fxfusion.builtin.calls import example_shape
-from fxfusion.targets.native.support import Epilogue, epilogue_of, looks_for_nan, mkldnn, unsupported
+from fxfusion.ir.windows import pads_beyond_kernel, total_padding
+from fxfusion.targets.native.support import Epilogue, epilogue_of, mkldnn, unsupported
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.OneDnnConv")
@@ -23,43 +24,43 @@ class OneDnnConv(FusionBasePass):
     """A 2-D or 3-D conv becomes a oneDNN call on a packed weight, with the activation after it, or the residual
     add and (in float32) ReLU after it, inside. Its result is channels-last.
 
-    The conv is on the CPU, batched and evenly padded, with frozen weights, in float32 or in a 16-bit dtype that
-    the CPU supports.
+    The conv is on the CPU, batched, and padded evenly and by less than its dilated kernel's size, with frozen
+    weights, in float32 or in a 16-bit dtype that the CPU supports. An activation that may lose a NaN stays outside
+    unless every later op is known to hand a NaN on.
     """
 
     optional = True
 
     def run(self, graph: Graph) -> None:
-        rewriter, activations = SubgraphRewriter(graph), not looks_for_nan(graph)
+        rewriter = SubgraphRewriter(graph)
         for conv in graph.find("conv2d", "conv3d"):
             if problem := unsupported(conv, conv["weight"], conv["bias"]) or _unfit(conv):
                 rewriter.reject(conv, problem)
                 continue
             # For some shapes the kernel falls back to add_relu, which has no 16-bit form.
-            whole = epilogue_of(conv, activations, relu_after_residual=conv.element_size() == 4)
+            whole = epilogue_of(conv, relu_after_residual=conv.element_size() == 4)
             for epilogue in [whole, Epilogue([conv])][: len(whole.nodes)]:
                 boundary = SubgraphBoundary(epilogue.nodes, outputs=epilogue.nodes[-1:])
                 if rewriter.replace(boundary, partial(_lowered, conv, epilogue)):
                     break
 
 
-def _total_padding(conv: Value) -> list[int]:
-    padding = conv["padding"]
-    if not isinstance(padding, str):
-        return [2 * width for width in padding]
-    reach = [gap * (size - 1) for gap, size in zip(conv["dilation"], conv["weight"].shape[2:])]
-    return reach if padding == "same" else [0] * len(reach)
-
-
 def _unfit(conv: Value) -> str | None:
     if conv.ndim != conv["weight"].ndim:
         return "its input has no batch axis"
-    return "its padding is uneven" if any(total % 2 for total in _total_padding(conv)) else None
+    if pads_beyond_kernel(conv.node):
+        return "its padding reaches beyond its kernel, where oneDNN can crash"
+    return "its padding is uneven" if any(total % 2 for total in total_padding(conv.node)) else None
 
 
 def _lowered(conv: Value, epilogue: Epilogue, *inputs: Value) -> Any:
     x, bias = conv["input"], conv["bias"]
-    window = [total // 2 for total in _total_padding(conv)], conv["stride"], conv["dilation"], conv["groups"]
+    window = (
+        [total // 2 for total in total_padding(conv.node)],
+        conv["stride"],
+        conv["dilation"],
+        conv["groups"],
+    )
     weight = mkldnn._reorder_convolution_weight(conv["weight"], *window, example_shape(x))
     if bias is not None and not bias.constant.is_contiguous():
         bias = bias.constant.contiguous()

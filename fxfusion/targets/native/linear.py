@@ -19,7 +19,7 @@ from fxfusion import (
     Value,
 )
 from fxfusion.builtin.calls import example_shape
-from fxfusion.targets.native.support import Epilogue, epilogue_of, looks_for_nan, mkldnn, unsupported
+from fxfusion.targets.native.support import Epilogue, epilogue_of, mkldnn, unsupported
 
 MKL_LINEAR = "mkl::_mkl_linear"
 # A oneDNN call costs about 20 microseconds more than F.linear, which less work than this does not win back.
@@ -81,18 +81,19 @@ class OneDnnLinear(FusionBasePass):
 
     The linear is on the CPU with frozen weights, in float32 or in a 16-bit dtype that the CPU supports. Unless
     tune=True decides, it does a million multiply-adds or more, and a large weight that other ops read too, such
-    as a tied embedding, is not packed.
+    as a tied embedding, is not packed. An activation that may lose a NaN stays outside unless every later op is
+    known to hand a NaN on.
     """
 
     optional = True
 
     def run(self, graph: Graph) -> None:
-        rewriter, activations = SubgraphRewriter(graph), not looks_for_nan(graph)
+        rewriter = SubgraphRewriter(graph)
         for layer in graph.find("linear", *[MKL_LINEAR] * torch.backends.mkl.is_available()):
             if problem := _unfit(layer) or self._too_small(layer):
                 rewriter.reject(layer, problem)
                 continue
-            whole = epilogue_of(layer, activations, relu_after_residual=False)
+            whole = epilogue_of(layer, relu_after_residual=False)
             for epilogue in [whole, Epilogue([layer])][: len(whole.nodes)]:
                 boundary = SubgraphBoundary(epilogue.nodes, outputs=epilogue.nodes[-1:])
                 if rewriter.replace(boundary, partial(self._lowered, layer, epilogue)):

@@ -16,6 +16,7 @@ from fxfusion import (
     Value,
     same_shape,
 )
+from fxfusion.ir.windows import total_padding
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.OnePixelConv")
@@ -34,7 +35,9 @@ class OnePixelConv(FusionBasePass):
             values = conv, conv["input"], conv["weight"]
             if not all(value.is_tensor and same_shape(value.shape[2:], (1, 1)) for value in values):
                 continue
-            if conv["groups"] == 1 and conv.device.type == "cpu" and conv["weight"].constant is not None:
+            if any(total_padding(conv.node)):
+                rewriter.reject(conv, "it is padded, so its one window may miss the pixel")
+            elif conv["groups"] == 1 and conv.device.type == "cpu" and conv["weight"].constant is not None:
 
                 def as_linear(*inputs: Value, conv: Value = conv) -> Any:
                     return F.linear(

@@ -7,10 +7,20 @@ from typing import Any
 
 import torch
 
-from fxfusion import Graph, Value, same_shape
+from fxfusion import Value, ops, same_shape
 from fxfusion.builtin.calls import example_shape, only_user
+from fxfusion.builtin.observers import nan_is_observed, zero_sign_is_observed
 
 mkldnn = torch.ops.mkldnn
+
+# A lowered layer stands for the ops that it took in.
+for _library, _kernel in [
+    (mkldnn, "_convolution_pointwise"),
+    (mkldnn, "_linear_pointwise"),
+    (torch.ops.mkl, "_mkl_linear"),
+]:
+    if hasattr(_library, _kernel):
+        ops.declare(getattr(_library, _kernel), ops.KEEPS_NAN, ops.CONTINUOUS_AT_ZERO)
 
 _PLAIN_ACTIVATIONS = {
     "relu": "relu",
@@ -53,12 +63,15 @@ class Epilogue:
     activation: tuple[str, list[float], str] = ("none", [], "")  # oneDNN's name, scalars and algorithm
 
 
-def looks_for_nan(graph: Graph) -> bool:
-    """oneDNN's activations turn NaN into a number, which such a graph would notice."""
-    return bool(graph.find("isnan", "nan_to_num", "isfinite", "nansum", "nanmean", "fmax", "fmin"))
+def _may_go_inside(activation: Value) -> bool:
+    """Some of oneDNN's activations turn NaN into a number, and its ReLU may give -0.0."""
+    # These multiply x by something, as torch's own do.
+    if activation.op in ("silu", "gelu", "hardswish"):
+        return True
+    return not (nan_is_observed(activation) or zero_sign_is_observed(activation))
 
 
-def epilogue_of(layer: Value, activations: bool, relu_after_residual: bool) -> Epilogue:
+def epilogue_of(layer: Value, relu_after_residual: bool) -> Epilogue:
     epilogue = Epilogue([layer])
     user = only_user(layer)
     if user is not None and (residual := _residual(layer, user)) is not None:
@@ -66,7 +79,7 @@ def epilogue_of(layer: Value, activations: bool, relu_after_residual: bool) -> E
         user = only_user(user)
         if user is None or user.op != "relu" or not relu_after_residual:
             return epilogue
-    if user is not None and activations and (activation := _activation(user)):
+    if user is not None and (activation := _activation(user)) and _may_go_inside(user):
         epilogue.nodes.append(user)
         epilogue.activation = activation
     return epilogue
