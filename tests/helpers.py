@@ -44,3 +44,12 @@ def randomized(model):
 def ops(module):
     """How many calls to each op a built module makes."""
     return Counter(op_name(node) for node in module.graph.nodes if node.op.startswith("call_"))
+
+
+def calls_made(work):
+    """How many functions, built-in ones too, ``work`` calls: a measure of cost that no other load disturbs."""
+    import cProfile
+
+    with cProfile.Profile() as profile:
+        work()
+    return sum(entry.callcount for entry in profile.getstats())

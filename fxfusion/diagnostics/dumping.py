@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from fxfusion.ir import effects
@@ -13,20 +14,21 @@ from fxfusion.ir.provenance import source_line
 from fxfusion.pipeline.report import Report
 from fxfusion.rewriting.listing import Lister
 from fxfusion.rewriting.records import snapshot
-from fxfusion.support.errors import ConfigError
+from fxfusion.support.paths import located, path_errors, shown
 
 
 class Dumper:
     """Files are numbered on from those already in the folder, so that no run overwrites another's."""
 
     def __init__(self, folder: str | os.PathLike[str], graph: Graph) -> None:
-        self.folder = Path(folder).absolute()
         self._graph = graph
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            taken = [int(found[1]) for name in os.listdir(folder) if (found := re.match(r"(\d+)_", name))]
-        except OSError as error:
-            raise ConfigError(f"dump_dir cannot be {str(folder)!r}: {error.strerror}") from error
+        with path_errors(f"dump_dir cannot be {shown(folder)!r}"):
+            self.folder = located(folder)
+            for level in reversed((self.folder, *self.folder.parents)):  # mkdir's own way recurses
+                if not level.exists():
+                    level.mkdir(exist_ok=True)
+            names = os.listdir(self.folder)
+        taken = [int(found[1]) for name in names if (found := re.match(r"(\d{1,9})_", name))]
         self._numbers = itertools.count(max(taken, default=-1) + 1)
 
     def graph(self, label: str) -> None:
@@ -38,17 +40,20 @@ class Dumper:
 
     def _write(self, name: str, text: str) -> None:
         name = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-200:]
-        for number in self._numbers:
+        with path_errors(f"Cannot write to dump_dir {shown(self.folder)!r}"):
+            path = self._claim(name)
             try:
-                with open(self.folder / f"{number:03}_{name}", "x", encoding="utf-8") as file:
-                    file.write(text)
-                return
-            except FileExistsError:
-                continue
-            except OSError as error:
-                raise ConfigError(
-                    f"Cannot write to dump_dir {str(self.folder)!r}: {error.strerror}"
-                ) from error
+                path.write_text(text, encoding="utf-8", errors="backslashreplace")
+            except BaseException:
+                path.unlink()  # a part of a dump would pass for the whole
+                raise
+
+    def _claim(self, name: str) -> Path:
+        while True:
+            path = self.folder / f"{next(self._numbers):03}_{name}"
+            with suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                return path
 
 
 def _listing(graph: Graph) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import os
+import stat
 import sys
 import threading
 import traceback
@@ -14,7 +15,8 @@ from pathlib import Path
 
 from fxfusion.pipeline.registry import registered_passes, replace_passes
 from fxfusion.pipeline.target_registry import registered_targets, replace_targets
-from fxfusion.support.errors import ConfigError, first_line
+from fxfusion.support.errors import ConfigError, brief, first_line
+from fxfusion.support.paths import located, path_errors, shown
 
 PATH_VARIABLE = "FXFUSION_PASS_PATH"
 PLUGIN_GROUP = "fxfusion.passes"
@@ -30,14 +32,14 @@ def load_passes(path: str | os.PathLike[str]) -> list[str]:
     If one fails, the passes and targets stay as they were.
     """
     if not isinstance(path, (str, os.PathLike)):
-        raise ConfigError(f"load_passes takes the path of a file or a folder, not {path!r}")
-    location = Path(path).expanduser().resolve()
-    try:
-        sources = {file.resolve(): file.read_bytes() for file in _pass_files(location)}
-    except FileNotFoundError:
-        raise ConfigError(f"There is no pass file or folder at {path}") from None
-    except OSError as error:
-        raise ConfigError(f"{error.filename} cannot be read: {error.strerror}") from None
+        raise ConfigError(f"load_passes takes the path of a file or a folder, not {brief(path)}")
+    with path_errors(f"{shown(path)} cannot be read"):
+        location = located(path)
+        try:
+            files = _pass_files(location)
+        except FileNotFoundError:
+            raise ConfigError(f"There is no pass file or folder at {shown(path)}") from None
+    sources = {located(file): _source_of(file) for file in files}
     with _lock:
         _refresh(sources, [file for file in _loaded if file.parent == location and not file.exists()])
     return [name for name, info in registered_passes().items() if info.file in sources]
@@ -47,7 +49,7 @@ def import_file(file: Path, kind: str) -> types.ModuleType:
     """The module of any user's file. A file that holds passes as well still runs only once."""
     file = file.resolve()
     with _lock:
-        source = file.read_bytes()
+        source = _source_of(file)
         if _loaded.get(file) != source:
             _run(file, source, kind)
             _loaded[file] = source
@@ -74,8 +76,15 @@ def describe_failure(error: BaseException, file: Path) -> tuple[str, str]:
     return f"{file}:{lines[-1]}" if lines else str(file), f"{type(error).__name__}: {first_line(error)}"
 
 
+def _source_of(file: Path) -> bytes:
+    with path_errors(f"{shown(file)} cannot be read"):
+        if not file.is_file():  # a device or a pipe may never end
+            raise ConfigError(f"{shown(file)} is not a plain file")
+        return file.read_bytes()
+
+
 def _pass_files(location: Path) -> list[Path]:
-    if not location.is_dir():
+    if not stat.S_ISDIR(location.stat().st_mode):
         return [location]
     return sorted(
         file

@@ -10,7 +10,7 @@ from typing import Any
 from tabulate import tabulate
 
 from fxfusion.rewriting.records import AppliedRewrite, PassReport
-from fxfusion.support.errors import ConfigError, did_you_mean
+from fxfusion.support.errors import ConfigError, brief, did_you_mean
 
 _REASONS_SHOWN = 3
 
@@ -31,7 +31,9 @@ class Report(Mapping[str, PassReport]):
 
     def __getitem__(self, name: str) -> PassReport:
         if name not in self.passes:
-            raise UnknownPass(f"The report has no pass named {name!r}.{did_you_mean(str(name), self.passes)}")
+            raise UnknownPass(
+                f"The report has no pass named {brief(name)}.{did_you_mean(str(name), self.passes)}"
+            )
         return self.passes[name]
 
     def __iter__(self) -> Iterator[str]:

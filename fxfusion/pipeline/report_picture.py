@@ -41,7 +41,7 @@ class _Box:
 
 def draw(steps: Sequence[Step], outputs: Mapping[str, Any], lister: Lister) -> str:
     """``outputs`` has the inferred value of each result. Gives nothing if there is too much to draw."""
-    boxes = _boxes(steps, outputs, lister)
+    boxes = _boxes(steps, outputs, lister) if len(steps) <= MAX_BOXES else []
     if not boxes or len(boxes) > MAX_BOXES:
         return ""
     rows = _rows(boxes)

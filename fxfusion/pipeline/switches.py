@@ -1,4 +1,4 @@
-"""Switches, which turn passes on and off by name: a dict, or a JSON file in the shape that GE reads."""
+"""Switches, which turn passes on and off by name: a dict, or a file in either form that GE reads."""
 
 from __future__ import annotations
 
@@ -6,18 +6,27 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from fxfusion.support.errors import ConfigError, did_you_mean
+from fxfusion.support.bounded_json import parse_json
+from fxfusion.support.errors import ConfigError, brief, did_you_mean
+from fxfusion.support.paths import path_errors, shown
 
 ALL = "ALL"
+MAX_FILE_BYTES = 2**20
 _SHAPE = '{"Switch": {"GraphFusion": {"ALL": "off", "MyPass": "on"}}}'
 _STATES = {"on": True, "off": False}
+_BOOLEANS = {"true": True, "false": False}
+
+Entries = Iterator[tuple[str, Any, Any]]  # the place, the name and the state of each switch
 
 
-class _Members(list[tuple[Any, Any]]):
-    """A JSON object with every one of its members. A dict would keep only the last of a repeated name."""
+class _Members(dict[int, Any]):
+    """A JSON object with every one of its members. A dict by name would keep only the last of a repeat."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(enumerate(held for _, held in pairs))
+        self.pairs = pairs
 
 
 def read_switches(switches: Any, known: Collection[str], origin: str = "switches") -> dict[str, bool]:
@@ -25,35 +34,60 @@ def read_switches(switches: Any, known: Collection[str], origin: str = "switches
     if switches is None:
         return {}
     if isinstance(switches, (str, os.PathLike)):
-        origin, switches = str(switches), _parse(Path(switches).expanduser())
-    elif not isinstance(switches, Mapping):
+        entries = _file_entries(switches)
+    elif isinstance(switches, Mapping):
+        entries = _entries(switches, origin)
+    else:
         raise ConfigError(
             f"switches must be a dict or the path of a switch file, not {type(switches).__name__}"
         )
     states: dict[str, bool] = {}
-    for where, written, state in _entries(switches, origin):
+    for where, written, state in entries:
         name = ALL if _spells(written, ALL) else written
         if name != ALL and name not in known:
-            raise ConfigError(f"{where}: {name!r} is not a pass.{did_you_mean(str(name), known)}")
+            hint = did_you_mean(name, known) if isinstance(name, str) else ""
+            raise ConfigError(f"{where}: {brief(name)} is not a pass.{hint}")
         on = _STATES.get(state.strip().lower()) if isinstance(state, str) else state
         if not isinstance(on, bool):
-            raise ConfigError(f"{where}: {name} must be 'on' or 'off', or a boolean, not {state!r}")
+            found = "an object" if isinstance(state, Mapping) else brief(state)
+            raise ConfigError(f"{where}: {name} must be 'on' or 'off', or a boolean, not {found}")
         if states.setdefault(name, on) != on:
             raise ConfigError(f"{where}: {name} is switched both on and off")
     return states
 
 
-def _parse(file: Path) -> Any:
+def _file_entries(path: str | os.PathLike[str]) -> Entries:
+    file = shown(path)
+    with (
+        path_errors(f"The switch file {file} cannot be read"),
+        open(os.path.expanduser(path), "rb") as stream,
+    ):
+        content = stream.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"{file}: a switch file holds at most {MAX_FILE_BYTES >> 20} MiB")
     try:
-        return json.loads(file.read_bytes(), object_pairs_hook=_Members)
-    except OSError as error:
-        raise ConfigError(f"The switch file {file} cannot be read: {error.strerror}") from None
+        text = content.decode(json.detect_encoding(content))
+        lines = [line.strip() for line in text.splitlines()]
+        if any(lines) and not any(line.startswith(("{", "[")) for line in lines):
+            return _line_entries(lines, file)
+        return _entries(parse_json(text, object_pairs_hook=_Members), file)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{file}:{error.lineno}:{error.colno}: {_syntax_problem(error)}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(
             f"{file}: byte {error.start} is not valid {error.encoding}; save it as UTF-8"
         ) from None
+    except ValueError as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def _line_entries(lines: list[str], file: str) -> Entries:
+    for number, line in enumerate(lines, 1):
+        if entry := re.split(r"(?:^|\s)#", line, maxsplit=1)[0]:
+            name, colon, state = (part.strip() for part in entry.rpartition(":"))
+            if not colon:
+                raise ConfigError(f"{file}:{number}: expected Name:on, Name:off or JSON, found {brief(line)}")
+            yield f"{file}:{number}", name, _BOOLEANS.get(state.lower(), state)
 
 
 def _syntax_problem(error: json.JSONDecodeError) -> str:
@@ -70,35 +104,35 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
     return f"this is not valid JSON: {error.msg}, at {found}"
 
 
-def _entries(document: Any, origin: str) -> Iterator[tuple[str, Any, Any]]:
+def _entries(document: Any, origin: str) -> Entries:
     """Each switch with its place. They stand either at the top level or in GE's sections."""
     for key, held in _members(document, origin):
         if _spells(key, "Switch") and not isinstance(held, (str, bool)):
-            yield from _sections(held, f"{origin}, in {key}")
-        elif isinstance(held, (Mapping, _Members)):
-            raise ConfigError(f"{origin}: {key!r} is not a section. The shape is {_SHAPE}")
+            yield from _sections(held, f"{origin}, in {key.strip()}")
+        elif isinstance(held, Mapping):
+            raise ConfigError(f"{origin}: {brief(key)} is not a section. The shape is {_SHAPE}")
         else:
             yield origin, key, held
 
 
-def _sections(switch: Any, where: str) -> Iterator[tuple[str, Any, Any]]:
+def _sections(switch: Any, where: str) -> Entries:
     for section, held in _members(switch, where):
-        inner = f"{where}.{section}"
+        if not _spells(section, "GraphFusion") and not _spells(section, "UBFusion"):
+            raise ConfigError(f"{where}: {brief(section)} is not a section. The shape is {_SHAPE}")
+        inner = f"{where}.{section.strip()}"
         if _spells(section, "GraphFusion"):
             yield from ((inner, name, state) for name, state in _members(held, inner))
-        elif not _spells(section, "UBFusion"):
-            raise ConfigError(f"{where}: {section!r} is not a section. The shape is {_SHAPE}")
         elif named := [name for name, _ in _members(held, inner) if not _spells(name, ALL)]:
             # GE's files usually carry this section. No pass here belongs to it, so ALL has nothing to switch.
-            raise ConfigError(f"{inner}: {named[0]!r} cannot be switched here; passes go under GraphFusion")
+            raise ConfigError(
+                f"{inner}: {brief(named[0])} cannot be switched here; passes go under GraphFusion"
+            )
 
 
 def _members(held: Any, where: str) -> list[tuple[Any, Any]]:
-    if isinstance(held, Mapping):
-        return list(held.items())
-    if not isinstance(held, _Members):
+    if not isinstance(held, Mapping):
         raise ConfigError(f"{where}: expected an object, found {type(held).__name__}. The shape is {_SHAPE}")
-    return held
+    return held.pairs if isinstance(held, _Members) else list(held.items())
 
 
 def _spells(key: Any, word: str) -> bool:

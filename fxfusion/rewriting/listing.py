@@ -11,6 +11,9 @@ from fxfusion.ir.literals import SYMBOLIC
 if TYPE_CHECKING:
     from fxfusion.rewriting.records import Step
 
+# Every reader of a tuple shows its type, so a long one would be written once for each of its items.
+_ITEMS_SHOWN = 8
+
 
 class Text(str):
     """An argument of which only the spelling is kept."""
@@ -28,6 +31,9 @@ class Lister:
     def type(self, val: Any) -> str | None:
         if isinstance(val, SYMBOLIC):
             return self.argument(val)
+        if isinstance(val, (tuple, list)) and len(val) > _ITEMS_SHOWN:
+            shown = ", ".join(describe(item, self.names) for item in val[:_ITEMS_SHOWN])
+            return f"({shown}, and {len(val) - _ITEMS_SHOWN} more)"
         return None if val is None else describe(val, self.names)
 
     def typed(self, name: str, val: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import reprlib
 from collections.abc import Iterable
 
 
@@ -61,8 +62,22 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     for candidate in known:
         spellings[candidate.lower()] = candidate
         spellings.setdefault(candidate.rpartition(".")[2].lower(), candidate)
-    nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
+    nearest = difflib.get_close_matches(shortened(name, 200).lower(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+
+
+def shortened(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-(limit // 2) :]}"
+
+
+def brief(value: object) -> str:
+    """A user's value as a message can hold it, however large it is."""
+    speller = reprlib.Repr()
+    speller.maxlevel, speller.maxstring = 2, 80
+    try:
+        return shortened(speller.repr(value))
+    except ValueError:  # Python does not spell a number of thousands of digits
+        return f"a huge {type(value).__name__}"
 
 
 def first_line(error: BaseException) -> str:

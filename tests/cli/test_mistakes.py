@@ -59,7 +59,7 @@ def test_a_wrong_command_line(line, message, fails):
         ("list --enable ALL --disable all", "both --enable and --disable"),
         ("list --pass-path broken.py", "pass file .*broken.py:1 failed to load"),
         ("list --pass-path models.py", "defines no pass"),
-        ("list --switches text.pt2", "text.pt2:1:1"),
+        ("list --switches text.pt2", "text.pt2:1: expected Name:on"),
         ("explain ToClump cnn --pass-path passes.py", "Did you mean 'ToClamp'"),
     ],
 )

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
-from helpers import Fn
+from helpers import Fn, calls_made
 
 from fxfusion import REG_DECOMPOSE_PASS, ConfigError, DecomposePass, PassError, PassRunner, Reject, Report
 
@@ -72,6 +72,67 @@ def test_json_is_read_back_whole():
 def test_other_json_is_refused(text, words):
     with pytest.raises(ConfigError, match=words):
         Report.from_json(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[" * 100_000, "nested more than 100 deep"),
+        ('{"version": ' + "9" * 5000 + "}", "more than 100 digits"),
+        ("[1e999]", "not finite"),
+        (json.dumps({"format": "x" * 10**6}), "its format is"),
+        (b"\xff\xff\xff\xff", "not the JSON text"),
+        (None, "takes the text"),
+    ],
+    ids=range(6),
+)
+def test_text_beyond_the_limits_gets_a_short_message(text, words):
+    with pytest.raises(ConfigError, match=words) as caught:
+        Report.from_json(text)
+    assert len(str(caught.value)) < 200
+
+
+def test_a_report_has_a_limit_on_its_length(monkeypatch):
+    text = run().to_json()
+    monkeypatch.setattr("fxfusion.pipeline.report_json.MAX_LENGTH", len(text))
+    assert Report.from_json(text).to_json() == text
+    with pytest.raises(ConfigError, match="holds at most"):
+        Report.from_json(text + " ")
+
+
+def test_with_any_field_damaged_a_report_is_refused_or_can_be_shown():
+    def damaged(item):
+        yield from (None, -1, 10**18, 10**99, "x" * 1000, [], [[1]], {})
+        keys = item if isinstance(item, dict) else range(len(item)) if isinstance(item, list) else ()
+        for key in keys:
+            for value in damaged(item[key]):
+                twin = item.copy()
+                twin[key] = value
+                yield twin
+
+    for data in damaged(json.loads(run().to_json())):
+        try:
+            report = Report.from_json(json.dumps(data))
+        except ConfigError as error:
+            assert len(str(error)) < 200
+        else:
+            assert str(report) and report.to_html() and report.to_json()
+
+
+def test_writing_the_report_of_many_siblings_takes_work_in_proportion(tmp_path):
+    class Siblings(torch.nn.ModuleList):
+        def forward(self, x):
+            return [layer(x) for layer in self]
+
+    def cost(count):
+        model, folder = Siblings(torch.nn.Linear(2, 2) for _ in range(count)).eval(), tmp_path / str(count)
+        runner = PassRunner(passes=["builtin.MergeLinears"], dump_dir=folder)
+        report = runner.run(model, (torch.ones(1, 2),)).report
+        assert report.rewrites
+        work = calls_made(lambda: (report.to_json(), report.to_html(), str(report), str(report.rewrites[0])))
+        return work, sum(file.stat().st_size for file in folder.iterdir())
+
+    assert all(large <= 12 * small for small, large in zip(cost(15), cost(150)))
 
 
 def test_the_page_shows_code_pictures_and_refusals():

@@ -95,3 +95,42 @@ def test_a_pass_that_is_off_does_not_run_and_the_report_says_why():
     report = runner.run(torch.nn.ReLU(), torch.randn(2)).report
     assert set(ran) == {"Größe"}
     assert (report["A"].skipped, report["OptIn"].skipped) == ("switched off", "off by default")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_plain_lines_however_they_were_saved(encoding, newline, saved):
+    lines = ["# mine", "all:OFF", "", "  Größe : On\t# kept", "OptIn:true  ", "A:off"]
+    assert running(switches=saved(newline.join(lines).encode(encoding))) == ["Größe", "OptIn"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("A:on\nA=off", ":2: expected Name:on, Name:off or JSON, found 'A=off'"),
+        ("\noptin:on", ":2: 'optin' is not a pass. Did you mean 'OptIn'"),
+        ("A:", ":1: A must be 'on' or 'off'"),
+        ("A:on\nA:off", ":2: A is switched both"),
+        ('{"A":' * 2000 + "1" + "}" * 2000, "nested more than 100 deep"),
+        ('{"A":' + "[" * 100 + "]" * 100 + "}", "nested more than 100 deep"),
+        ('{"A": ' + "9" * 5000 + "}", "more than 100 digits"),
+        (json.dumps({"A": "x" * 10**6}), "must be 'on' or 'off'"),
+        (json.dumps({"A": ["on"] * 10**5}), "must be 'on' or 'off'"),
+        (json.dumps({"x" * 10**6: "on"}), "is not a pass"),
+        (json.dumps({"Switch": {"x" * 10**6: {}}}), "is not a section"),
+        ("x" * 10**6, "expected Name:on"),
+        ("A:on\n" * 10**6, "at most 1 MiB"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_wrong_or_huge_file_gets_a_short_message(content, message, saved):
+    with pytest.raises(ConfigError, match=message) as caught:
+        PassRunner(switches=saved(content))
+    assert len(str(caught.value)) < 400
+
+
+@pytest.mark.parametrize("switches", [{"A": 10**5000}, {10**5000: "on"}, {"A": "x" * 10**6}], ids="abc")
+def test_a_huge_value_in_a_dict_is_not_echoed(switches):
+    with pytest.raises(ConfigError) as caught:
+        PassRunner(switches=switches)
+    assert len(str(caught.value)) < 200
