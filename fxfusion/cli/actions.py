@@ -32,6 +32,7 @@ from fxfusion.pipeline.registry import lookup, registered_passes
 from fxfusion.pipeline.switches import read_switches
 from fxfusion.pipeline.target_registry import registered_targets
 from fxfusion.support.errors import ConfigError, FxFusionError, first_line
+from fxfusion.support.paths import shown
 from fxfusion.support.torch_internals import pytree
 
 JSON_VERSION = 1
@@ -62,20 +63,18 @@ def optimize(
 ) -> None:
     runner = PassRunner(**_settings(given))
     workload = _prepare(source, given)
-    with progress(f"Optimising {source}"):
+    with progress(f"Optimising {source}"), examples.named_on_failure(workload):
         result = runner.run(workload.model, workload.args, workload.kwargs, workload.dynamic_shapes)
     result.report.notes += [workload.note] if workload.note else []
     if output:
         with progress(f"Saving {output}"):
             _save(result.module, workload, output)
-    _print(
-        f"{result.report}\n" + (f"Saved {output}." if output else "Nothing was saved; -o FILE does that."),
-        json_file,
-    )
-    if json_file:
-        write_text(json_file, result.report.to_json())
     if html_file:
         write_text(html_file, result.report.to_html())
+    if json_file:
+        write_text(json_file, result.report.to_json())
+    saved = f"Saved {shown(output)}." if output else "Nothing was saved; -o FILE does that."
+    _print(f"{result.report}\n{saved}", json_file)
 
 
 def bench(sources: Sequence[str], given: Given, json_file: Path | None, html_file: Path | None) -> None:
@@ -85,7 +84,7 @@ def bench(sources: Sequence[str], given: Given, json_file: Path | None, html_fil
     results: dict[str, Benchmark] = {}
     for source in dict.fromkeys(sources or EMBEDDED):
         workload = _prepare(source, given)
-        with progress(f"Optimising and timing {source}"):
+        with progress(f"Optimising and timing {source}"), examples.named_on_failure(workload):
             result = results[source] = benchmark(
                 workload.model,
                 workload.args,
@@ -113,7 +112,7 @@ def explain(pass_name: str, source: str, given: Given, json_file: Path | None) -
     settings = _settings(given)
     lookup(pass_name, registered_passes())
     workload = _prepare(source, given)
-    with progress(f"Searching {source}"):
+    with progress(f"Searching {source}"), examples.named_on_failure(workload):
         explanation = explaining.explain(
             pass_name, workload.model, workload.args, workload.kwargs, workload.dynamic_shapes, **settings
         )
@@ -183,7 +182,9 @@ def _save(module: Any, workload: Workload, output: Path) -> None:
         try:
             (torch.export.save if is_program else torch.save)(saved, draft)
         except Exception as error:
-            raise FxFusionError(f"The result cannot be saved as {output}: {first_line(error)}") from error
+            raise FxFusionError(
+                f"The result cannot be saved as {shown(output)}: {first_line(error)}"
+            ) from error
 
 
 def _exported(module: Any, workload: Workload) -> torch.export.ExportedProgram:
@@ -234,7 +235,7 @@ def _measured(source: str, result: Benchmark) -> dict[str, Any]:
 
 def _print(text: str, json_file: Path | None) -> None:
     if json_file != STDOUT:
-        click.echo(text)
+        write_text(STDOUT, text)
 
 
 def _write_json(json_file: Path | None, content: dict[str, Any]) -> None:

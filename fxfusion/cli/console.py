@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 import click
@@ -34,15 +34,28 @@ class OneLineGroup(click.Group):
             status = _say(error.format_message(), error.exit_code)
         except click.Abort:
             status = _say("Interrupted.", 130)
-        except (FxFusionError, ModuleNotFoundError) as error:
+        except (FxFusionError, ModuleNotFoundError, OSError) as error:
             if os.environ.get(TRACEBACK_VARIABLE):
                 raise
-            status = _say(f"{error}{_install_hint(error)}", 1)
+            # A reader that has seen enough, such as `head`, is no mistake to speak of.
+            is_cut_off = isinstance(error.__cause__, BrokenPipeError)
+            status = 1 if is_cut_off else _say(f"{error}{_install_hint(error)}", 1)
+        _drop_unwritten_output()
         sys.exit(status)
 
 
+def _drop_unwritten_output() -> None:
+    """Python would try it again as it exits, and report the same failure in its own words."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def _say(problem: str, status: int) -> int:
-    click.echo(f"Error: {' '.join(line.strip() for line in problem.splitlines())}", err=True)
+    with suppress(OSError):
+        click.echo(f"Error: {' '.join(line.strip() for line in problem.splitlines())}", err=True)
     return status
 
 

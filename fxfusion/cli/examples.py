@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -82,7 +83,31 @@ def shapes_for(workload: Workload, marked: dict[torch.Tensor, dict[int, Any]]) -
     return shapes.dynamic_shapes(workload.model, workload.args, workload.kwargs) if marked else None
 
 
+@contextmanager
+def named_on_failure(workload: Workload) -> Iterator[None]:
+    """The command may have chosen the examples, so where they do not fit it says what they were."""
+    try:
+        yield
+    except InputError as error:
+        given = [
+            f"{name}={'x'.join(map(str, example.shape))}" if torch.is_tensor(example) else name
+            for name, example in _by_name(workload).items()
+        ]
+        raise InputError(
+            f"{str(error).rstrip('.')}. The examples were: {', '.join(given) or 'none'}. "
+            f"--input changes or adds one{_advice(workload)}."
+        ) from error
+
+
+def _advice(workload: Workload) -> str:
+    given = _by_name(workload)
+    flags = [f"--input {name}={form}" for name, form in workload.usual_inputs.items() if name not in given]
+    return f", as in {' '.join(flags)}" if flags else ""
+
+
 def check_complete(workload: Workload) -> None:
+    if workload.usual_inputs and not workload.args and not workload.kwargs:
+        raise InputError(f"This kind of model has no default inputs. Give their shapes{_advice(workload)}.")
     try:
         _signature(workload).bind(*workload.args, **workload.kwargs)
     except TypeError as error:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import click
 
 from fxfusion.cli.files import OutputFile
+from fxfusion.support.errors import brief
 
 FLOAT_DTYPES = ("float32", "float64", "bfloat16", "float16")
 DTYPES = (*FLOAT_DTYPES, "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -33,10 +34,12 @@ def read_input(text: str) -> InputSpec:
         r"(?:(\w+)=)?[\[(]?((?:\d+[x,])*\d*)[\])]?(?::(?:torch\.)?(\w+))?", _squeezed(text), re.I
     )
     if not found or not text.strip():
-        raise ValueError(f"{text!r} is not [NAME=]SHAPE[:DTYPE], such as 1x3x224x224 or input_ids=1x64:int64")
+        raise ValueError(
+            f"{brief(text)} is not [NAME=]SHAPE[:DTYPE], such as 1x3x224x224 or input_ids=1x64:int64"
+        )
     name, sizes, dtype = found.groups()
     if dtype is not None and dtype not in DTYPES:
-        raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        raise ValueError(f"the dtype must be one of {', '.join(DTYPES)}, not {brief(dtype)}")
     return InputSpec(name, tuple(map(int, re.findall(r"\d+", sizes))), dtype)
 
 
@@ -48,18 +51,20 @@ def _squeezed(text: str) -> str:
 def read_axis(text: str) -> DynamicAxis:
     found = re.fullmatch(r"(?:(\w+)[:=])?(-?\d+)", text.strip())
     if not found:
-        raise ValueError(f"{text!r} is not [NAME:]AXIS, such as 0 or input_ids:1")
+        raise ValueError(f"{brief(text)} is not [NAME:]AXIS, such as 0 or input_ids:1")
     return DynamicAxis(found[1], int(found[2]))
 
 
 def read_option(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not key or not equals:
-        raise ValueError(f"{text!r} is not KEY=VALUE")
+        raise ValueError(f"{brief(text)} is not KEY=VALUE")
     try:
         return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     except ValueError:
         return key, value
+    except RecursionError:
+        raise ValueError(f"the value of {brief(key)} is nested too deeply") from None
 
 
 def _together(*options: Decorator) -> Decorator:
@@ -102,9 +107,7 @@ pass_options = _together(
     _repeated("--pass-path", metavar="PATH", help="A file or a folder of passes to load."),
     _repeated("--enable", metavar="PASS", help="Switch on a pass, or ALL."),
     _repeated("--disable", metavar="PASS", help="Switch off a pass, or ALL."),
-    click.option(
-        "--switches", metavar="FILE", help="A JSON switch file. --enable and --disable override it."
-    ),
+    click.option("--switches", metavar="FILE", help="A switch file. --enable and --disable override it."),
     click.option(
         "--target",
         metavar="NAME",

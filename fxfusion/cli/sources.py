@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import logging
+import stat
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from torch.export import ExportedProgram
 from fxfusion.benchmarking.models import EMBEDDED, randomize_norms
 from fxfusion.capturing.inputs import as_arguments
 from fxfusion.pipeline.loading import describe_failure, import_file
-from fxfusion.support.errors import ConfigError, FxFusionError, did_you_mean, first_line
+from fxfusion.support.errors import ConfigError, FxFusionError, brief, did_you_mean, first_line
+from fxfusion.support.paths import located, path_errors, shown
 
 DEFAULT_TOKENS = 64
 DEFAULT_IMAGE = (3, 224, 224)
@@ -33,6 +35,8 @@ class Workload:
     kwargs: dict[str, Any] = field(default_factory=dict)
     note: str | None = None  # what the user should know about it
     dynamic_shapes: Any = None
+    # For a forward whose parameters are all optional: those that it needs, each with its form for --input.
+    usual_inputs: dict[str, str] = field(default_factory=dict)
 
 
 def load_model(source: str, random_weights: bool = False) -> Workload:
@@ -49,19 +53,22 @@ def load_model(source: str, random_weights: bool = False) -> Workload:
     elif file.lower().endswith(".py"):
         workload = _from_factory(_existing(file), factory)
     elif source.lower().endswith(".py"):
-        raise ConfigError(f"Name the function that builds the model, as in {source}:build")
+        raise ConfigError(f"Name the function that builds the model, as in {shown(source)}:build")
     else:
-        raise ConfigError(f"{source!r} is not a model. Give {_FORMS}.")
+        raise ConfigError(f"{brief(source)} is not a model. Give {_FORMS}.")
     if isinstance(workload.model, nn.Module):
         workload.model.eval()
     return workload
 
 
 def _existing(path: str) -> Path:
-    file = Path(path).expanduser()
-    if not file.is_file():
-        raise ConfigError(f"There is no file {path}")
-    return file.resolve()
+    with path_errors(f"{shown(path)} cannot be read"):
+        file = located(path)
+        with suppress(FileNotFoundError):
+            if stat.S_ISREG(file.stat().st_mode):
+                file.open("rb").close()
+                return file
+    raise ConfigError(f"There is no file {shown(path)}")
 
 
 @contextmanager
@@ -106,7 +113,7 @@ def _from_factory(file: Path, name: str) -> Workload:
         sys.path.insert(0, str(file.parent))  # as for a script, so that it can import its neighbours
     defined = vars(import_file(file, "model file"))
     if name not in defined:
-        raise ConfigError(f"{file} defines no {name!r}.{did_you_mean(name, defined)}")
+        raise ConfigError(f"{file} defines no {brief(name)}.{did_you_mean(name, defined)}")
     try:
         made = defined[name] if isinstance(defined[name], (nn.Module, ExportedProgram)) else defined[name]()
     except (Exception, SystemExit) as error:
@@ -144,10 +151,18 @@ def _from_hugging_face(name: str, random_weights: bool) -> Workload:
         model = saved_from.from_config(config) if saved_from is transformers.AutoModel else saved_from(config)
     # A saved result that gives a plain dict can be loaded without transformers.
     model.register_forward_hook(lambda _, __, output: dict(output) if isinstance(output, Mapping) else output)
-    return Workload(model, (), _hugging_face_inputs(model), _RANDOM if random_weights else None)
+    usual = {model.main_input_name: "SHAPE"}
+    if getattr(config, "is_encoder_decoder", False) and _takes(model, "decoder_input_ids"):
+        usual["decoder_input_ids"] = "1x8:int64"
+    note = _RANDOM if random_weights else None
+    return Workload(model, (), _hugging_face_inputs(model, name), note, usual_inputs=usual)
 
 
-def _hugging_face_inputs(model: Any) -> dict[str, torch.Tensor]:
+def _takes(model: nn.Module, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
+
+
+def _hugging_face_inputs(model: Any, name: str) -> dict[str, torch.Tensor]:
     config = model.config
     if model.main_input_name == "pixel_values":
         size = getattr(config, "image_size", DEFAULT_IMAGE[1:])
@@ -159,9 +174,27 @@ def _hugging_face_inputs(model: Any) -> dict[str, torch.Tensor]:
     positions = getattr(text, "max_position_embeddings", None) or 0
     shape = 1, positions if 0 < positions < DEFAULT_TOKENS else DEFAULT_TOKENS
     inputs = {"input_ids": torch.randint(text.vocab_size, shape), "attention_mask": torch.ones(shape).long()}
+    segments = getattr(text, "type_vocab_size", 0)
+    # A saved program takes exactly the examples' keywords, so they must be those that the tokenizer gives.
+    given = _tokenizer_keys(name)
+    if given is None and segments > 1 and _takes(model, "token_type_ids"):
+        given = [*inputs, "token_type_ids"]
+    if given and "token_type_ids" in given:
+        inputs["token_type_ids"] = torch.randint(max(segments, 1), shape)
+    if given and "attention_mask" not in given:
+        del inputs["attention_mask"]
     if getattr(config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = torch.randint(text.vocab_size, shape)
     return inputs
+
+
+def _tokenizer_keys(name: str) -> list[str] | None:
+    import transformers
+
+    try:
+        return list(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)("a"))
+    except Exception:  # a checkpoint need not come with one, and each kind has its own way to be absent
+        return None
 
 
 def _from_timm(name: str, random_weights: bool) -> Workload:

@@ -108,8 +108,8 @@ def test_explain_gives_the_reason(run):
     ("failure", "status"), [(OSError(28, "No space left"), 1), (KeyboardInterrupt(), 130)]
 )
 def test_a_failed_save_leaves_the_old_file(failure, status, run, monkeypatch):
-    def save_half(module, path):
-        path.write_text("half")
+    def save_half(module, file):
+        file.write(b"half")
         raise failure
 
     monkeypatch.setattr(torch, "save", save_half)

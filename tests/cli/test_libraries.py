@@ -1,5 +1,7 @@
 """Models from other libraries, built here, so that nothing is downloaded."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -35,6 +37,35 @@ def test_a_hugging_face_config_is_enough_for_random_weights(kind, sizes, inputs,
     assert list(workload.kwargs) == inputs
     output = workload.model(**workload.kwargs)
     assert "last_hidden_state" in output and "past_key_values" not in output
+
+
+@pytest.mark.parametrize("keys", [None, ["input_ids", "attention_mask"]])
+def test_a_saved_encoder_takes_its_tokenizers_output(keys, run):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=7, **sizes)).eval()
+    model.save_pretrained("tiny")
+    Path("tiny/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb\n")
+    tokenizer = transformers.BertTokenizer.from_pretrained(
+        "tiny", **({"model_input_names": keys} if keys else {})
+    )
+    tokenizer.save_pretrained("tiny")
+    run("optimize hf:tiny --dynamic 0 --dynamic 1 -o tiny.pt2")
+    inputs = tokenizer(["a b", "b"], ["b a a", "a"], padding=True, return_tensors="pt")
+    assert ("token_type_ids" in inputs) == (keys is None)
+    output = torch.export.load("tiny.pt2").module()(**inputs)
+    torch.testing.assert_close(output["last_hidden_state"], model(**inputs).last_hidden_state)
+
+
+def test_a_model_without_default_inputs_says_which_to_give(run, fails):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 4}
+    transformers.WhisperConfig(num_mel_bins=3, **sizes).save_pretrained("tiny")
+    line = "optimize hf:tiny --random-weights --target portable"
+    assert "--input input_features=SHAPE --input decoder_input_ids=1x8:int64" in fails(line)
+    message = fails(f"{line} -i 1x3x8")
+    assert "input_features=1x3x8" in message and "--input decoder_input_ids=1x8:int64" in message
+    assert "Calls: " in run(f"{line} -i 1x3x8 -i decoder_input_ids=1x8:int64").stdout
 
 
 def test_timm(run, fails):
