@@ -51,11 +51,11 @@ def partition(
 
 
 def _boundary(match: Match) -> SubgraphBoundary:
-    """The inputs are what the pattern's leaves bound, in its order, then the operands that it left open."""
+    """The inputs, each once: what the pattern's leaves bound, in its order, then the operands left open."""
     boundary = SubgraphBoundary(match.nodes, outputs=match.outputs)
     outside = dict.fromkeys(boundary.inputs)
-    listed = [value for value in match.inputs if value in outside]
-    boundary.inputs = [*listed, *(value for value in outside if value not in set(listed))]
+    listed = dict.fromkeys(value for value in match.inputs if value in outside)
+    boundary.inputs = list(listed | outside)
     return boundary
 
 
@@ -83,10 +83,6 @@ def _composite(match: Match, boundary: SubgraphBoundary, attrs: Mapping[str, Any
     writer = Writer(match.graph)
     own_items = set(result_items(match.root))
     inputs = [value.node for value in boundary.inputs]
-    # A value that two leaves bound is passed twice, so that every match has the same signature.
-    writer.run(inputs, [])
-    for node in writer.fx.nodes:
-        node.target = node.name
-    writer.run([], [node for node in boundary.members if node not in own_items])
+    writer.run(inputs, [node for node in boundary.members if node not in own_items])
     writer.finish(match.root)
-    return composite_of(fx.GraphModule(writer.attributes, writer.fx), attrs)
+    return composite_of(writer.plain_module(writer.attributes), attrs)

@@ -193,10 +193,13 @@ def is_input(name: str | None = None) -> DFPattern:
     return DFPattern(leaf, f"is_input({name!r})" if name else "is_input()")
 
 
+_RELAY_NAMES = {"nn.dense": "linear", "nn.bias_add": "add"}
+
+
 def is_op(op: str | Callable[..., Any]) -> DFPattern:
     """A call to an op in any spelling, or to a function of your own that the graph calls whole."""
     if isinstance(op, str):
-        op = op.removeprefix("nn.")
+        op = _RELAY_NAMES.get(op, op).removeprefix("nn.")
     elif not callable(op) or isinstance(op, (type, torch.nn.Module, DFPattern)):
         raise ConfigError(f"is_op takes an op's name, such as 'conv2d', or a function, not {op!r}")
     elif op in OPERATORS:

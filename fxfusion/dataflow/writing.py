@@ -17,6 +17,7 @@ from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes.propagation import complete
 from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.safe_code import is_misspelt, made_safe
 
 
 class Writer(Emitter):
@@ -39,6 +40,10 @@ class Writer(Emitter):
         if operands and all("val" in node.meta for node in operands):
             output.meta["val"] = fx.map_arg(output.args[0], lambda node: node.meta["val"])
         return output
+
+    def plain_module(self, attributes: dict[str, Any], class_name: str = "GraphModule") -> fx.GraphModule:
+        """Saved, it needs fxfusion only if it has a name that fx cannot spell."""
+        return fx.GraphModule(attributes, made_safe(self.fx) if is_misspelt(self.fx) else self.fx, class_name)
 
     def _read_by(self, node: fx.Node) -> list[fx.Node]:
         layer = self.layers.get(node)
@@ -95,7 +100,7 @@ def write(source: Source, share_weights: bool) -> fx.GraphModule:
                 attributes[path] = old.packed.recipe(packed[id(held)])
         return OptimizedModule(attributes, writer.fx, old.interface, training=old.training)
     writer.fx.set_codegen(copy.copy(old.graph._codegen))
-    result = fx.GraphModule(attributes, writer.fx, type(old).__name__)
+    result = writer.plain_module(attributes, type(old).__name__)
     result.meta["rewritten"] = True
     for module in result.modules():
         if module is result or type(module) is nn.Module:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import math
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +18,13 @@ from fxfusion.diagnostics.trial import Trial
 from fxfusion.ir import effects
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
+from fxfusion.support.errors import first_line
+from fxfusion.support.safe_code import is_name, member
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 _MAX_INLINE_ELEMENTS = 1024
+_MODULES = ("torch", "operator", "math", "builtins", "fxfusion")  # what a script may import
+_GLOBALS = (*_MODULES, "VALUES")
 
 
 def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -> str:
@@ -59,44 +65,48 @@ class _Script:
             return ["VALUES = [", *(f"    {self._literal(item)}," for item in self._held), "]"]
         # A weight that oneDNN has packed can be saved only in its plain form, which its kernels take too.
         plain = [x.to_dense() if torch.is_tensor(x) and x.is_mkldnn else x for x in self._held]
-        with tempfile.NamedTemporaryFile(
-            prefix="reproducer_", suffix=".pt", dir=folder, delete=False
-        ) as file:
-            torch.save(plain, file)
-        return [f"VALUES = torch.load({file.name!r}, weights_only=False)"]
+        try:
+            path = _saved(plain, folder)
+        except Exception as error:  # the failure that the script is about matters more
+            return [f"raise SystemExit({f'The values could not be saved: {first_line(error)}'!r})"]
+        return [f"VALUES = torch.load({path!r}, weights_only=False)"]
 
     def function(self, name: str, program: Program) -> str:
-        lines = ["", "", f"def {name}({', '.join(node.name for node in program.inputs)}):"]
+        lines = ["", "", f"def {name}({', '.join(map(_local, program.inputs))}):"]
         for node in program.fx.nodes:
             if node.op == "get_attr":
-                lines.append(f"    {node.name} = {self.value(program.attributes[str(node.target)])}")
+                lines.append(f"    {_local(node)} = {self.value(program.attributes[str(node.target)])}")
             elif effects.is_call(node):
-                lines.append(f"    {node.name} = {self._call(node, program)}")
+                lines.append(f"    {_local(node)} = {self._call(node, program)}")
         return "\n".join([*lines, f"    return {self._literal(program.outputs)}"])
 
     def _call(self, node: fx.Node, program: Program) -> str:
         args = [self._literal(arg) for arg in node.args]
-        args += [f"{key}={self._literal(item)}" for key, item in node.kwargs.items()]
+        args += [
+            f"{key}={self._literal(item)}" if is_name(key) else f"**{self._literal({key: item})}"
+            for key, item in node.kwargs.items()
+        ]
         target: Any = node.target
         if node.op == "call_method":
             callee = f"getattr({args.pop(0)}, {target!r})"
         elif node.op == "call_module":
             callee = self.value(program.attributes[target])
         elif isinstance(target, (OpOverload, OpOverloadPacket)):
-            callee = f"torch.ops.{target}"
+            callee = member("torch.ops", str(target))
         elif isinstance(target, HigherOrderOperator):
-            callee = f"torch.ops.higher_order.{target.name()}"
+            callee = member("torch.ops.higher_order", target.name())
         elif hasattr(target, "__objclass__"):
             callee = f"torch.Tensor.{target.__name__}"
-        else:
-            module = target.__module__.removeprefix("_")
+        elif (module := target.__module__.removeprefix("_")).partition(".")[0] in _MODULES:
             self.modules.add(module)
-            callee = f"{module}.{target.__name__}"
+            callee = member(module, target.__name__)
+        else:
+            callee = self.value(target)
         return f"{callee}({', '.join(args)})"
 
     def _literal(self, item: Any) -> str:
         if isinstance(item, fx.Node):
-            return item.name
+            return _local(item)
         if isinstance(item, torch.Tensor):
             elements = self._literal(item.flatten().tolist())
             text = f"torch.tensor({elements}, dtype={item.dtype}, device={str(item.device)!r})"
@@ -105,11 +115,32 @@ class _Script:
             return f"[{', '.join(map(self._literal, item))}]"
         if isinstance(item, tuple):
             return f"({''.join(f'{self._literal(each)}, ' for each in item).rstrip()})"
+        if isinstance(item, dict):
+            return f"{{{', '.join(f'{key!r}: {self._literal(each)}' for key, each in item.items())}}}"
         if isinstance(item, slice):
             return f"slice{self._literal((item.start, item.stop, item.step))}"
         if isinstance(item, torch.device):
             return f"torch.device({str(item)!r})"
         return f"float({str(item)!r})" if isinstance(item, float) and not math.isfinite(item) else repr(item)
+
+
+def _local(node: fx.Node) -> str:
+    """A name from the model must not hide one of the script's."""
+    is_safe = re.fullmatch(r"\w+", node.name, re.ASCII) and node.name not in _GLOBALS
+    return node.name if is_safe else f"value_{node.name.encode().hex()}"
+
+
+def _saved(values: list[Any], folder: Path | None) -> str:
+    content = io.BytesIO()  # torch's own writer does not survive a full disk
+    torch.save(values, content)
+    descriptor, path = tempfile.mkstemp(prefix="reproducer_", suffix=".pt", dir=folder)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content.getbuffer())
+    except BaseException:
+        Path(path).unlink()
+        raise
+    return path
 
 
 def _is_small(item: Any) -> bool:

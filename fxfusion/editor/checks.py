@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from fxfusion.editor.copying import copy_module
-from fxfusion.editor.nodes import Program, Step, producer, steps_in
+from fxfusion.editor.nodes import Step, producer, steps_in
+from fxfusion.editor.program import Program
 from fxfusion.support.errors import EditError, first_line
 
 _LITERALS = (bool, int, float, complex, str, type(None), type(...))
@@ -66,11 +67,11 @@ def only_input(step: Step, verb: str, advice: str) -> Step:
 def check_self_contained(program: Program, step: Step) -> None:
     """A sub-network can go only if the rest of the model reads nothing but its result."""
     check_single_result(step)
-    members = set(program.span(step)) - {step}
-    for other in program.steps:
-        if other is not step and other not in members:
-            for read in members.intersection(other.reads()):
-                raise EditError(f"{read} is inside {step} and has an outside user, {other}")
+    span = program.span(step)
+    members = set(span)
+    for member in span[:-1]:
+        for other in program.in_order(program.readers(member) - members):
+            raise EditError(f"{member} is inside {step} and has an outside user, {other}")
 
 
 def check_chain(program: Program, chain: list[Step]) -> None:
@@ -78,7 +79,7 @@ def check_chain(program: Program, chain: list[Step]) -> None:
         check_is_operation(link, "replace")
         check_self_contained(program, link)
     for link, following in itertools.pairwise(chain):
-        members = program.span(following)
+        members = set(program.span(following))
         sizes = _ancestry(following.operands(), sizes_only=True)
         for user in program.users(link):
             serves_following = user in sizes and all(
@@ -95,13 +96,13 @@ def check_chain(program: Program, chain: list[Step]) -> None:
 
 def check_available(program: Program, step: Step, value: Any) -> None:
     """Every node in `value` must have been computed when `step` starts."""
-    start = program.steps.index(program.span(step)[0])
+    start = program.position(program.span(step)[0])
     for source in steps_in(value):
         if source.kind == "output":
             raise EditError("the output node has no value to pass on")
-        if step in source.inside or step in _ancestry([source]):
-            raise EditError(f"passing {source} to {step} would make a cycle")
-        if program.steps.index(source) >= start:
+        if program.position(source) >= start:
+            if step in source.inside or step in _ancestry([source]):
+                raise EditError(f"passing {source} to {step} would make a cycle")
             raise EditError(f"{source} is computed later than {step}, so it cannot be its argument")
         if source.only_when_training not in (None, step.only_when_training):
             mode = "training" if source.only_when_training else "eval"

@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from fxfusion.editor.nodes import map_leaves
 from fxfusion.editor.runtime import address_of, function_at
+from fxfusion.support.safe_code import SafeGraph
 
 
 class EditedModule(fx.GraphModule):
@@ -23,7 +24,7 @@ class EditedModule(fx.GraphModule):
         return _from_records, ([_record(node) for node in self.graph.nodes],), _state_of(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> EditedModule:
-        graph = fx.Graph()
+        graph = SafeGraph()
         graph.output(graph.graph_copy(self.graph, {}))
         memo[id(self)] = duplicate = _without_state(graph)
         vars(duplicate).update(copy.deepcopy(_state_of(self), memo))
@@ -100,7 +101,7 @@ def _record(node: fx.Node) -> _Record:
 
 
 def _from_records(records: list[_Record]) -> EditedModule:
-    graph = fx.Graph()
+    graph = SafeGraph()
     nodes: dict[str, fx.Node] = {}
     for name, op, target, arguments in records:
         if op == "call_function" and isinstance(target, str):

@@ -11,6 +11,7 @@ from fxfusion.editor.nodes import Step, map_leaves
 from fxfusion.editor.proxies import OUT_OF_PLACE
 from fxfusion.editor.runtime import address_of, call_in_mode
 from fxfusion.support.errors import EditError
+from fxfusion.support.safe_code import SafeGraph
 
 _OPS = {
     "input": "placeholder",
@@ -24,7 +25,7 @@ _OPS = {
 
 def emit(steps: list[Step]) -> tuple[fx.Graph, dict[str, Step]]:
     """The graph, and the step behind each node name."""
-    graph = fx.Graph()
+    graph = SafeGraph()
     values: dict[Step, Any] = {}
     origins = {}
 
@@ -52,7 +53,7 @@ def _emit_step(graph: fx.Graph, step: Step, args: tuple[Any, ...], kwargs: dict[
     if step.only_when_training is not None and step.kind != "attribute":
         condition = (graph.create_node("get_attr", "training"), step.only_when_training)
         op, target, args = "call_function", call_in_mode, (*condition, _callee(graph, step), *args)
-    return graph.create_node(op, target, args, kwargs, name=re.sub(r"\W", "_", step.name))
+    return graph.create_node(op, target, args, kwargs, name=re.sub(r"\W", "_", step.name, flags=re.ASCII))
 
 
 def _callee(graph: fx.Graph, step: Step) -> fx.Node | str:

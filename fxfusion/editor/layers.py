@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
-import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
 from fxfusion.editor.copying import copy_module, plain_tensors
+from fxfusion.editor.edited_module import reserved_names
 from fxfusion.editor.nodes import Step, join
 
 # Load hooks are left out because each is tied to the very module that it was registered on.
 _MODULE_STATE = [name for name in vars(nn.Module()) if not name.startswith("_load_state_dict")]
 _SETTINGS = (bool, int, float, str, type(None))
+_Slot = tuple[nn.Module, str]  # a parent, and the name of one of its children
 
 
 def _ancestors(path: str) -> list[str]:
@@ -39,15 +42,26 @@ class LayerTree:
         self._needs_eval: set[str] = set()
         for name, tensor in constants.items():
             self.root.register_buffer(name, tensor.clone(), persistent=False)
+        self._suffixes: Counter[_Slot] = Counter()
+        self._routes: dict[Step, list[tuple[_Slot, nn.Module]]] = {}
+        self._uses: Counter[_Slot | nn.Module] = Counter()  # how many routes pass through each
+        self._slots: defaultdict[nn.Module | None, list[_Slot]] = defaultdict(list)
+        for container in self._containers:
+            for name, child in container._modules.items():
+                self._slots[child].append((container, name))
+        self.retain(step for step in steps if step.kind in ("layer", "attribute", "subnet"))
 
     def add(self, module: nn.Module, scope: str, name: str, training: bool) -> str:
         """Registers a layer under `name` or the next free variant of it, and returns its dotted name."""
         while self.root.get_submodule(scope) not in self._containers:
             scope = scope.rpartition(".")[0]
         container = self.root.get_submodule(scope)
-        variants = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-        name = next(variant for variant in variants if not hasattr(container, variant))
+        stem = name = name.replace(".", "_")
+        while hasattr(container, name) or (container is self.root and name in reserved_names()):
+            self._suffixes[container, stem] += 1
+            name = f"{stem}_{self._suffixes[container, stem]}"
         container.add_module(name, module)
+        self._slots[module].append((container, name))
         path = join(scope, name)
         self._needs_eval.discard(path)
         if not training:
@@ -57,20 +71,28 @@ class LayerTree:
     def is_training(self, path: str) -> bool:
         return self.root.get_submodule(path).training and path not in self._needs_eval
 
-    def release(self, removed: list[Step], remaining: list[Step]) -> None:
+    def retain(self, steps: Iterable[Step]) -> None:
+        """Notes the modules that lie on the way to what each step calls or reads."""
+        for step in steps:
+            parent, route = self.root, self._routes.setdefault(step, [])
+            for name in step.target.split("."):
+                if (child := parent._modules.get(name)) is None:
+                    break
+                route.append(((parent, name), child))
+                self._uses.update(route[-1])
+                parent = child
+
+    def release(self, removed: list[Step]) -> None:
         """Drops the layers of removed steps, unless something still calls them or reads their weights."""
-        needed = {step.target for step in remaining if step.kind in ("layer", "attribute", "subnet")}
-        needed |= {ancestor for path in needed for ancestor in _ancestors(path)}
-        present = dict(self.root.named_modules(remove_duplicate=False))
-        paths = {step.target for step in removed if step.module is not None}
-        # A layer that is registered under several names loses the others only with its last use.
-        unused = {present[path] for path in paths} - {present.get(path) for path in needed}
-        paths |= {path for path, module in present.items() if module in unused}
-        for path in paths - needed:
-            scope, _, name = path.rpartition(".")
-            if present[scope] in self._containers:
-                present[scope]._modules.pop(name, None)
-                self._needs_eval.discard(path)
+        routes = {step: self._routes.pop(step, []) for step in removed}
+        for route in routes.values():
+            self._uses.subtract(part for stop in route for part in stop)
+        for slot, module in (route[-1] for step, route in routes.items() if step.module is not None):
+            # A layer that is registered under several names loses the others only with its last use.
+            for parent, name in [slot] if self._uses[module] else self._slots.pop(module, []):
+                is_idle = not self._uses[parent, name] and parent._modules.get(name) is module
+                if is_idle and parent in self._containers:
+                    del parent._modules[name]
 
     def snapshot(self) -> nn.Module:
         """An independent copy, in which new layers are in eval mode wherever their surroundings are."""

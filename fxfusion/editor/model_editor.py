@@ -15,7 +15,8 @@ from fxfusion.editor.edited_module import HookedModule, assemble, reserved_names
 from fxfusion.editor.emitting import emit
 from fxfusion.editor.finding import Finder, Selector
 from fxfusion.editor.layers import LayerTree
-from fxfusion.editor.nodes import EditorNode, Program, Step, map_leaves, producer, steps_in
+from fxfusion.editor.nodes import Step, map_leaves, producer, steps_in
+from fxfusion.editor.program import EditorNode, Program
 from fxfusion.editor.shapes import Misfit, infer_shapes
 from fxfusion.support.errors import CaptureError, EditError, InputError, first_line
 
@@ -37,7 +38,8 @@ class ModelEditor:
         if not isinstance(example_inputs, tuple | list | None):
             raise InputError(f"example_inputs is a tensor or a tuple, not a {type(example_inputs).__name__}")
         self._examples = None if example_inputs is None else tuple(example_inputs)
-        for name in reserved_names().intersection([*model._modules, *model._parameters, *model._buffers]):
+        reserved = reserved_names() | ({"_body"} if call_hooks(model) else set())
+        for name in reserved.intersection([*model._modules, *model._parameters, *model._buffers]):
             raise CaptureError(f"the model's attribute {name!r} clashes with GraphModule.{name}; rename it")
         try:
             model = copy_module(model)
@@ -79,11 +81,10 @@ class ModelEditor:
         span = self._program.span(step)
         added = self._new_layer(module, source, beside=step)
         if index is None:
-            for member in span:
-                member.substitute(source, added)
+            self._program.redirect(source, added, within=span)
         else:
             self._assign(step, index, added)
-        self._program.steps.insert(self._program.steps.index(span[0]), added)
+        self._program.insert_before(span[0], added)
         return self._program.view(added)
 
     def insert_after(self, node: EditorNode, module: nn.Module) -> EditorNode:
@@ -93,13 +94,11 @@ class ModelEditor:
             raise EditError("nothing comes after the output; use insert_before")
         checks.check_single_result(step)
         checks.check_module(module, (step,), {})
-        steps = self._program.steps
-        if not any(step in other.reads() for other in steps):
+        if not self._program.readers(step):
             raise EditError(f"nothing uses the result of {step}, so a layer after it would have no effect")
-        position = max(steps.index(step) + 1, sum(other.kind == "input" for other in steps))
         added = self._new_layer(module, step, beside=step)
         self._program.redirect(step, added)
-        steps.insert(position, added)
+        self._program.insert_after(self._program.inputs[-1] if step.kind == "input" else step, added)
         return self._program.view(added)
 
     def replace(self, node: EditorNode, module: nn.Module) -> EditorNode:
@@ -128,7 +127,7 @@ class ModelEditor:
         step = self._step_of(node)
         checks.check_is_operation(step, "erase")
         checks.check_self_contained(self._program, step)
-        if any(step in other.reads() for other in self._program.steps):
+        if self._program.readers(step):
             advice = "Its users need a value: point them elsewhere with set_arg, or replace it."
             self._program.redirect(step, checks.only_input(step, "erase", advice))
         self._remove(self._program.span(step))
@@ -158,7 +157,7 @@ class ModelEditor:
 
     def _check_examples(self, examples: tuple[Any, ...]) -> None:
         """So that a later misfit is known to come from an edit."""
-        inputs = [step for step in self._program.steps if step.kind == "input"]
+        inputs = self._program.inputs
         if not sum(not step.args for step in inputs) <= len(examples) <= len(inputs):
             raise InputError(f"forward takes {inputs}, but example_inputs has {len(examples)} values")
         graph, origins = emit(self._program.steps)
@@ -173,7 +172,7 @@ class ModelEditor:
             raise EditError(f"expected a node of this editor, got a {type(node).__name__}.{advice}")
         if node._program is not self._program:
             raise EditError(f"{node._step} belongs to another editor")
-        if node._step not in self._program.steps:
+        if node._step not in self._program:
             raise EditError(f"{node._step} was erased or replaced")
         return node._step
 
@@ -201,15 +200,9 @@ class ModelEditor:
 
     def _assign(self, step: Step, index: int | str, value: Any) -> None:
         if step.kind == "subnet":
-            old = self._argument(step, index)
-            for member in self._program.span(step):
-                member.substitute(old, value)
-        elif isinstance(index, str):
-            step.kwargs[index] = value
+            self._program.redirect(self._argument(step, index), value, within=self._program.span(step))
         else:
-            args = list(step.args)
-            args[index] = value
-            step.args = tuple(args)
+            self._program.assign(step, index, value)
 
     def _new_layer(self, module: nn.Module, source: Step, beside: Step) -> Step:
         added = _unnamed_layer(module, ((source,), {}), beside)
@@ -220,6 +213,7 @@ class ModelEditor:
         assert step.module is not None
         name = name or type(step.module).__name__.lower()
         step.name = step.target = self._layers.add(step.module, scope, name, training)
+        self._layers.retain([step])
         self._finder.remember([step])
 
     def _replace(self, chain: list[Step], module: nn.Module) -> EditorNode:
@@ -229,7 +223,7 @@ class ModelEditor:
         # The new layer runs where the chain began, so that no later write to its input can reach it.
         added = _unnamed_layer(module, _call_for(first), beside=first)
         doomed = [member for link in chain for member in program.span(link)]
-        program.steps.insert(program.steps.index(first), added)
+        program.insert_before(first, added)
         program.redirect(first, added)
         for link in chain[1:]:  # bypassed one by one, so that the sub-networks they lie in stay connected
             program.redirect(link, next(read for read in link.operands() if producer(read) is added))
@@ -239,8 +233,7 @@ class ModelEditor:
         return program.view(added)
 
     def _remove(self, doomed: list[Step]) -> None:
-        self._program.remove(doomed)
-        self._layers.release(doomed, self._program.steps)
+        self._layers.release(self._program.remove(doomed))
 
 
 def _unnamed_layer(module: nn.Module, call: _Call, beside: Step) -> Step:

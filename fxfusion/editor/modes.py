@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from fxfusion.editor.nodes import Step, join, map_leaves, steps_in
@@ -22,8 +24,7 @@ def merge_modes(in_training: list[Step], in_eval: list[Step]) -> list[Step]:
     ours, theirs = _top_level_calls(in_training), _top_level_calls(in_eval)
     our_keys, their_keys = ([_key(call[-1]) for call in calls] for calls in (ours[:-1], theirs[:-1]))
     merger = _Merger()
-    matcher = difflib.SequenceMatcher(None, our_keys, their_keys, autojunk=False)
-    for tag, our_start, our_end, their_start, their_end in matcher.get_opcodes():
+    for tag, our_start, our_end, their_start, their_end in _alignment(our_keys, their_keys):
         if tag == "equal":
             for our_call, their_call in zip(ours[our_start:our_end], theirs[their_start:their_end]):
                 merger.add_to_both(our_call, their_call)
@@ -32,6 +33,20 @@ def merge_modes(in_training: list[Step], in_eval: list[Step]) -> list[Step]:
             merger.add_to_one(theirs[their_start:their_end], training=False)
     merger.add_to_both(ours[-1], theirs[-1])
     return merger.steps
+
+
+def _alignment(ours: list[Any], theirs: list[Any]) -> list[tuple[str, int, int, int, int]]:
+    """difflib is quadratic in a key that repeats, so it gets only the part in which the modes differ."""
+
+    def agreeing(pairs: Iterable[tuple[Any, Any]]) -> int:
+        return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+    head = agreeing(zip(ours, theirs))
+    tail = agreeing(zip(reversed(ours[head:]), reversed(theirs[head:])))
+    our_end, their_end = len(ours) - tail, len(theirs) - tail
+    matcher = difflib.SequenceMatcher(None, ours[head:our_end], theirs[head:their_end], autojunk=False)
+    middle = [(tag, head + a, head + b, head + c, head + d) for tag, a, b, c, d in matcher.get_opcodes()]
+    return [("equal", 0, head, 0, head), *middle, ("equal", our_end, len(ours), their_end, len(theirs))]
 
 
 def _top_level_calls(steps: list[Step]) -> list[list[Step]]:

@@ -39,8 +39,22 @@ class Inline(DFPatternCallback):
         return node_map[self.function][0](*post.args)
 
 
-@pytest.mark.parametrize("function", [lambda x, y: torch.abs(x + y), lambda x, y: torch.abs(x + x)])
-def test_a_composite_add_under_abs_is_inlined(function):
+def test_a_shared_operand_is_passed_once():
+    gm, x = trace(lambda x: torch.abs(x + x)), torch.randn(3)
+    lifted = partition(ADD, gm, {"Composite": "add"})
+    (call,) = lifted.graph.find_nodes(op="call_module")
+    assert [arg.name for arg in call.args] == ["x"]
+    torch.testing.assert_close(lifted.composite_add(x), x + x)
+    assert_structural_equal(rewrite(Inline("add"), lifted), gm)
+
+
+def test_relays_names_for_a_dense_layer():
+    gm = trace(lambda x, w, b: torch.nn.functional.linear(x, w) + b)
+    layer = is_op("nn.bias_add")(is_op("nn.dense")(wildcard(), wildcard()), wildcard())
+    assert [c.attrs["PartitionedFromPattern"] for c in composites(partition(layer, gm))] == ["linear_add_"]
+
+
+def test_a_composite_add_under_abs_is_inlined():
     class InlineAdd(DFPatternCallback):
         a, b = wildcard(), wildcard()
         pattern = wildcard().has_attr({"Composite": "add"})(a, b)
@@ -48,7 +62,7 @@ def test_a_composite_add_under_abs_is_inlined(function):
         def callback(self, pre, post, node_map):
             return node_map[self.a][0] + node_map[self.b][0]
 
-    gm = trace(function)
+    gm = trace(lambda x, y: torch.abs(x + y))
     lifted = partition(ADD, gm, {"Composite": "add"})
     assert [c.attrs for c in composites(lifted)] == [{"PartitionedFromPattern": "add_", "Composite": "add"}]
     assert is_op("abs")(InlineAdd.pattern).match(lifted.graph.output_node().args[0])
