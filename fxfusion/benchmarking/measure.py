@@ -23,7 +23,7 @@ from fxfusion.pipeline.target_registry import with_fallbacks
 from fxfusion.support.comparison import difference, largest_error
 from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.module_copies import named_tensors, structural_copy
-from fxfusion.support.timing import IDLE_SECONDS, Timing, time_interleaved
+from fxfusion.support.timing import IDLE_SECONDS, Timing, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree
 
 
@@ -41,7 +41,8 @@ class Benchmark:
 
     @property
     def speedup(self) -> float:
-        return self.original.median / self.optimized.median
+        """The median over the rounds of the original's time over the optimised one's."""
+        return speed_up(self.optimized, self.original)
 
     def __str__(self) -> str:
         rows = [

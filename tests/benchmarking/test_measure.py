@@ -1,4 +1,5 @@
 import copy
+import statistics
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ def test_it_measures_and_prints_every_kind_of_model(form):
         )
     assert result.report["builtin.FoldBatchNorm"].effect_times == 1
     assert result.mismatch is None and 0 < result.largest_error < 1e-5
-    assert result.speedup == result.original.median / result.optimized.median
+    rounds = zip(result.original.turns, result.optimized.turns)
+    assert result.speedup == statistics.median(before / after for before, after in rounds)
     for part in ("median ms", "spread ms", f"{result.speedup:.2f}x", "Largest error", str(result.report)):
         assert part in str(result)
 

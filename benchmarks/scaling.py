@@ -1,4 +1,4 @@
-"""Times the engine itself on long chains of matmul + add: ``python -m benchmarks.engine_scaling``."""
+"""How the cost of fxfusion's own work grows with the graph: ``python -m benchmarks.scaling COMMAND``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 import click
 import torch
 from tabulate import tabulate
-from torch import fx
+from torch import fx, nn
 from torch._inductor import pattern_matcher
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
@@ -88,10 +88,91 @@ def peak_megabytes(nodes: int) -> float:
     return peak / 1e6
 
 
-@click.command(help=__doc__)
+class Program(nn.Module):
+    def __init__(self, function: Callable[..., Any], layers: int = 1) -> None:
+        super().__init__()
+        self.function = function
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(layers))
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.function(self.layers, x)
+
+
+def repeated(step: Callable[[Any], Any], times: int, x: Any) -> Any:
+    for _ in range(times):
+        x = step(x)
+    return x
+
+
+def optimizing(function: Callable[..., Any], layers: int = 1) -> Callable[[], Any]:
+    model = Program(function, layers).eval()
+    return lambda: fxfusion.PassRunner().run(model, (torch.ones(2, 4),))
+
+
+def reporting(size: int) -> Callable[[], Any]:
+    return optimizing(lambda layers, x: [layer(x) for layer in layers], size)().report.to_json
+
+
+def erasing(size: int) -> Callable[[], Any]:
+    layers = [layer for _ in range(size) for layer in (nn.Linear(4, 4), nn.ReLU())]
+    editor = fxfusion.ModelEditor(nn.Sequential(*layers))
+
+    def erase_all() -> None:
+        for node in editor.find(nn.ReLU):
+            editor.erase(node)
+
+    return erase_all
+
+
+# Each prepares a case of the given size, and gives the work to time.
+CASES: dict[str, Callable[[int], Callable[[], Any]]] = {
+    "`x * 1.001 + 0.1` repeated after a linear": lambda size: optimizing(
+        lambda layers, x: repeated(lambda y: y * 1.001 + 0.1, size // 2, layers[0](x))
+    ),
+    "scales repeated before a linear": lambda size: optimizing(
+        lambda layers, x: layers[0](repeated(lambda y: y * 1.001, size, x))
+    ),
+    "`to_json()` on sibling linears": reporting,
+    "`ModelEditor`, erasing every ReLU": erasing,
+    "in-place ops on an input": lambda size: optimizing(
+        lambda layers, x: layers[0](repeated(lambda y: y.add_(1), size, x))
+    ),
+}
+
+
+def processor_seconds(work: Callable[[], Any]) -> float:
+    gc.collect()
+    started = time.process_time()
+    work()
+    return time.process_time() - started
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.option("--size", default=100, show_default=True, help="The smaller size.")
+@click.option("--rounds", default=3, show_default=True)
+def tenfold(size: int, rounds: int) -> None:
+    """The processor time of awkward graphs at one size and at ten times that size."""
+    torch.set_num_threads(1)  # idle threads spin, which counts as processor time
+    rows = []
+    for name, prepare in CASES.items():
+        prepare(10)()  # imports and caches
+        times = zip(*([processor_seconds(prepare(n)) for n in (size, 10 * size)] for _ in range(rounds)))
+        small, large = map(statistics.median, times)
+        rows.append((name, small, large, large / small))
+    headers = "case", f"seconds at {size}", f"seconds at {10 * size}", "ratio"
+    click.echo(tabulate(rows, headers, "github", floatfmt=("", ".4f", ".4f", ".1f")))
+
+
+@main.command()
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--memory/--no-memory", default=True, help="Tracing allocations takes several minutes.")
-def main(rounds: int, memory: bool) -> None:
+def chains(rounds: int, memory: bool) -> None:
+    """Long chains of matmul + add, also through PyTorch's two rewriters."""
     cases = [(with_fxfusion, size) for size in (1_000, 10_000, 100_000)]
     cases += [(with_replace_pattern, 10_000), (with_inductor, 10_000)]
     for rewrite in (with_fxfusion, with_replace_pattern, with_inductor):
