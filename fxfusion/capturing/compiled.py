@@ -11,7 +11,6 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.effect_analysis import seal
-from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.inputs import Leaf
 from fxfusion.capturing.interface import Argument
 from fxfusion.capturing.interpreter import Interpreter
@@ -23,6 +22,7 @@ from fxfusion.ir.literals import SYMBOLIC, leaves
 from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.shapes.symbols import example_value
+from fxfusion.support.module_copies import TRACING_LOCK
 from fxfusion.support.torch_internals import FakeTensor, pytree
 
 

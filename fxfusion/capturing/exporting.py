@@ -6,8 +6,7 @@ import contextlib
 import inspect
 import io
 import sys
-import threading
-import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,69 +14,75 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from fxfusion.capturing import failures
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
+from fxfusion.capturing.lost_state import LostState
 from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.size_one import declared_inputs
+from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
 from fxfusion.support.errors import CaptureError, InputError, first_line
-from fxfusion.support.module_copies import named_tensors, structural_copy
-from fxfusion.support.torch_internals import pytree, storage_id
-
-# Export patches nn.Module for the whole process while it traces.
-TRACING_LOCK = threading.RLock()
+from fxfusion.support.module_copies import TRACING_LOCK, isolated_copy, named_tensors
+from fxfusion.support.torch_internals import FakeImplCtx, pytree, storage_id
 
 
 def export_module(
     model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool
 ) -> ExportedProgram:
-    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    originals: dict[int, torch.Tensor] = {}
-
-    def protect(tensor: torch.Tensor) -> torch.Tensor:
-        # Export swaps parameters and buffers for fakes, but really runs in-place ops on other attributes.
-        is_safe = id(tensor) in registered and not tensor.is_inference()
-        if is_safe and not (frozen and tensor.requires_grad):
-            return tensor
-        twin = tensor.detach() if is_safe else tensor.detach().clone()
-        if isinstance(tensor, nn.Parameter):
-            # Autograd would refuse some writes that a model made for inference is free to make.
-            twin = nn.Parameter(twin, tensor.requires_grad and not frozen)
-        originals[id(twin)] = tensor
-        return twin
-
-    with torch.inference_mode(False):  # export traces with gradients, which inference tensors refuse
+    name = type(model).__name__
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise CaptureError(f"{name} has lazy layers that hold no weights yet. Call it once first.")
+    stand_ins, printed = StandIns(model, frozen), io.StringIO()
+    failure: Exception | None = None
+    # Export traces with gradients, which inference tensors refuse.
+    with TRACING_LOCK, torch.inference_mode(False), isolated_copy(model, stand_ins.for_copy) as copy:
         # Export would merge two inputs that are given the same tensor.
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
-        twin = structural_copy(model, protect)
-    if isinstance(twin, torch.fx.GraphModule):
-        # Export would run the graph itself and skip the module's hooks.
-        twin.__class__ = type(type(model).__name__, (nn.Module,), {"forward": type(model).forward})
-    # When it fails, export prints the graph so far, which would bury our one line.
-    printed, lost = io.StringIO(), LostWrites(twin)
-    try:
-        with (
-            TRACING_LOCK,
-            contextlib.redirect_stderr(printed),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            quietly(),
-            lost,
-        ):
-            program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    except Exception as error:
-        lost.report(type(model).__name__)
-        error.add_note(printed.getvalue())
-        raise _explain(model, args, kwargs, error) from error
-    lost.report(type(model).__name__)
+        twin = copy.module
+        if isinstance(twin, torch.fx.GraphModule):
+            # Export would run the graph itself and skip the module's hooks.
+            members = {"forward": type(twin).forward, "graph": twin.graph}
+            twin.__class__ = type(name, (nn.Module,), members)
+        lost_writes, lost_state = LostWrites(twin), LostState(copy)
+        stand_ins.watch(twin)
+        try:
+            with (
+                # When it fails, export prints the graph so far, which would bury our one line.
+                contextlib.redirect_stderr(printed),
+                torch.enable_grad(),
+                quietly(),
+                _counts_from_zero(),
+                stand_ins,
+                lost_writes,
+            ):
+                program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        except Exception as error:
+            failure = error
+    lost_writes.report(name)
+    if failure is not None:
+        failure.add_note(printed.getvalue())
+        raise failures.explain(model, args, kwargs, failure) from failure
     print(printed.getvalue(), end="", file=sys.stderr)
-    for name, held in program.constants.items():
-        program.constants[name] = originals.get(id(held), held)
+    for path, held in program.constants.items():
+        program.constants[path] = stand_ins.original(held)
     _keep_replaced_buffers(program.graph)
+    lost_state.check(model, program)
     return program
+
+
+@contextlib.contextmanager
+def _counts_from_zero() -> Iterator[None]:
+    """Ops such as torchvision's nms declare their result's size by an old call, which takes it for 2 or more."""
+    old_call = FakeImplCtx.create_unbacked_symint
+    FakeImplCtx.create_unbacked_symint = FakeImplCtx.new_dynamic_size  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        FakeImplCtx.create_unbacked_symint = old_call  # type: ignore[method-assign]
 
 
 def _keep_replaced_buffers(graph: torch.fx.Graph) -> None:
@@ -100,34 +105,6 @@ def _keep_replaced_buffers(graph: torch.fx.Graph) -> None:
 def _memory(node: Any) -> int:
     val = node.meta.get("val")
     return storage_id(val) if isinstance(val, torch.Tensor) else id(node)
-
-
-def _explain(model: nn.Module, args: Any, kwargs: Any, error: Exception) -> Exception:
-    name = type(model).__name__
-    frames = [
-        f
-        for f in traceback.extract_tb(error.__traceback__)
-        if f.name == "forward" and "/torch/" not in f.filename
-    ]
-    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            structural_copy(model, lambda x: x if isinstance(x, nn.Parameter) else x.clone())(*args, **kwargs)
-    except Exception as eager_error:
-        if not any(tensor.is_meta for tensor in model.parameters()):
-            return InputError(f"{name} itself fails on the example inputs{where}: {first_line(eager_error)}")
-    text, hint = str(error), ""
-    if "Cache" in text:
-        hint = " Hugging Face decoders can be captured only with use_cache=False."
-    elif "not a known type" in text or "register_dataclass" in text or "pytree" in text:
-        hint = " Register a dataclass among its inputs or outputs with torch.export.register_dataclass."
-    elif "data-dependent" in text:
-        hint = " It branches on a tensor's contents: use torch.cond, or torch.compile(model, backend='fxfusion')."
-    elif "is a view and is being modified inplace" in text:
-        hint = " It runs only without gradients: pass freeze=True."
-    elif "Constraints violated" in text or "conflicts between user-specified" in text:
-        hint = "".join(f" {line.strip(' -')}" for line in text.splitlines()[1:2])
-    return CaptureError(f"torch.export cannot capture {name}{where}: {first_line(error)}{hint}")
 
 
 def program_signature(program: ExportedProgram) -> inspect.Signature:
@@ -207,19 +184,6 @@ def _size_name(leaf: Leaf, axis: int) -> str:
     dims = dict(enumerate(leaf.dims)) if isinstance(leaf.dims, (tuple, list)) else leaf.dims
     dim = dims.get(axis) if isinstance(dims, dict) else dims
     return getattr(getattr(dim, "root", dim), "__name__", f"{identifier(leaf.label)}_{axis}")
-
-
-def assume_guards(program: ExportedProgram, found: list[Leaf]) -> None:
-    """Runs the checks that export derived on our symbols, which turns them into our own guards."""
-    if getattr(program, "_guards_code", None) and program.example_inputs is not None:
-        check = getattr(program.module(), "_guards_fn", None)
-        try:
-            if check is not None:
-                check(*(leaf.example if leaf.val is None else leaf.val for leaf in found))
-        except AssertionError as error:
-            raise InputError(
-                f"The example inputs do not fit the exported program: {first_line(error)}"
-            ) from None
 
 
 def replay(

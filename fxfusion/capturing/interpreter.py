@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxfusion.capturing import recomposing, regions, spellings
+from fxfusion.capturing import guards, recomposing, regions, spellings
 from fxfusion.capturing.binding import kind_of
 from fxfusion.capturing.bodies import Body, call_bodies
 from fxfusion.capturing.built import BuiltModule
@@ -22,6 +21,7 @@ from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.ir.value import Value
 from fxfusion.support.errors import CaptureError
 from fxfusion.support.module_copies import has_hooks, structural_copy
+from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload
 
 higher_order = torch.ops.higher_order
@@ -159,6 +159,10 @@ class Interpreter:
     def call_module(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         module = self.module.get_submodule(str(node.target))
         path = f"{self.path}{node.target}"
+        if guards.is_guard_module(module):
+            vals = [arg.node.meta.get("val") if isinstance(arg, Value) else arg for arg in args]
+            if all(val is not None or arg is None for val, arg in zip(vals, args)):
+                return guards.run_guard_module(module, vals)
         if self.keeps_whole(module):
             return self.recorder.foreign("call_module", path, args, kwargs, module)
         if isinstance(module, fx.GraphModule):
@@ -171,6 +175,7 @@ class Interpreter:
         """A hook, or a class that its tracer left whole, may do more than compute."""
         return any(
             has_hooks(part)
+            or getattr(part, "use_nested_tensor", False)  # it writes zeros where a trace of it computes
             or not (isinstance(part, fx.GraphModule) or type(part).__module__.startswith("torch.nn."))
             for part in module.modules()
         )
@@ -183,7 +188,7 @@ class Interpreter:
 
     def call(self, args: Any, kwargs: Any) -> Any:
         """Runs the graph as its ``forward`` would be called."""
-        bound = inspect.signature(self.module.forward).bind(*args, **kwargs)
+        bound = signature_of(self.module.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         graph = self.module.graph
         return graph.process_outputs(self.run(graph.process_inputs(*bound.arguments.values())))

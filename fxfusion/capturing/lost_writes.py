@@ -23,6 +23,14 @@ class LostWrites(TorchFunctionMode):
         self._inputs: tuple[list[Any], Any] | None = None  # set while forward runs
         twin.register_forward_pre_hook(self._before, with_kwargs=True)
         twin.register_forward_hook(self._after, with_kwargs=True)
+        self.skips_padding = False
+        for part in twin.modules():
+            if isinstance(part, nn.TransformerEncoder) and part.use_nested_tensor and not part.training:
+                part.register_forward_pre_hook(self._before_encoder, with_kwargs=True)
+
+    def _before_encoder(self, encoder: nn.Module, args: Any, kwargs: Any) -> None:
+        given = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | kwargs
+        self.skips_padding |= given.get("src_key_padding_mask") is not None and given.get("mask") is None
 
     def _before(self, twin: nn.Module, args: Any, kwargs: Any) -> None:
         self._inputs = pytree.tree_flatten((args, kwargs))
@@ -43,6 +51,13 @@ class LostWrites(TorchFunctionMode):
             raise CaptureError(
                 f"{name} assigns to a tensor's .data in its forward, which torch.export drops. "
                 "Write `tensor.detach().copy_(new)` in its place."
+            )
+        if self.skips_padding:
+            warnings.warn(
+                f"{name} gives a padding mask to an nn.TransformerEncoder, which without gradients skips the padded "
+                "positions and writes zeros there. The optimised module computes them, as the encoder does with "
+                "gradients; all other positions agree. Build it with enable_nested_tensor=False to agree everywhere.",
+                stacklevel=2,
             )
         if self.changes_inputs:
             # The answer is right all the same, and many models hand a dict of features on in this way.

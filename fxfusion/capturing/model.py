@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from fxfusion.capturing import exporting, inputs, recomposing, size_one
+from fxfusion.capturing import exporting, guards, inputs, recomposing, size_one
 from fxfusion.capturing.built import BuiltModule
 from fxfusion.capturing.effect_analysis import seal
 from fxfusion.capturing.gradients import own_gradients
@@ -26,7 +26,8 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.support.errors import CaptureError, FxFusionError, InputError, first_line
-from fxfusion.support.module_copies import has_hooks, named_tensors
+from fxfusion.support.module_copies import TRACING_LOCK, has_hooks, named_tensors
+from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import PyTreeCodeGen, any_autocast_enabled, pytree
 
 
@@ -41,6 +42,13 @@ class Captured:
     training: bool
     results: dict[fx.Node, Any] = field(default_factory=dict)  # what each node of a GraphModule became
     has_gradients: bool = True  # False if backward code of the model's own was dropped
+    reached: list[torch.Tensor] = field(init=False)  # its state, and the tensors that it finds elsewhere
+
+    def __post_init__(self) -> None:
+        read = [
+            node.meta["attribute"] for part in self.graph.with_bodies() for node in part.calls("get_attr")
+        ]
+        self.reached = [*self.state.values(), *filter(torch.is_tensor, read)]
 
     @property
     def examples(self) -> list[Any]:
@@ -65,7 +73,9 @@ def capture_model(
 ) -> Captured:
     if isinstance(model, Capturable):
         return model.capture()
-    if not isinstance(model, (nn.Module, ExportedProgram)) or isinstance(model, torch.jit.ScriptModule):
+    if isinstance(model, torch.jit.ScriptModule):
+        raise CaptureError("The model is TorchScript. Pass the nn.Module that it was made from.")
+    if not isinstance(model, (nn.Module, ExportedProgram)):
         raise CaptureError(
             f"The model must be an nn.Module, an ExportedProgram or a GraphModule, not {type(model).__name__}"
         )
@@ -103,7 +113,7 @@ def capture_model(
 
 
 def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:
-    _, found = _flatten(inspect.signature(model.forward), args, kwargs, dims)
+    _, found = _flatten(signature_of(model.forward), args, kwargs, dims)
     wider = {id(leaf.example): wide for leaf in found if (wide := size_one.widened(leaf)) is not leaf.example}
     if wider:
         # If the model takes no other size, the plain export below says so.
@@ -138,7 +148,7 @@ def _check_examples(graph: Graph, arguments: list[Argument], found: list[Leaf]) 
 def _from_program(
     program: ExportedProgram, model: nn.Module | None, args: Any, kwargs: Any, dims: Any, frozen: bool
 ) -> Captured:
-    signature = exporting.program_signature(program) if model is None else inspect.signature(model.forward)
+    signature = exporting.program_signature(program) if model is None else signature_of(model.forward)
     bound = inputs.bind_examples(signature, args, kwargs)
     arguments, found = _flatten(signature, args, kwargs, dims)
 
@@ -161,7 +171,8 @@ def _from_program(
     seen = inputs.add_placeholders(recorder, found)
     _check_examples(recorder.graph, arguments, found)
     if inference.is_dynamic:
-        exporting.assume_guards(program, in_program_order)
+        flat = [leaf.example if leaf.val is None else leaf.val for leaf in in_program_order]
+        guards.assume_guards(program, list(exporting.program_signature(program).parameters), flat)
     if code := getattr(inspect.unwrap(model.forward), "__code__", None) if model is not None else None:
         recorder.source = {"forward_source": f"{code.co_filename}:{code.co_firstlineno}"}
     with recorder.active():
@@ -179,7 +190,7 @@ def _from_graph_module(
     if examples is None and dims is not None:
         raise InputError("dynamic_shapes needs example inputs")
     _ = model.code  # Dynamo's modules write their forward on first use
-    signature = inspect.signature(model.forward)
+    signature = signature_of(model.forward)
     if examples is None:
         given = _unknown_inputs(model, signature)
     else:
@@ -199,7 +210,7 @@ def _from_graph_module(
         _check_examples(recorder.graph, arguments, found)
     replay = interpreter(recorder, model, dispatched)
     try:
-        with exporting.TRACING_LOCK, recorder.active():
+        with TRACING_LOCK, recorder.active():
             results, spec = _replay(model, replay, list(seen.values()), found)
             recorder.finish(results)
     except FxFusionError:

@@ -10,10 +10,9 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from fxfusion.capturing import trials
 from fxfusion.capturing.inputs import Leaf
 from fxfusion.support.comparison import difference
-from fxfusion.support.module_copies import structural_copy
-from fxfusion.support.torch_internals import FakeTensor, pytree
 
 
 def widened(leaf: Leaf) -> Any:
@@ -54,8 +53,7 @@ def symbols_that_cannot_be_one(model: nn.Module, program: ExportedProgram) -> se
         symbol: value for size in sizes for symbol, value in size.node.shape_env.backed_var_to_val.items()
     }
     symbols = {symbol: known[symbol] for size in sizes for symbol in size.node.expr.free_symbols}
-    tensors = [x for x in (*examples, *model.parameters(), *model.buffers()) if isinstance(x, torch.Tensor)]
-    if not symbols or any(x.is_meta or isinstance(x, FakeTensor) for x in tensors):
+    if not symbols or not trials.can_run(model, program):
         return set()
     exported = program.module(check_guards=False)
     candidates = [
@@ -69,9 +67,9 @@ def symbols_that_cannot_be_one(model: nn.Module, program: ExportedProgram) -> se
         flat = [
             _cut(example, val, symbols | dict.fromkeys(ones, 1)) for example, val in zip(examples, declared)
         ]
-        args, kwargs = program.call_spec.in_spec.unflatten(flat)
+        calls = [program.call_spec.in_spec.unflatten(flat)]
         try:
-            return difference(*(_run(module, args, kwargs) for module in (model, exported))) is None
+            return difference(*(trials.answers(module, calls) for module in (model, exported))) is None
         except Exception:
             return None
 
@@ -92,17 +90,4 @@ def _cut(example: Any, val: Any, values: dict[Any, int]) -> Any:
 
     if not isinstance(example, torch.Tensor):
         return size_of(val) if isinstance(val, torch.SymInt) else example
-    part = example[tuple(slice(size_of(size)) for size in val.shape)].contiguous()
-    if not part.is_floating_point():
-        return part
-    # An example of zeros would make both arms of most branches agree.
-    noise = torch.rand(part.shape, generator=torch.Generator().manual_seed(0))
-    return part + noise.to(part)
-
-
-def _run(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    twin = structural_copy(module, lambda x: x if isinstance(x, nn.Parameter) else x.clone())
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return pytree.tree_leaves(twin(*args, **kwargs))
+    return trials.with_noise(example[tuple(slice(size_of(size)) for size in val.shape)].contiguous())

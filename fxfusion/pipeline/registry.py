@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from fxfusion.ir.traits import op_types as resolve_ops
 from fxfusion.pipeline.passes import CustomPassStage, DecomposePass, FusionBasePass
 from fxfusion.support.errors import ConfigError, did_you_mean
+from fxfusion.support.signatures import signature_of
 
 BUILTIN_PREFIX = "builtin."
 P = TypeVar("P", bound=type)
@@ -198,6 +199,6 @@ def _check_hooks(cls: type[FusionBasePass]) -> None:
     for hook in hooks:
         try:
             static = isinstance(inspect.getattr_static(cls, hook), (staticmethod, classmethod))
-            inspect.signature(getattr(cls, hook)).bind(*[None] * (1 if static else 2))
+            signature_of(getattr(cls, hook)).bind(*[None] * (1 if static else 2))
         except TypeError:
             raise ConfigError(f"{cls.__name__}.{hook} must take self and one argument") from None

@@ -47,7 +47,7 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
     attributes = emitter.attributes
     if graph.frozen:
         pack_weights(emitter.fx, attributes)
-        attributes = _snapshot(attributes, captured.state.values(), graph.written)
+        attributes = _snapshot(attributes, captured.reached, graph.written)
     else:
         attributes = _share(attributes, captured.state)
     renamed = _rename(emitter.fx, attributes, flat=graph.frozen)
@@ -75,8 +75,10 @@ def _snapshot(
     def own(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in copies:
             detached = tensor.detach()
-            if storage_id(tensor) not in shared or not has_data(tensor):
+            if storage_id(tensor) not in shared:
                 copies[id(tensor)] = detached
+            elif not has_data(tensor):
+                copies[id(tensor)] = detached.clone()
             elif (
                 storage_id(tensor) in written
                 or 0 in tensor.stride()
@@ -89,6 +91,7 @@ def _snapshot(
         return copies[id(tensor)]
 
     def own_keeping_class(tensor: torch.Tensor) -> torch.Tensor:
+        shared.add(storage_id(tensor))  # a module that stays whole may hold it in a closure or a list
         return (
             nn.Parameter(own(tensor), requires_grad=False)
             if isinstance(tensor, nn.Parameter)

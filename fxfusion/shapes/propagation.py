@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +16,7 @@ from fxfusion.ir.literals import leaves
 from fxfusion.ir.provenance import source_line
 from fxfusion.shapes.inference import CannotInfer
 from fxfusion.support.errors import InferShapeError
-from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.module_copies import isolated_copy
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload
 
 if TYPE_CHECKING:
@@ -36,9 +38,10 @@ def infer_node(graph: Graph, node: fx.Node, may_guard: bool) -> None:
     if node.target is operator.getitem and isinstance(args[0], (tuple, list)) and type(args[1]) is int:
         val, aliases = args[0][args[1]], False
     else:
-        val, aliases = graph.inference.infer(
-            _callable(graph.inference, node), tuple(args), dict(kwargs), graph.autocast, may_guard
-        )
+        with _callable(graph.inference, node) as function:
+            val, aliases = graph.inference.infer(
+                function, tuple(args), dict(kwargs), graph.autocast, may_guard
+            )
     if val is not None:
         node.meta["val"] = val
     if aliases and isinstance(node.target, OpOverload):
@@ -52,12 +55,15 @@ def _val(node: fx.Node) -> Any:
     return node.meta.get("val") if held is None or torch.is_tensor(held) or node.op != "get_attr" else held
 
 
-def _callable(inference: Inference, node: fx.Node) -> Any:
+@contextmanager
+def _callable(inference: Inference, node: fx.Node) -> Iterator[Any]:
     if node.op == "call_method":
-        return lambda owner, *args, **kwargs: getattr(owner, str(node.target))(*args, **kwargs)
-    if node.op == "call_module":
-        return structural_copy(node.meta["attribute"], inference.mode.from_tensor)
-    return node.target
+        yield lambda owner, *args, **kwargs: getattr(owner, str(node.target))(*args, **kwargs)
+    elif node.op == "call_module":
+        with isolated_copy(node.meta["attribute"], inference.mode.from_tensor) as copy:
+            yield copy.module
+    else:
+        yield node.target
 
 
 def _infer_from_bodies(node: fx.Node, bodies: list[Graph]) -> None:

@@ -10,6 +10,7 @@ import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._library.custom_ops import CustomOpDef
+from torch._library.fake_impl import FakeImplCtx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
@@ -18,12 +19,15 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
+    is_fake,
 )
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDependentSymNode
 from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError as NewGuardError
 from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
 from torch.fx.graph_module import _forward_from_src as forward_from_source
 from torch.fx.node import _side_effectful_functions as side_effectful_functions
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
@@ -36,6 +40,7 @@ __all__ = [
     "DisableTorchFunction",
     "DisableTorchFunctionSubclass",
     "DynamicOutputShapeException",
+    "FakeImplCtx",
     "FakeTensor",
     "FakeTensorMode",
     "FloorDiv",
@@ -47,12 +52,15 @@ __all__ = [
     "PyTreeCodeGen",
     "PythonPrinter",
     "PythonReferenceAnalysis",
+    "TorchDispatchMode",
     "UnsupportedOperatorException",
     "any_autocast_enabled",
     "dispatcher_op_names",
     "enable_python_dispatcher",
     "forward_from_source",
     "is_dispatcher_op",
+    "is_fake",
+    "is_functorch_wrapped",
     "is_jit_tracing",
     "pytree",
     "shape_config",
@@ -63,11 +71,13 @@ __all__ = [
     "sympy_interp",
     "takes_numbers_as_tensors",
     "without_autocast",
+    "without_dispatch_modes",
 ]
 
 DisableTorchFunction: Any = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass: Any = torch._C.DisableTorchFunctionSubclass
 without_autocast: Any = torch._C._DisableAutocast
+is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_jit_tracing = torch._C._is_tracing
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 dispatcher_op_names = torch._C._dispatch_get_all_op_names

@@ -1,0 +1,81 @@
+"""Runs a model for real, to see what its trace left out, and leaves it as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from fxfusion.support.module_copies import isolated_copy
+from fxfusion.support.torch_internals import FakeTensor, TorchDispatchMode, pytree, storage_id
+
+
+class _WritesWeights(BaseException):
+    """No handler in the model may catch it."""
+
+
+class _ReadOnly(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (schema := getattr(func, "_schema", None)) and schema.is_mutable:
+            given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
+            written = [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+            if any(
+                torch.is_tensor(x) and storage_id(x) in self.storages for x in pytree.tree_leaves(written)
+            ):
+                raise _WritesWeights
+        return func(*args, **kwargs)
+
+
+def can_run(model: nn.Module, program: ExportedProgram) -> bool:
+    held = (*pytree.tree_leaves(program.example_inputs), *model.parameters(), *model.buffers())
+    return not any(x.is_meta or isinstance(x, FakeTensor) for x in held if isinstance(x, torch.Tensor))
+
+
+def with_noise(example: Any, seed: int = 0) -> Any:
+    """An example of zeros would make both arms of most branches agree."""
+    if not isinstance(example, torch.Tensor) or not example.is_floating_point():
+        return example
+    noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(seed))
+    return example + noise.to(example)
+
+
+def answers(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> list[list[Any]]:
+    """The flat outputs of one copy of the module, for each pair of args and kwargs in turn."""
+    try:
+        return _answers(module, calls, shares_weights=True)
+    except _WritesWeights:
+        return _answers(module, calls, shares_weights=False)
+
+
+def _answers(module: nn.Module, calls: Sequence[tuple[Any, Any]], shares_weights: bool) -> list[list[Any]]:
+    read_only = _ReadOnly()
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return tensor.detach().clone()
+        if shares_weights:
+            read_only.storages.add(storage_id(tensor))
+        return nn.Parameter(tensor.detach() if shares_weights else tensor.detach().clone(), False)
+
+    def cloned(tree: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, torch.clone, tree)
+
+    with isolated_copy(module, convert) as copy, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for part in copy.module.modules():
+            if isinstance(part, nn.TransformerEncoder):
+                part.use_nested_tensor = False  # as in a trace
+        torch.default_generator.manual_seed(0)
+        with read_only:
+            return [
+                cloned(pytree.tree_leaves(copy.module(*args, **kwargs))) for args, kwargs in cloned(calls)
+            ]
