@@ -14,6 +14,7 @@ from fxfusion.capturing.exporting import program_signature
 from fxfusion.cli.options import DynamicAxis, InputSpec
 from fxfusion.cli.sources import Workload
 from fxfusion.support.errors import InputError, did_you_mean, first_line
+from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import pytree
 
 
@@ -118,9 +119,7 @@ def check_complete(workload: Workload) -> None:
 
 def _signature(workload: Workload) -> inspect.Signature:
     model = workload.model
-    return (
-        program_signature(model) if isinstance(model, ExportedProgram) else inspect.signature(model.forward)
-    )
+    return program_signature(model) if isinstance(model, ExportedProgram) else signature_of(model.forward)
 
 
 def _positional_names(workload: Workload, count: int) -> list[str]:

@@ -22,6 +22,7 @@ from fxfusion.capturing.inputs import as_arguments
 from fxfusion.pipeline.loading import describe_failure, import_file
 from fxfusion.support.errors import ConfigError, FxFusionError, brief, did_you_mean, first_line
 from fxfusion.support.paths import located, path_errors, shown
+from fxfusion.support.signatures import signature_of
 
 DEFAULT_TOKENS = 64
 DEFAULT_IMAGE = (3, 224, 224)
@@ -159,7 +160,7 @@ def _from_hugging_face(name: str, random_weights: bool) -> Workload:
 
 
 def _takes(model: nn.Module, name: str) -> bool:
-    return name in inspect.signature(model.forward).parameters
+    return name in signature_of(model.forward).parameters
 
 
 def _hugging_face_inputs(model: Any, name: str) -> dict[str, torch.Tensor]:

@@ -6,7 +6,6 @@ last inference into a module that, unlike the runner's, has no check on its inpu
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +29,7 @@ from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes.recorded import inference_for_vals, recorded_val
 from fxfusion.support.errors import CaptureError, FxFusionError, first_line
 from fxfusion.support.module_copies import has_hooks, named_tensors
+from fxfusion.support.signatures import signature_of
 
 _EXPORT_CHECKS = "torch.export._unlift"  # the home of the input checks in ExportedProgram.module()
 
@@ -91,7 +91,7 @@ def record_composite(recorder: Recorder, path: str, module: Composite, args: Any
     meta["kind"] = body.result.meta.get("kind", "any") if isinstance(body.result, fx.Node) else "tensors"
     if body.graph.barriers:
         meta["opaque" if any(map(effects.has_side_effect, body.graph.barriers)) else "random"] = True
-    given = inspect.signature(module.forward).bind(*args, **kwargs).args
+    given = signature_of(module.forward).bind(*args, **kwargs).args
     graph = recorder.graph
     node = graph.create(
         "call_module", path, map_leaves(given, recorder.unwrap), {}, meta | recorder.source, recorder.name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from fxfusion.editor.copying import copy_module
 from fxfusion.editor.nodes import Step, producer, steps_in
 from fxfusion.editor.program import Program
 from fxfusion.support.errors import EditError, first_line
+from fxfusion.support.signatures import signature_of
 
 _LITERALS = (bool, int, float, complex, str, type(None), type(...))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -31,7 +31,7 @@ def check_module(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     except Exception as error:
         raise EditError(f"{name} cannot be copied: {first_line(error)}") from error
     try:
-        signature = inspect.signature(module.forward)
+        signature = signature_of(module.forward)
     except ValueError:  # compiled modules have none
         return
     try:

@@ -15,6 +15,7 @@ from fxfusion.editor.copying import call_hooks, copy_module, plain_tensors
 from fxfusion.editor.nodes import Kind, Step, join, map_leaves
 from fxfusion.editor.proxies import OUT_OF_PLACE, InPlaceProxy, RecordEagerCalls, computes_size, is_size
 from fxfusion.support.errors import first_line
+from fxfusion.support.signatures import signature_of
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _KINDS: dict[str, Kind] = {
@@ -44,7 +45,7 @@ class Findings:
 
 
 def named_inputs(model: nn.Module) -> list[inspect.Parameter]:
-    parameters = inspect.signature(model.forward).parameters.values()
+    parameters = signature_of(model.forward).parameters.values()
     return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 

@@ -16,6 +16,7 @@ from fxfusion.pipeline.passes import PassContext
 from fxfusion.pipeline.registry import PassInfo, file_of, lookup, registered_passes, same_definition
 from fxfusion.pipeline.target import Target
 from fxfusion.support.errors import ConfigError, FxFusionError, did_you_mean, first_line
+from fxfusion.support.signatures import signature_of
 
 T = TypeVar("T", bound=type)
 _HOOKS = {"supports": ("node",), "compile": ("region", "inputs"), "finish": ("graph",), "choose": ("build",)}
@@ -177,7 +178,7 @@ def _check_hooks(cls: type[Target]) -> None:
     for hook, parameters in (_HOOKS | {"__init__": ()}).items():
         try:
             static = isinstance(inspect.getattr_static(cls, hook), (staticmethod, classmethod))
-            inspect.signature(getattr(cls, hook)).bind(*parameters, *([] if static else ["self"]))
+            signature_of(getattr(cls, hook)).bind(*parameters, *([] if static else ["self"]))
         except TypeError:
             raise ConfigError(
                 f"{cls.__name__}.{hook} must be a method {hook}({', '.join(['self', *parameters])})"
