@@ -34,7 +34,7 @@ def read_switches(switches: Any, known: Collection[str], origin: str = "switches
     if switches is None:
         return {}
     if isinstance(switches, (str, os.PathLike)):
-        entries = _file_entries(switches)
+        entries = _file_entries(switches, known)
     elif isinstance(switches, Mapping):
         entries = _entries(switches, origin)
     else:
@@ -56,7 +56,7 @@ def read_switches(switches: Any, known: Collection[str], origin: str = "switches
     return states
 
 
-def _file_entries(path: str | os.PathLike[str]) -> Entries:
+def _file_entries(path: str | os.PathLike[str], known: Collection[str]) -> Entries:
     file = shown(path)
     with (
         path_errors(f"The switch file {file} cannot be read"),
@@ -69,7 +69,7 @@ def _file_entries(path: str | os.PathLike[str]) -> Entries:
         text = content.decode(json.detect_encoding(content))
         lines = [line.strip() for line in text.splitlines()]
         if any(lines) and not any(line.startswith(("{", "[")) for line in lines):
-            return _line_entries(lines, file)
+            return _line_entries(lines, file, known)
         return _entries(parse_json(text, object_pairs_hook=_Members), file)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{file}:{error.lineno}:{error.colno}: {_syntax_problem(error)}") from None
@@ -81,13 +81,16 @@ def _file_entries(path: str | os.PathLike[str]) -> Entries:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def _line_entries(lines: list[str], file: str) -> Entries:
+def _line_entries(lines: list[str], file: str, known: Collection[str]) -> Entries:
+    spellings: dict[str, str | None] = {}  # None where two passes differ only in letter case
+    for name in dict.fromkeys(known):
+        spellings[name.lower()] = None if name.lower() in spellings else name
     for number, line in enumerate(lines, 1):
         if entry := re.split(r"(?:^|\s)#", line, maxsplit=1)[0]:
-            name, colon, state = (part.strip() for part in entry.rpartition(":"))
+            name, colon, state = (part.strip().strip("\"'") for part in entry.rpartition(":"))
             if not colon:
                 raise ConfigError(f"{file}:{number}: expected Name:on, Name:off or JSON, found {brief(line)}")
-            yield f"{file}:{number}", name, _BOOLEANS.get(state.lower(), state)
+            yield f"{file}:{number}", spellings.get(name.lower()) or name, _BOOLEANS.get(state.lower(), state)
 
 
 def _syntax_problem(error: json.JSONDecodeError) -> str:

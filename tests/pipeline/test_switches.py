@@ -100,7 +100,7 @@ def test_a_pass_that_is_off_does_not_run_and_the_report_says_why():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_plain_lines_however_they_were_saved(encoding, newline, saved):
-    lines = ["# mine", "all:OFF", "", "  Größe : On\t# kept", "OptIn:true  ", "A:off"]
+    lines = ["# mine", "all:OFF", "", "  Größe : On\t# kept", "OPTIN:true  ", 'A:"off"']
     assert running(switches=saved(newline.join(lines).encode(encoding))) == ["Größe", "OptIn"]
 
 
@@ -108,7 +108,7 @@ def test_plain_lines_however_they_were_saved(encoding, newline, saved):
     ("content", "message"),
     [
         ("A:on\nA=off", ":2: expected Name:on, Name:off or JSON, found 'A=off'"),
-        ("\noptin:on", ":2: 'optin' is not a pass. Did you mean 'OptIn'"),
+        ("\nOptInn:on", ":2: 'OptInn' is not a pass. Did you mean 'OptIn'"),
         ("A:", ":1: A must be 'on' or 'off'"),
         ("A:on\nA:off", ":2: A is switched both"),
         ('{"A":' * 2000 + "1" + "}" * 2000, "nested more than 100 deep"),
@@ -134,3 +134,10 @@ def test_a_huge_value_in_a_dict_is_not_echoed(switches):
     with pytest.raises(ConfigError) as caught:
         PassRunner(switches=switches)
     assert len(str(caught.value)) < 200
+
+
+def test_plain_lines_tell_apart_passes_that_differ_in_letter_case(saved):
+    idle_pass("OPTIN", default=False)
+    assert running(switches=saved("ALL:off\nOptIn:on")) == ["OptIn"]
+    with pytest.raises(ConfigError, match="'optin' is not a pass"):
+        running(switches=saved("optin:on"))
