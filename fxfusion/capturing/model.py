@@ -221,7 +221,14 @@ def _from_graph_module(
         ) from error
     seal(recorder.graph, drop_unused=dispatched)
     return Captured(
-        recorder.graph, arguments, found, spec, state, set(model.state_dict()), model.training, replay.results
+        recorder.graph,
+        arguments,
+        found,
+        spec,
+        state,
+        set(model.state_dict(keep_vars=True)),
+        model.training,
+        replay.results,
     )
 
 

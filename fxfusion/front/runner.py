@@ -16,6 +16,7 @@ from torch import fx
 
 from fxfusion.capturing.model import Captured, capture_model
 from fxfusion.diagnostics.dumping import Dumper
+from fxfusion.diagnostics.examples import example_reader
 from fxfusion.diagnostics.verifying import Verifier
 from fxfusion.ir.graph import Graph
 from fxfusion.pipeline.loading import load_configured_passes
@@ -158,7 +159,8 @@ class PassRunner:
                     if info is chain[0] or any(report[name].stage == stage.name for name in names):
                         self._run_stage(stage, graph, own, dumper)
                 if info.name in engines:
-                    hand_over(captured, engines[info.name], Session(report[f"engine.{info.name}"], ledger))
+                    session = Session(report[f"engine.{info.name}"], ledger)
+                    hand_over(graph, engines[info.name], session, partial(example_reader, captured))
         except BudgetSpent:
             report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
         except FxFusionError as error:

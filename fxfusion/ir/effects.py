@@ -15,7 +15,6 @@ from fxfusion.ir.traits import ops
 from fxfusion.ir.windows import pads_beyond_kernel
 from fxfusion.support.torch_internals import OpOverload, side_effectful_functions
 
-LOWERED_NAMESPACES = frozenset({"mkldnn", "mkl", "fxfusion"})
 _ORDERED_NAMESPACES = frozenset(
     {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler"}
 )
@@ -200,7 +199,7 @@ def observes_layout(node: fx.Node) -> bool:
     """True if the node must keep getting its operands in the layout that they have now."""
     target = node.target
     if isinstance(target, OpOverload):
-        if target.namespace in LOWERED_NAMESPACES or not _reads_a_tensor(node):
+        if not _reads_a_tensor(node):
             return False
         return not _takes_any_layout(node)
     return node.op == "output" or (is_call(node) and target is not operator.getitem)

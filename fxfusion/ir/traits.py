@@ -168,6 +168,8 @@ class ops:
         "nan_to_num fmax fmin topk sort hardshrink softshrink",
         parts=[_TAME, REDUCTION, POOL, REARRANGE, WEIGHTED_SUM, DROPOUT],
     )
+    # Has no backward, so a module that calls it refuses inputs that need a gradient.
+    NO_GRADIENT = Family("ops.NO_GRADIENT")
     # Never run on real values while a module is being built: to fold constants, to verify or to tune.
     NOT_AT_BUILD_TIME = Family("ops.NOT_AT_BUILD_TIME")
 

@@ -33,6 +33,8 @@ class Target:
     fallback: ClassVar[str | None] = "portable"  # the target that lowers what this one leaves
     packages: ClassVar[Sequence[str]] = ()  # what must be installed
     tried_by_auto: ClassVar[bool] = True
+    # False promises that compiled modules take any strides and give new, contiguous tensors, which saves copies.
+    guarded: ClassVar[bool] = True
 
     # What the portable passes and the timer ask about a target.
     fuses_activations: ClassVar[bool] = True  # a linear's kernel takes in the activation after it

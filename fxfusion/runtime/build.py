@@ -14,9 +14,11 @@ from fxfusion.capturing.input_checks import input_checks
 from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.model import Captured
 from fxfusion.ir.constants import has_data
-from fxfusion.ir.effects import LOWERED_NAMESPACES
 from fxfusion.ir.graph import Graph, create_node
+from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import ops
 from fxfusion.runtime.emit import Emitter
+from fxfusion.runtime.engine_call import EngineCall
 from fxfusion.runtime.forward_source import has_plain_output
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.packing import Packing, pack_weights
@@ -57,7 +59,7 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
 
 
 def _is_lowered(node: fx.Node) -> bool:
-    return "allocates" in node.meta or getattr(node.target, "namespace", None) in LOWERED_NAMESPACES
+    return "allocates" in node.meta or op_name(node) in ops.NO_GRADIENT
 
 
 def _snapshot(
@@ -99,10 +101,12 @@ def _snapshot(
         )
 
     def snapshot(held: Any) -> Any:
-        if isinstance(held, Packing) and held.op.startswith("mkl::"):
+        if isinstance(held, Packing) and held.keeps_weight:
             return Packing(held.op, own(held.weight), held.options)
         if isinstance(held, OptimizedModule):
             return held  # a branch or a region, whose tensors come in as operands
+        if isinstance(held, EngineCall):
+            return held  # it was compiled from copies
         if isinstance(held, nn.Module):
             return structural_copy(held, own_keeping_class)
         return own(held) if isinstance(held, torch.Tensor) else held

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,21 +12,61 @@ from torch import fx
 
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
+from fxfusion.ir.literals import SYMBOLIC, leaves
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.packing import pack_weights
-from fxfusion.shapes.symbols import example_value
+from fxfusion.shapes.symbols import example_value, solve_linear
+
+
+class Region(fx.GraphModule):
+    """What an engine compiles. It is saved as our own modules are, where a GraphModule would be traced again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        read = [str(node.target) for node in self.graph.nodes if node.op in ("get_attr", "call_module")]
+        attributes = {path: operator.attrgetter(path)(self) for path in read}
+        return load_region, (OptimizedModule(attributes, copy.deepcopy(self.graph)),)
+
+
+def load_region(saved: OptimizedModule) -> Region:
+    """Saved files refer to this function by its name."""
+    return Region(saved, saved.graph)
+
+
+def symbols_in(nodes: Iterable[fx.Node]) -> set[Any]:
+    """The dynamic sizes that stand in the arguments of these calls."""
+    given = leaves([(node.args, node.kwargs) for node in nodes])
+    return {symbol for leaf in given if isinstance(leaf, SYMBOLIC) for symbol in leaf.node.expr.free_symbols}
+
+
+def size_sources(nodes: Sequence[fx.Node]) -> dict[Any, fx.Node]:
+    """For each dynamic size that can be read off one of these tensors, the first such."""
+    return {
+        linear[0]: node
+        for node in reversed(nodes)
+        for size in getattr(node.meta.get("val"), "shape", ())
+        if isinstance(size, SYMBOLIC) and (linear := solve_linear(size.node.expr))
+    }
 
 
 def fragment(
-    graph: Graph, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node], example_sizes: bool
+    graph: Graph,
+    nodes: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+    example_sizes: bool,
+    sources: Mapping[Any, fx.Node] | None = None,
 ) -> tuple[OptimizedModule, list[fx.Node]]:
-    """A module for these nodes with their constants built in, and the nodes whose values it takes."""
+    """A module for these nodes with their constants built in, and the nodes whose values it takes.
+
+    Where none of its operands has a dynamic size that it needs, it takes that size's node in ``sources`` too.
+    """
     inside = set(nodes)
     wanted = dict.fromkeys([*(source for node in nodes for source in node.all_input_nodes), *outputs])
     read = [node for node in wanted if node not in inside]
     constants = {node: known for node in read if (known := constant_of(graph, node)) is not None}
     inputs = [node for node in read if node not in constants]
+    for symbol, source in (sources or {}).items():
+        inputs += [] if symbol in size_sources(inputs) else [source]
     emitter = Emitter(graph, example_sizes)
     emitter.run(inputs, ())
     for index, (node, known) in enumerate(constants.items()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,18 @@ from torch import fx
 
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import op_name
+from fxfusion.support.errors import ConfigError, first_line
 
-PACKING_OPS = frozenset(
-    {
-        "mkldnn::_reorder_convolution_weight",
-        "mkldnn::_reorder_linear_weight",
-        "mkl::_mkl_reorder_linear_weight",
-    }
-)
+
+@dataclass(frozen=True)
+class Packer:
+    """What a target says about an op that takes a plain weight and options, and gives the packed weight."""
+
+    unpack: Callable[[torch.Tensor], torch.Tensor] | None  # None if the plain weight has to be kept
+    deciding: slice  # calls on one weight share a packing if these of their options are equal
+
+
+PACKERS: dict[str, Packer] = {}  # by the name of the op
 
 
 @dataclass
@@ -34,39 +38,43 @@ class Packing:
         namespace, name = self.op.split("::")
         return getattr(getattr(torch.ops, namespace), name)
 
+    @property
+    def keeps_weight(self) -> bool:
+        return PACKERS[self.op].unpack is None
+
     def run(self) -> torch.Tensor:
-        return self.function(self.weight.detach(), *self.options)
+        try:
+            return self.function(self.weight.detach(), *self.options)
+        except (AttributeError, RuntimeError) as error:
+            raise ConfigError(
+                f"{self.op} cannot pack a {self.weight.dtype} weight on this machine: {first_line(error)}. "
+                "Optimise the model again here."
+            ) from error
 
 
 class PackedWeights(dict[str, torch.Tensor]):
     def __init__(self) -> None:
         super().__init__()
-        self._recipes: dict[str, tuple[str, torch.Tensor | None, tuple[Any, ...]]] = {}
+        self._recipes: dict[str, tuple[str, Any, tuple[Any, ...]]] = {}
 
     def add(self, name: str, packing: Packing) -> None:
         self[name] = packing.run()
-        # oneDNN can give the plain weight back. MKL cannot, and its kernel needs the plain one anyway.
-        self._recipes[name] = (
-            packing.op,
-            packing.weight if packing.op.startswith("mkl::") else None,
-            packing.options,
-        )
+        self._recipes[name] = packing.op, packing.weight if packing.keeps_weight else None, packing.options
 
     def recipe(self, name: str) -> Packing:
         op, weight, options = self._recipes[name]
-        return Packing(op, self[name].to_dense() if weight is None else weight, options)
+        unpack = PACKERS[op].unpack
+        return Packing(op, unpack(self[name]) if unpack else weight, options)
 
 
 def pack_weights(graph: fx.Graph, attributes: dict[str, Any]) -> None:
     """Replaces each call that packs a weight with the packed weight."""
     done: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
-        weight = node.args[0] if node.op == "call_function" and op_name(node) in PACKING_OPS else None
+        weight = node.args[0] if node.op == "call_function" and op_name(node) in PACKERS else None
         if not (isinstance(weight, fx.Node) and weight.op == "get_attr" and len(node.all_input_nodes) == 1):
             continue
-        # A layer that is called on several sizes keeps the packing for the first, so its weight is held once.
-        is_mkl = op_name(node).startswith("mkl::")
-        key = node.target, weight, exact_key(node.args[1:] if is_mkl else node.args[4:5])
+        key = node.target, weight, exact_key(node.args[1:][PACKERS[op_name(node)].deciding])
         if key not in done:
             name = f"packed_{weight.name}_{len(done)}"
             attributes[name] = Packing(op_name(node), attributes[str(weight.target)], node.args[1:])

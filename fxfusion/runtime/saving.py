@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import operator
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from fxfusion.capturing import interface as calling
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import Origin
+from fxfusion.runtime.engine_call import EngineCall
 from fxfusion.runtime.packing import Packing
 from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from fxfusion.runtime.module import OptimizedModule
 
 FORMAT_VERSION = 1
+# Targets add to these. Each gets a saved graph and its attributes, and raises if this machine cannot run them.
+LOAD_CHECKS: list[Callable[[fx.Graph, Mapping[str, Any]], None]] = []
 _CHECKS = {kind.__name__: kind for kind in (calling.Check, calling.LiteralCheck, calling.TensorCheck)}
 
 
@@ -40,7 +44,7 @@ def dump_module(module: OptimizedModule) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "nodes": [_dump_node(node) for node in module.graph.nodes],
         "attributes": attributes,
-        "unsaved": sorted(paths.keys() - module.state_dict().keys()),
+        "unsaved": sorted(paths.keys() - module.state_dict(keep_vars=True).keys()),
         "interface": module.interface and _dump_interface(module.interface),
         "training": module.training,
     }
@@ -54,6 +58,7 @@ def load_module(saved: dict[str, Any]) -> OptimizedModule:
         raise ConfigError(
             f"This module was saved in format {saved['version']}, by a newer fxfusion. Upgrade fxfusion to load it."
         )
+    importlib.import_module("fxfusion.targets")  # they register the ops and the packings that a file may name
     graph = fx.Graph()
     nodes: dict[str, fx.Node] = {}
     for name, op, target, arguments, origin in saved["nodes"]:
@@ -66,7 +71,31 @@ def load_module(saved: dict[str, Any]) -> OptimizedModule:
         for path, (kind, *held) in saved["attributes"].items()
     }
     interface = saved["interface"] and _load_interface(saved["interface"])
+    _wrap_bare_regions(graph, attributes, interface)
+    for check in LOAD_CHECKS:
+        check(graph, attributes)
     return OptimizedModule(attributes, graph, interface, set(saved["unsaved"]), saved["training"])
+
+
+def _wrap_bare_regions(
+    graph: fx.Graph, attributes: dict[str, Any], interface: calling.Interface | None
+) -> None:
+    """Version 0.1.0 saved an engine's module as it was, and not the dtypes that it was compiled for."""
+    checks = interface.checks if interface else ()
+    kinds = [
+        (c.dtype, c.device)
+        for c in checks
+        if isinstance(c, calling.TensorCheck) and c.dtype.is_floating_point
+    ]
+    for node in graph.find_nodes(op="call_module"):
+        held, origin = attributes[str(node.target)], node.meta.get("origin")
+        if origin and origin.pass_name.startswith("engine.") and not isinstance(held, EngineCall):
+            assumed = kinds or [(torch.float32, torch.device("cpu"))]
+            attributes[str(node.target)] = EngineCall(held, origin.pass_name, assumed, has_weights=True)
+
+
+def engine_calls(module: OptimizedModule) -> list[EngineCall]:
+    return [child for child in module.children() if isinstance(child, EngineCall)]
 
 
 def additions(module: OptimizedModule) -> dict[str, Any]:
@@ -87,7 +116,8 @@ def check_conversion(module: OptimizedModule, convert: Callable[[torch.Tensor], 
     if module.interface is None or not module.interface.is_typed:
         return
     held = (*module.parameters(), *module.buffers(), *module.packed.values())
-    for dtype, device in dict.fromkeys((tensor.dtype, tensor.device) for tensor in held):
+    compiled_for = [kind for call in engine_calls(module) for kind in call.kinds]
+    for dtype, device in dict.fromkeys([*compiled_for, *((tensor.dtype, tensor.device) for tensor in held)]):
         probe = convert(torch.empty(0, dtype=dtype, device=device))
         if (probe.dtype, probe.device) != (dtype, device):
             raise InputError(

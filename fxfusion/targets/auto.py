@@ -87,7 +87,9 @@ def _why_idle(result: Built, target: str) -> str | None:
     entry = result.report.get(f"engine.{target}")
     if entry is None or entry.effect_times:
         return None
-    return next((rejection.reason for rejection in entry.rejections), "it can take no part of the graph")
+    return next(
+        (rejection.reason for rejection in reversed(entry.rejections)), "it can take no part of the graph"
+    )
 
 
 def _seeded(call: Any) -> Any:

@@ -1,105 +1,180 @@
-"""Finds the runs of nodes that an engine can take, and replaces each with one call to it."""
+"""Decides which calls go to an engine, and replaces each region of them with one call to it."""
 
 from __future__ import annotations
 
-import itertools
 import operator
 import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxfusion.capturing.model import Captured
 from fxfusion.ir import aliasing, effects
+from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
+from fxfusion.ir.ops import op_name
 from fxfusion.ir.value import active_recorder
 from fxfusion.pipeline.target import Target
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
-from fxfusion.rewriting.session import Session
-from fxfusion.runtime.fragments import fragment
+from fxfusion.rewriting.session import Session, SubgraphRewriter
+from fxfusion.runtime.fragments import size_sources, symbols_in
+from fxfusion.runtime.packing import PACKERS
 from fxfusion.shapes.propagation import refresh_strides
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.errors import Refused, first_line
+from fxfusion.support.errors import PassError
+from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError, OpOverload
+from fxfusion.targets.compiling import compile_region
+from fxfusion.targets.partition import gather_regions, watched_buffers
+
+# Gives a function from a node and its reader to what that finds in it on the example inputs, or to a non-tensor.
+Examples = Callable[[], Callable[[fx.Node, fx.Node], Any]]
 
 
-def hand_over(captured: Captured, engine: Target, session: Session) -> None:
-    if not captured.graph.frozen or captured.graph.inference is None:
+def hand_over(graph: Graph, engine: Target, session: Session, examples: Examples) -> None:
+    if not graph.frozen or graph.inference is None:
         session.report.skipped = "only frozen graphs with example inputs are lowered"
     elif session.ledger.count != session.ledger.limit:
         started = time.perf_counter()
         try:
-            _hand_over(captured.graph, engine, session)
+            refresh_strides(graph)
+            _HandOver(graph, engine, session).run(examples)
         finally:
+            graph.session = None
             session.report.seconds = time.perf_counter() - started
 
 
-def _hand_over(graph: Graph, engine: Target, session: Session) -> None:
-    refresh_strides(graph)
-    returned_views = {
-        view
-        for view in aliasing.views(graph.placeholders)
-        if effects.is_call(view) and aliasing.escapes(view)
-    }
+class _HandOver:
+    def __init__(self, graph: Graph, engine: Target, session: Session) -> None:
+        self.graph, self.engine, self.session = graph, engine, session
+        self.watched = watched_buffers(graph)
+        self.size_sources = size_sources(graph.placeholders)
+        self.returned_views = _returned_views(graph)
+        self.originals: dict[fx.Node, fx.Node] = {}  # what each result of a region has replaced
 
-    def can_move(node: fx.Node) -> bool:
-        node = node.all_input_nodes[0] if node.target is operator.getitem else node
-        if (
-            not hasattr(node.target, "namespace")
-            or not hasattr(node.target, "_schema")
-            or not effects.is_pure(node)
-            or effects.reads_storage(node)
-            or node in returned_views
-        ):
-            return False
-        involved = (node, *node.all_input_nodes, *result_items(node))
-        if graph.pinned and any(not graph.pinned.isdisjoint(aliasing.buffers(each)) for each in involved):
-            return False
-        vals = leaves([each.meta.get("val") for each in involved])
-        return all(
-            torch.is_tensor(val) and None not in map(example_value, val.shape) for val in vals
-        ) and bool(engine.supports(graph.value(node)))
+    def run(self, examples: Examples) -> None:
+        graph = self.graph
+        constants = {node: None for node in graph.calls(None) if constant_of(graph, node) is not None}
+        calls = [node for node in graph.calls(None) if node not in constants]
+        with self.session.working_on(graph):
+            taken = self._taken(calls)
+        graph.session = self.session
+        regions = gather_regions(graph, taken) if taken else []
+        for region, values in zip(regions, self._inputs_on_examples(regions, examples)):
+            if all(map(effects.aliased_operands, region)):
+                self._leave(region, "its region would hold only views, which cost nothing in torch")
+            elif (boundary := SubgraphBoundary(map(graph.value, region))).outputs:
+                replace = partial(self._replace, boundary, values, alone=len(taken) == len(calls))
+                self.session.attempt(graph, boundary.root, replace)
+                refresh_strides(graph)
+            else:
+                self._leave(region, "nothing reads its result")
+        self._leave([node for node in constants if node in graph], "its result is a constant")
 
-    runs = [list(run) for movable, run in itertools.groupby(graph.calls(None), can_move) if movable]
-    for run in runs:
-        if all(effects.aliased_operands(node) for node in run):
-            continue  # views alone are cheaper where they are
-        boundary = SubgraphBoundary([graph.value(node) for node in run])
-        if boundary.outputs:
-            graph.session = session
-            session.attempt(graph, boundary.root, partial(_replace, session, engine, boundary))
-            graph.session = None
-            refresh_strides(graph)
+    def _taken(self, calls: Sequence[fx.Node]) -> set[fx.Node]:
+        taken: set[fx.Node] = set()
+        for node in calls:
+            if node.target is operator.getitem:
+                taken.update([node] if node.args[0] in taken else ())
+            elif reason := self._why_immovable(node) or self._why_unsupported(node):
+                self._leave([node], reason)
+            else:
+                taken.add(node)
+        return taken
+
+    def _leave(self, nodes: Sequence[fx.Node], reason: str) -> None:
+        for node in nodes:
+            if node.target is not operator.getitem:
+                SubgraphRewriter(self.graph).reject(self.graph.value(node), reason)
+
+    def _why_immovable(self, node: fx.Node) -> str | None:
+        """What keeps a call in torch, whatever the engine can do."""
+        if not isinstance(node.target, OpOverload):
+            return "it is not a call to a registered op"
+        if not effects.is_pure(node):
+            return "it draws random numbers" if effects.is_random(node) else "it has a side effect"
+        if effects.reads_storage(node):
+            return "it depends on where its operand lies in memory"
+        if node in self.returned_views:
+            return "the caller gets it as a view of an input"
+        if effects.aliased_operands(node) and self.watched[node]:
+            return "it is a view of memory that is mutated or shared"
+        if any(op_name(each) in PACKERS for each in (node, *node.all_input_nodes)):
+            return "its weight is packed for another target"
+        vals = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+        if not all(torch.is_tensor(val) and val.layout == torch.strided for val in vals):
+            return "an operand or a result is not a dense tensor of a known shape"
+        if not torch.is_tensor(node.meta["val"]) and len(result_items(node)) != len(node.users):
+            return "its results are passed on as a list"
+        if any(example_value(size) is None for val in vals for size in val.shape):
+            return "a size depends on the data"
+        if not symbols_in([node]) <= self.size_sources.keys():
+            return "it takes a dynamic size that no input tensor has"
+        return None
+
+    def _why_unsupported(self, node: fx.Node) -> str | None:
+        hook = f"{type(self.engine).__name__}.supports"
+        try:
+            verdict = self.engine.supports(self.graph.value(node))
+            return None if verdict else getattr(verdict, "reason", f"{hook} returned {verdict}")
+        except (NewGuardError, GuardOnDataDependentSymNode) as error:
+            assert self.graph.inference is not None
+            return self.graph.inference.symbols.unproven(error)
+        except PassError:
+            raise
+        except Exception as error:
+            raise self.session.failure(f"{hook} raised {type(error).__name__}: {error}", node) from error
+
+    def _inputs_on_examples(
+        self, regions: Sequence[Sequence[fx.Node]], examples: Examples
+    ) -> list[dict[fx.Node, Any]]:
+        """Read before any region is replaced, so that no engine's answer is another's test."""
+        read, found = examples(), []
+        for region in regions:
+            inside = set(region)
+            readers = {
+                source: node
+                for node in region
+                for source in (*node.all_input_nodes, *map(self.size_sources.get, symbols_in([node])))
+                if source is not None and source not in inside and "fixed" not in source.meta
+            }
+            found.append({source: read(source, reader) for source, reader in readers.items()})
+        return found
+
+    def _replace(self, boundary: SubgraphBoundary, values: Mapping[fx.Node, Any], alone: bool) -> None:
+        graph, olds = self.graph, [output.node for output in boundary.outputs]
+        compiled, inputs = compile_region(
+            self.engine,
+            boundary,
+            self.size_sources,
+            lambda node: values.get(self.originals.get(node, node)),
+            alone,
+        )
+
+        def call() -> Any:
+            recorder, shapes = active_recorder.get(), graph.inference
+            assert recorder is not None and shapes is not None
+            fakes = [old.meta["val"] for old in olds]
+            vals = tuple(shapes.dense(val.shape, range(val.ndim), val.dtype, val.device) for val in fakes)
+            operands = tuple(recorder.unwrap(graph.value(node)) for node in inputs)
+            meta = {"attribute": compiled, "val": vals, "allocates": True}
+            node = recorder.graph.create("call_module", "region", operands, {}, meta)
+            return [
+                recorder.add("call_function", operator.getitem, (node, index), {}, {})
+                for index in range(len(vals))
+            ]
+
+        boundary.reads_since = boundary.members[0]  # an input that supplies a size may be written elsewhere
+        self.originals.update(zip((new.node for new in self.session.rewrite(boundary, call)), olds))
 
 
-def _replace(session: Session, engine: Target, boundary: SubgraphBoundary) -> Any:
-    graph, outputs = boundary.graph, [output.node for output in boundary.outputs]
-    region, inputs = fragment(graph, boundary.members, outputs, example_sizes=False)
-    module = fx.GraphModule(region, region.graph)
-    module.meta["alone"] = len(boundary.members) == len(graph.calls(None))
-    try:
-        compiled = engine.compile(module, [graph.value(node).desc for node in inputs])
-    except Exception as error:
-        cause = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__  # type: ignore[assignment]
-        raise Refused(
-            f"the engine cannot compile these {len(boundary.members)} calls: {first_line(cause)}"
-        ) from error
-
-    def call() -> Any:
-        recorder, shapes = active_recorder.get(), graph.inference
-        assert recorder is not None and shapes is not None
-        olds = [output.meta["val"] for output in outputs]
-        vals = tuple(shapes.dense(val.shape, range(val.ndim), val.dtype, val.device) for val in olds)
-        operands = tuple(recorder.unwrap(graph.value(node)) for node in inputs)
-        meta = {"attribute": compiled, "val": vals, "allocates": True}
-        node = recorder.graph.create("call_module", "region", operands, {}, meta)
-        return [
-            recorder.add("call_function", operator.getitem, (node, index), {}, {})
-            for index in range(len(vals))
-        ]
-
-    return session.rewrite(boundary, call)
+def _returned_views(graph: Graph) -> set[fx.Node]:
+    """The calls through which an output is a view of an input."""
+    of_inputs = aliasing.views(graph.placeholders)
+    returned = set(graph.output.all_input_nodes)
+    for node in reversed(graph.fx.nodes):
+        if node in returned and node in of_inputs:
+            returned.update(effects.aliased_operands(node))
+    return returned & of_inputs.keys()

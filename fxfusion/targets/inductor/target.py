@@ -14,6 +14,8 @@ from fxfusion.targets.samples import dynamic_axes, fake_inputs, tracing_inputs
 
 @REG_TARGET("inductor")
 class Inductor(Target):
+    guarded = False
+
     def supports(self, node: Value) -> Any:
         return effects.is_aten(node.node) or Reject("it is not an ATen op")
 

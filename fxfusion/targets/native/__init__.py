@@ -1,6 +1,7 @@
 """Lowering for ``target="native"``: oneDNN and MKL kernels on the CPU."""
 
 # isort: off
+from fxfusion.targets.native import kernels as kernels
 from fxfusion.targets.native import small_convs as small_convs
 from fxfusion.targets.native import conv as conv
 from fxfusion.targets.native import linear as linear

@@ -15,7 +15,7 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.torch_internals import OpOverload
+from fxfusion.targets.native.kernels import KERNELS
 
 aten = torch.ops.aten
 
@@ -84,10 +84,7 @@ def _in_place(op: Any) -> Any:
 def _is_our_own(root: fx.Node) -> bool:
     """A custom op or an engine may hand out the same memory on each call."""
     maker = root.all_input_nodes[0] if root.target is operator.getitem else root
-    return isinstance(maker.target, OpOverload) and maker.target.namespace in {
-        "aten",
-        *effects.LOWERED_NAMESPACES,
-    }
+    return effects.is_aten(maker) or op_name(maker) in KERNELS
 
 
 def _is_dense(val: Any) -> bool:

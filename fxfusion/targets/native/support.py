@@ -7,20 +7,12 @@ from typing import Any
 
 import torch
 
-from fxfusion import Value, ops, same_shape
+from fxfusion import Value, same_shape
 from fxfusion.builtin.calls import example_shape, only_user
 from fxfusion.builtin.observers import nan_is_observed, zero_sign_is_observed
+from fxfusion.targets.native.kernels import has_kernels_for
 
 mkldnn = torch.ops.mkldnn
-
-# A lowered layer stands for the ops that it took in.
-for _library, _kernel in [
-    (mkldnn, "_convolution_pointwise"),
-    (mkldnn, "_linear_pointwise"),
-    (torch.ops.mkl, "_mkl_linear"),
-]:
-    if hasattr(_library, _kernel):
-        ops.declare(getattr(_library, _kernel), ops.KEEPS_NAN, ops.CONTINUOUS_AT_ZERO)
 
 _PLAIN_ACTIVATIONS = {
     "relu": "relu",
@@ -40,10 +32,7 @@ def unsupported(layer: Value, weight: Value, bias: Value | None) -> str | None:
         return f"oneDNN runs on the CPU, and this is on {layer.device}"
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return "oneDNN is not available, or is disabled, in this build of torch"
-    narrow = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
-    if layer.dtype != torch.float32 and not (
-        layer.dtype in narrow and getattr(mkldnn, narrow[layer.dtype])()
-    ):
+    if not has_kernels_for(layer.dtype):
         return f"oneDNN does not support {layer.dtype} on this CPU"
     if layer.graph.parent is not None:
         return "it is inside a branch or a region, where its weight is an operand and cannot be packed once"

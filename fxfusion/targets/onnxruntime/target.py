@@ -24,6 +24,7 @@ class OnnxRuntime(Target):
     packages = ["onnxruntime", "onnx", "onnxscript"]
     batches_pairs = False  # apart, their weights are packed
     has_own_threads = True
+    guarded = False
 
     @cached_property
     def _exportable(self) -> Any:

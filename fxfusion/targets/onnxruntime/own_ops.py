@@ -1,4 +1,4 @@
-"""The ops that lowering passes emit and torch does not have."""
+"""The ops that this target's passes emit and torch does not have."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fxfusion.ir.traits import ops
 
 
 @torch.library.custom_op("fxfusion::self_attention", mutates_args=())
@@ -25,3 +27,6 @@ def self_attention(
 @self_attention.register_fake
 def _(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[1] // 3))
+
+
+ops.declare(self_attention, ops.ANY_LAYOUT, ops.NO_GRADIENT)

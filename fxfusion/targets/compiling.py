@@ -1,0 +1,123 @@
+"""Has an engine compile one region, and runs the result once before it is accepted."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion import Reject
+from fxfusion.ir.constants import has_data
+from fxfusion.ir.desc import TensorDesc
+from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import ops
+from fxfusion.pipeline.target import Target
+from fxfusion.rewriting.boundary import SubgraphBoundary
+from fxfusion.runtime.engine_call import EngineCall, why_unlike
+from fxfusion.runtime.fragments import Region, fragment, sample_like, symbols_in
+from fxfusion.shapes.layouts import axis_order
+from fxfusion.shapes.symbols import example_value
+from fxfusion.support.errors import Refused, first_line
+
+
+def compile_region(
+    engine: Target,
+    boundary: SubgraphBoundary,
+    size_sources: Mapping[Any, fx.Node],
+    example_of: Callable[[fx.Node], Any],
+    alone: bool,
+) -> tuple[EngineCall, list[fx.Node]]:
+    """The module that stands for the boundary's nodes, and the nodes whose values it takes. Raises Refused."""
+    graph, members = boundary.graph, boundary.members
+    outputs = [output.node for output in boundary.outputs]
+    sources = {symbol: size_sources[symbol] for symbol in sorted(symbols_in(members), key=str)}
+    plain, inputs = fragment(graph, members, outputs, example_sizes=False, sources=sources)
+    region = Region(plain, plain.graph)
+    for name, constant in list(region.named_buffers(remove_duplicate=False)):
+        # The engine may keep these or write to them, and they may share memory with the caller's model.
+        setattr(region, name, copy.deepcopy(constant) if 0 in constant.stride() else constant.clone())
+    may_run = not any(op_name(node) in ops.NOT_AT_BUILD_TIME for node in members)
+    fakes = [node.meta["val"] for node in inputs]
+    examples = _valid_inputs(region, fakes, [*map(example_of, inputs)]) if may_run else None
+    descs = [graph.value(node).desc for node in inputs]
+    kinds = [
+        (val.dtype, val.device) for val in (*fakes, *region.buffers(), *(n.meta["val"] for n in outputs))
+    ]
+    has_weights = any(True for _ in region.buffers())
+
+    hook, calls = f"{type(engine).__name__}.compile", f"a region of {len(members)} calls"
+    region.meta.update(alone=alone, example_inputs=examples and [x.clone() for x in examples])
+    try:
+        compiled = engine.compile(region, list(descs))
+    except Exception as error:
+        raise Refused(f"{hook} failed on {calls}: {_root_cause(error)}") from error
+    finally:
+        region.meta.pop("example_inputs", None)
+    if isinstance(compiled, Reject):
+        raise Refused(f"{hook} refused {calls}: {compiled.reason}")
+    if not callable(compiled):
+        raise Refused(f"{hook} returned {type(compiled).__name__}, where a module is needed")
+
+    call = EngineCall(compiled, type(engine).__name__, kinds, has_weights)
+    if engine.guarded:
+        # An op that observes its operand's layout must find it as it was, also where no TensorDesc describes that.
+        dense = not any("operand_layouts" in node.meta for node in members)
+        call.guard(descs, [output.desc for output in boundary.outputs], dense)
+    if examples is not None and (problem := _try(call, examples, [node.meta["val"] for node in outputs])):
+        raise Refused(f"the module that {hook} returned for {calls} {problem}")
+    return call, inputs
+
+
+def _valid_inputs(
+    region: Region, fakes: Sequence[torch.Tensor], real: Sequence[Any]
+) -> list[torch.Tensor] | None:
+    """Copies of the example's values, or else made-up ones that the region takes. None if there are neither."""
+    if any(fake.is_meta for fake in fakes):
+        return None
+    if all(map(has_data, real)):
+        return [
+            torch.empty_permuted(x.shape, axis_order(fake), dtype=x.dtype, device=x.device).copy_(x.detach())
+            for x, fake in zip(real, fakes)
+        ]
+    generator = torch.Generator().manual_seed(0)
+    for integer in (0, 1):  # one is always an index, and the other always a divisor
+        try:
+            values = [
+                x if has_data(x) else _made_up(fake, integer, generator) for x, fake in zip(real, fakes)
+            ]
+            with torch.no_grad():
+                region.forward(*values)
+        except Exception:
+            continue  # these values are not valid for the ops themselves, which says nothing of the engine
+        return _valid_inputs(region, fakes, values)
+    return None
+
+
+def _made_up(fake: torch.Tensor, integer: int, generator: torch.Generator) -> torch.Tensor:
+    sample = sample_like(fake, generator)
+    return sample if sample.is_floating_point() else torch.full_like(sample, integer)
+
+
+def _try(call: EngineCall, examples: Sequence[torch.Tensor], fakes: Sequence[torch.Tensor]) -> str | None:
+    """What is wrong with the engine's module, as far as one call shows without looking at the numbers."""
+    given = [x.clone() for x in examples]
+    try:
+        with torch.no_grad():
+            results = call.compiled(*call.laid_out(given))
+    except Exception as error:
+        return f"fails on the example inputs: {_root_cause(error)}"
+    if not all(
+        torch.equal(x, y) or x.isclose(y, 0, 0, equal_nan=True).all() for x, y in zip(given, examples)
+    ):
+        return "writes to its inputs"
+    wanted = [TensorDesc([*map(example_value, fake.shape)], fake.dtype, fake.device) for fake in fakes]
+    return why_unlike(results, [(desc.shape, desc.dtype, desc.device) for desc in wanted], {})
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {first_line(error)}"
