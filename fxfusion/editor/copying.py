@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from fxfusion.editor.repointing import Repointing
+
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -33,17 +35,46 @@ def all_tensors(model: nn.Module) -> Iterator[torch.Tensor]:
 
 
 def copy_module(model: AnyModule, convert: Callable[[torch.Tensor], Any] | None = None) -> AnyModule:
-    """Ties are kept. `convert`, if given, supplies each tensor of the copy."""
+    """Ties are kept, and closures and hooks point at the copy. `convert`, if given, supplies its tensors."""
     memo: dict[int, Any] = {}
+    twin = _deep_copy(model, convert, memo)
+    outside = [
+        bound for module in model.modules() for hook in call_hooks(module) for bound in _bound_to(hook)
+    ]
+    tried: set[int] = set()  # a module's own __deepcopy__ may return the module
+    while True:
+        tried.update(map(id, outside))
+        for module in outside:
+            if id(module) not in memo:
+                _deep_copy(module, convert, memo)
+        repointing = Repointing(twin, memo)
+        if not (outside := [module for module in repointing.outside_modules() if id(module) not in tried]):
+            break
+    repointing.apply()
+    return twin
+
+
+def _deep_copy(
+    model: AnyModule, convert: Callable[[torch.Tensor], Any] | None, memo: dict[int, Any]
+) -> AnyModule:
     for tensor in all_tensors(model):
+        if id(tensor) in memo:
+            continue
         if convert is not None:
             memo[id(tensor)] = convert(tensor)
         elif not tensor.is_leaf:  # weight_norm and pruning leave these, and deepcopy refuses them
             memo[id(tensor)] = tensor.detach().clone()
     for module in model.modules():
         # A hook that records into the user's object must go on recording there, not into a copy of it.
-        memo.update({id(hook): hook for hook in call_hooks(module) if not _holds_module(hook)})
+        memo.update({id(hook): hook for hook in call_hooks(module) if not isinstance(hook, nn.Module)})
     return copy.deepcopy(model, memo)
+
+
+def _bound_to(hook: Callable[..., Any]) -> list[nn.Module]:
+    if isinstance(hook, functools.partial):
+        bound = (*hook.args, *hook.keywords.values())
+        return [*_bound_to(hook.func), *(value for value in bound if isinstance(value, nn.Module))]
+    return [owner] if isinstance(owner := getattr(hook, "__self__", None), nn.Module) else []
 
 
 @contextlib.contextmanager
@@ -63,10 +94,3 @@ def restored_on_error(layers: list[nn.Module]) -> Iterator[None]:
         for tensor, value in values:
             tensor.data = value
         raise
-
-
-def _holds_module(hook: Callable[..., Any]) -> bool:
-    if isinstance(hook, functools.partial):
-        bound = (*hook.args, *hook.keywords.values())
-        return _holds_module(hook.func) or any(isinstance(value, nn.Module) for value in bound)
-    return isinstance(getattr(hook, "__self__", hook), nn.Module)

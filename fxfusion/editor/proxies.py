@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from fxfusion.editor.nodes import leaves
+from fxfusion.editor.nodes import leaves, map_leaves
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 OUT_OF_PLACE = {getattr(operator, f"i{op}"): getattr(operator, f"__{op}__") for op in _ARITHMETIC.split()}
@@ -70,13 +70,15 @@ class RecordEagerCalls(TorchFunctionMode):
     `torch.randn(3)` must draw again, `torch.zeros(3)` may be written to, and weights will be trained.
     """
 
-    def __init__(self, tracer: fx.Tracer, weights: dict[int, str]) -> None:
+    def __init__(self, tracer: fx.Tracer, weights: dict[int, str], check_read: Callable[[Any], None]) -> None:
         super().__init__()
         self.tracer = tracer
         self.weights = weights
+        self.check_read = check_read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        map_leaves((args, kwargs), self.check_read)
         if func in _FACTORIES:
             return self.tracer.create_proxy("call_function", func, args, kwargs)
         if any(id(leaf) in self.weights for leaf in leaves((args, kwargs))):

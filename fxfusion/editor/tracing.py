@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from fxfusion.editor.copying import call_hooks, copy_module, plain_tensors
+from fxfusion.editor.hook_state import replaceable_tensors
 from fxfusion.editor.nodes import Kind, Step, join, map_leaves
 from fxfusion.editor.proxies import OUT_OF_PLACE, InPlaceProxy, RecordEagerCalls, computes_size, is_size
 from fxfusion.support.errors import first_line
@@ -53,7 +54,7 @@ def trace(model: nn.Module, training: bool, at_default: Collection[str], finding
     """The inputs named in `at_default` get their default value instead of a proxy."""
     while True:
         known = len(findings.kept_whole)
-        tracer = _LayerTracer(_scratch_copy(model, training), at_default, findings)
+        tracer = _LayerTracer(model, training, at_default, findings)
         random_state = random.getstate()
         try:
             with torch.inference_mode(False), torch.enable_grad():
@@ -65,15 +66,13 @@ def trace(model: nn.Module, training: bool, at_default: Collection[str], finding
             return _steps_of(graph, model)
 
 
-def _scratch_copy(model: nn.Module, training: bool) -> nn.Module:
-    scratch = copy_module(model, convert=lambda tensor: tensor)
+def _prepare(scratch: nn.Module, training: bool) -> None:
     for module in scratch.modules():
         module.training = training
         # As buffers, plain tensor attributes are proxied too.
         for name, tensor in plain_tensors(module).items():
             del vars(module)[name]
             module._buffers[name] = tensor
-    return scratch
 
 
 def _sub_network(result: Any, args: Any, kwargs: Any) -> Any:
@@ -95,9 +94,13 @@ def _reason_to_keep_whole(module: nn.Module) -> str | None:
 
 
 class _LayerTracer(fx.Tracer):
-    def __init__(self, scratch: nn.Module, at_default: Collection[str], findings: Findings) -> None:
+    def __init__(
+        self, model: nn.Module, training: bool, at_default: Collection[str], findings: Findings
+    ) -> None:
         super().__init__()
-        self.scratch = scratch
+        self.scratch = scratch = copy_module(model, convert=lambda tensor: tensor)
+        self.hooked = replaceable_tensors(scratch)
+        _prepare(scratch, training)
         self.at_default = at_default
         self.findings = findings
         self.paths = {id(module): name for name, module in scratch.named_modules()}
@@ -119,7 +122,7 @@ class _LayerTracer(fx.Tracer):
 
         def run() -> Any:
             before = _state_of(self.scratch)
-            with RecordEagerCalls(self, self.weights):
+            with RecordEagerCalls(self, self.weights, self.check_read):
                 result = self.scratch.forward(*args, **kwargs)
             for name, value in _assignments(self.scratch, before).items():
                 if name in before and isinstance(value, fx.Proxy):
@@ -131,13 +134,20 @@ class _LayerTracer(fx.Tracer):
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return InPlaceProxy(node, self)
 
+    def check_read(self, value: Any) -> None:
+        """Hooks do not run while tracing, so the graph would keep what the last real call left."""
+        if id(value) in self.hooked:
+            raise fx.proxy.TraceError("it reads a tensor that is not a buffer, and that a hook may replace")
+
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        self.check_read(attr_val)
         if id(attr_val) in self.weights:
             return self.create_proxy("get_attr", self.weights[id(attr_val)], (), {})
         return attr_val
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, torch.Tensor):
+            self.check_read(a)
             return self.create_node("get_attr", self.weights.get(id(a)) or self._constant(a), (), {})
         if isinstance(a, nn.Module) and self.paths.get(id(a)):
             self.findings.kept_whole.setdefault(self.paths[id(a)], "it is passed to another layer")

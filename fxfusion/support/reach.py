@@ -31,11 +31,11 @@ def home_of(cls: type) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals that code uses, and every word that it may use as the name of an attribute."""
     used = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
     words = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     used |= words if "globals" in used else set()
     return frozenset(used.union(*(i[0] for i in inner))), frozenset(words.union(*(i[1] for i in inner)))
 
@@ -75,7 +75,7 @@ class Reach:
         cls = type(item)
         if cls is FunctionType:
             if not is_library(item.__globals__):
-                used, words = _names_in(item.__code__)
+                used, words = names_in(item.__code__)
                 for name in used:
                     self._variable(item.__globals__, name)
                 self._words |= words
