@@ -128,7 +128,7 @@ run_options = _together(
         help="An entry of self.context.options. VALUE is JSON, or else text.",
     ),
     click.option(
-        "--verify", is_flag=True, help="Compare each rewrite with what it replaces, on real values."
+        "--verify", is_flag=True, help="Compare each rewrite, and the result with the model, on real values."
     ),
     click.option("--tune", is_flag=True, help="Keep an optional rewrite only where it measures faster."),
     click.option("--max-rewrites", type=click.IntRange(min=0), metavar="N", help="Stop after N rewrites."),

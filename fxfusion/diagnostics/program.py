@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxfusion.diagnostics.build_time import check_nodes, runs_python, watched
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
@@ -38,8 +39,11 @@ class Program:
         self, values: Sequence[Any], watch: Callable[[fx.Node, Any], None] | None = None
     ) -> list[Any]:
         """``watch`` sees each call and its result."""
+        check_nodes(self.nodes)
         known = dict(zip(self.inputs, values))
         with torch.no_grad(), ExitStack() as regions:
+            if any(map(runs_python, self.nodes)):
+                regions.enter_context(watched())
             for device_type, dtype in self.autocast.items():
                 regions.enter_context(torch.autocast(device_type, dtype))
             for node in self.fx.nodes:

@@ -47,26 +47,26 @@ def _may_be_integer(node: fx.Node) -> bool:
 class RandomValues:
     """Has a generator of its own, so it is repeatable and leaves torch's alone."""
 
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
+    def __init__(self, seed: int = 0) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
 
     def like(self, real: Any, scale: float, any_integer: bool) -> Any:
         """Gives ``real`` itself where it cannot be varied."""
         if not has_data(real) or not real.numel():
             return real
         if real.is_floating_point() or real.is_complex():
-            kept = _fills(real)
+            kept = fills(real)
             if real.ndim and real.shape[-1] > 1:
                 # A row that is masked throughout gives only rounding noise once the scores are large.
                 kept &= ~kept.all(-1, keepdim=True)
-            return _merged(real, kept, self._normal(real) * scale)
+            return merged(real, kept, self.normal(real) * scale)
         if real.dtype == torch.bool:
-            return self._flags(real)
+            return self.flags(real)
         if not any_integer:
             return real
         if real.any() and ((real == 0) | (real == 1)).all():
-            return self._flags(real)
-        drawn = self._normal(real) * 3 * scale
+            return self.flags(real)
+        drawn = self.normal(real) * 3 * scale
         if scale > 1:
             drawn += drawn.sign()  # one draw has no 0, which nothing can be divided by
         return torch.empty_like(real).copy_(drawn if real.dtype.is_signed else drawn.abs())
@@ -75,15 +75,15 @@ class RandomValues:
         """The same values but for the last bit."""
         if not has_data(real) or not (real.is_floating_point() or real.is_complex()):
             return real
-        step = self._normal(real).sgn() * torch.finfo(real.dtype).eps
-        return _merged(real, _fills(real), real.to(step.dtype) * (1 + step))
+        step = self.normal(real).sgn() * torch.finfo(real.dtype).eps
+        return merged(real, fills(real), real.to(step.dtype) * (1 + step))
 
-    def _normal(self, real: torch.Tensor) -> torch.Tensor:
+    def normal(self, real: torch.Tensor) -> torch.Tensor:
         dtype = real.dtype if real.is_complex() or real.dtype == torch.float64 else torch.float32
         return torch.randn(real.shape, generator=self._generator, dtype=dtype, device="cpu").to(real.device)
 
-    def _flags(self, real: torch.Tensor) -> torch.Tensor:
-        drawn = torch.empty_like(real).copy_(self._normal(real) > 0)
+    def flags(self, real: torch.Tensor) -> torch.Tensor:
+        drawn = torch.empty_like(real).copy_(self.normal(real) > 0)
         if real.ndim and real.shape[-1] > 1:
             # Each row gets both values and keeps its first, so that a mask does not come to hide a whole row.
             drawn[..., 0] = real[..., 0]
@@ -91,10 +91,10 @@ class RandomValues:
         return drawn
 
 
-def _fills(real: torch.Tensor) -> torch.Tensor:
+def fills(real: torch.Tensor) -> torch.Tensor:
     return real.real.float() < _MASK_FILL
 
 
-def _merged(real: torch.Tensor, kept: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
+def merged(real: torch.Tensor, kept: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
     """In the layout of ``real``, which a rewrite may depend on."""
     return torch.empty_like(real).copy_(torch.where(kept, real.to(drawn.dtype), drawn))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.diagnostics.build_time import MustNotRun
 from fxfusion.diagnostics.program import Copier, Program, draws_undone
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
@@ -104,6 +105,8 @@ class RealValues:
         program.attributes = {name: self._copier.attribute(held) for name, held in program.attributes.items()}
         try:
             return program(operands)[0]
+        except MustNotRun as refusal:
+            return Unavailable(str(refusal))
         except Exception as error:
             return Unavailable(f"`{node.name}` fails on the example values: {first_line(error)}")
 

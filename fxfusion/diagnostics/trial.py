@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.diagnostics.build_time import MustNotRun
 from fxfusion.diagnostics.program import Program, draws_undone
 from fxfusion.diagnostics.random_values import RandomValues, possible_indices
 from fxfusion.ir import effects
@@ -26,7 +27,7 @@ _ARBITRARY = ("conv", "linear", "matmul", "addmm", "baddbmm", "einsum", "embeddi
 
 
 class NoReference(Exception):
-    """The matched nodes themselves fail or overflow on these values."""
+    """The matched nodes themselves fail or overflow on these values, or must not run."""
 
 
 class Trial:
@@ -52,6 +53,8 @@ class Trial:
         try:
             with draws_undone(self.new.nodes):
                 actual = self.new([operands[index] for index in self.new_operands])
+        except MustNotRun as refusal:
+            raise NoReference(str(refusal)) from refusal
         except Exception as error:
             return f"the replacement raises {type(error).__name__}: {first_line(error)}"
         nearby = None
@@ -68,6 +71,8 @@ class Trial:
             operands = self.lead_in(values)
             with draws_undone(self.old.nodes):
                 return operands, self.old(operands, None if real else _stop_at_overflow)
+        except MustNotRun as refusal:
+            raise NoReference(str(refusal)) from refusal
         except Exception as error:
             raise NoReference(f"the matched nodes fail on the example values: {first_line(error)}") from error
 

@@ -16,6 +16,7 @@ from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.inputs import UNKNOWN
 from fxfusion.capturing.model import Captured
 from fxfusion.diagnostics import random_values
+from fxfusion.diagnostics.build_time import MustNotRun, check_rewrite
 from fxfusion.diagnostics.program import Copier
 from fxfusion.diagnostics.real_values import RealValues, Unavailable, values_in_body
 from fxfusion.diagnostics.reproducer import write_reproducer
@@ -50,9 +51,10 @@ class Verifier:
         with TRACING_LOCK, inference.symbols.unguarded() if inference else nullcontext():
             try:
                 if rewrite.pairs:
-                    self._verify(session, rewrite)
+                    check_rewrite(rewrite)
+                    self.examine(session, rewrite)
                 self._verified += 1
-            except NoReference as obstacle:
+            except (NoReference, MustNotRun) as obstacle:
                 self._unverified[session.report.name, str(obstacle)] += 1
             if rewrite.graph in self._values:
                 self._values[rewrite.graph].expect(rewrite)
@@ -67,9 +69,9 @@ class Verifier:
             warnings.warn(" ".join(gaps), stacklevel=4)
         return [f"Verified {self._verified} of {self._verified + self._unverified.total()} rewrites.", *gaps]
 
-    def _verify(self, session: Session, rewrite: Rewrite) -> None:
+    def examine(self, session: Session, rewrite: Rewrite) -> None:
         trial = Trial(rewrite, session.tolerance)
-        real = self._real(rewrite, trial)
+        real = self.real_values(rewrite, trial)
         if problem := trial.difference(real, self._random, real=True):
             raise self._failure(session, rewrite, trial, real, f"on the example values, {problem}")
         if (found := self._search(trial, real)) is None:
@@ -77,7 +79,7 @@ class Verifier:
         # Random values break whatever the nodes before the match guarantee, so those get to run as well.
         if upstream := upstream_of(rewrite):
             wider = Trial(rewrite, session.tolerance, upstream)
-            if (found := self._search(wider, self._real(rewrite, wider))) is None:
+            if (found := self._search(wider, self.real_values(rewrite, wider))) is None:
                 return
             found = wider.lead_in(found[0]), found[1]
         raise self._failure(session, rewrite, trial, found[0], f"on random values, {found[1]}")
@@ -100,7 +102,7 @@ class Verifier:
                 continue
         return None
 
-    def _real(self, rewrite: Rewrite, trial: Trial) -> list[Any]:
+    def real_values(self, rewrite: Rewrite, trial: Trial) -> list[Any]:
         known = self._values_in(rewrite.graph)
         nodes = [*trial.lead_in.nodes, *trial.old.nodes]
         readers = {source: node for node in reversed(nodes) for source in node.all_input_nodes}

@@ -17,6 +17,7 @@ from torch import fx
 from fxfusion.capturing.model import Captured, capture_model
 from fxfusion.diagnostics.dumping import Dumper
 from fxfusion.diagnostics.examples import example_reader
+from fxfusion.diagnostics.final_check import compare_with_model
 from fxfusion.diagnostics.verifying import Verifier
 from fxfusion.ir.graph import Graph
 from fxfusion.pipeline.loading import load_configured_passes
@@ -100,6 +101,11 @@ class PassRunner:
             built = _installed(find_target(self.target)).create(self._context(frozen=False)).choose(build)
         else:
             built = build(self.target)
+        if self.verify:
+            known = [*registered_passes().values(), *(info for info, _ in self.schedule(frozen=True))]
+            compare_with_model(
+                model, built.module, built.report, built.captured.examples, example_kwargs or (), known
+            )
         return RunResult(built.module, built.report, built.captured.examples)
 
     def _build(self, subject: tuple[Any, Any, Any, Any], target: str) -> Built:
@@ -125,7 +131,7 @@ class PassRunner:
         if self.tune:
             from fxfusion.front.tuning import Tuner
 
-            ledger.inspectors.append(Tuner(captured))
+            ledger.inspectors.append(Tuner(captured, report.notes))
         dumper = None if self.dump_dir is None else Dumper(self.dump_dir, graph)
         verifier = Verifier(captured, dumper.folder if dumper else None) if self.verify else None
         ledger.inspectors += [verifier] if verifier else []

@@ -11,6 +11,7 @@ from torch import fx
 from tqdm import tqdm
 
 from fxfusion.capturing.model import Captured
+from fxfusion.diagnostics.build_time import MustNotRun, check_rewrite, runs_python, watched
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key, leaves
 from fxfusion.rewriting.replacement import Rewrite
@@ -24,9 +25,10 @@ SECONDS_FOR_EACH_CHOICE = 0.1
 
 
 class Tuner:
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: Captured, notes: list[str]) -> None:
         if captured.graph.inference is None:
             raise ConfigError("tune=True times rewrites on real shapes, so it needs example inputs")
+        self._notes = notes
         self._ratios: dict[Hashable, float] = {}
         self._generator = torch.Generator().manual_seed(0)
         # It appears only once tuning has taken a while.
@@ -40,11 +42,17 @@ class Tuner:
         if not session.optional or not all(torch.is_tensor(val) and val.is_cpu for val in vals):
             return
         refresh_strides(rewrite.graph)
-        key = _structure(members), _structure(rewrite.new_nodes)
-        if key not in self._ratios:
-            self._progress.set_postfix_str(session.report.name, refresh=False)
-            self._ratios[key] = self._measure(rewrite)
-            self._progress.update()
+        key = structure_of(members), structure_of(rewrite.new_nodes)
+        try:
+            check_rewrite(rewrite)
+            if key not in self._ratios:
+                self._progress.set_postfix_str(session.report.name, refresh=False)
+                self._ratios[key] = self._measure(rewrite)
+                self._progress.update()
+        except MustNotRun as refusal:
+            note = f"Tuning kept rewrites by {session.report.name} without timing them: {refusal}."
+            self._notes += [] if note in self._notes else [note]
+            return
         if (ratio := self._ratios[key]) >= 1:
             raise Refused(f"tuning measured it at {ratio:.2f} times the time of what it would replace")
 
@@ -57,6 +65,10 @@ class Tuner:
             ),
         }
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            if any(map(runs_python, [*rewrite.boundary.members, *rewrite.new_nodes])):
+                with watched():
+                    for candidate in candidates.values():
+                        candidate()
             timings = time_interleaved(candidates, SECONDS_FOR_EACH_CHOICE)
         return timings["new"].median / timings["old"].median
 
@@ -74,7 +86,7 @@ class Tuner:
         )
 
 
-def _structure(nodes: Sequence[fx.Node]) -> Hashable:
+def structure_of(nodes: Sequence[fx.Node]) -> Hashable:
     """Equal for the same calls on the same descs."""
     position = {node: index for index, node in enumerate(nodes)}
 

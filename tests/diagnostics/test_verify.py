@@ -37,7 +37,7 @@ def swap(op, make, **registration):
 
 def verified(rule, model, *inputs, **keywords):
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Could not verify")
+        warnings.filterwarnings("error", "Could not (verify|compare)")
         return PassRunner(passes=[rule], verify=True).run(model, inputs, **keywords)
 
 
@@ -187,7 +187,7 @@ def test_large_values_of_a_reproducer_go_into_the_dump_folder(tmp_path):
 def test_the_tolerance_follows_the_dtype(dtype):
     model, x = Fn(lambda s, x: F.silu(x)), square().to(dtype)
     report = verified(swap("silu", lambda n: n["input"] * n["input"].sigmoid()), model, x).report
-    assert report.notes == ["Verified 1 of 1 rewrites."]
+    assert report.notes[0] == "Verified 1 of 1 rewrites."
     off = {torch.float64: 1e-5, torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.12}[dtype]
     with pytest.raises(PassError):
         verified(swap("silu", lambda n: F.silu(n["input"]) * (1 + off)), model, x)
@@ -245,7 +245,7 @@ def autocasting(self, x):
 @pytest.mark.parametrize("forward", [branching, autocasting])
 def test_bodies_are_covered(forward):
     right = swap("sigmoid", lambda n: 1 / (1 + (-n["input"]).exp()))
-    assert verified(right, Fn(forward), square()).report.notes == ["Verified 1 of 1 rewrites."]
+    assert verified(right, Fn(forward), square()).report.notes[0] == "Verified 1 of 1 rewrites."
     with pytest.raises(PassError) as caught:
         verified(swap("sigmoid", lambda n: n["input"].tanh()), Fn(forward), square())
     with pytest.raises(AssertionError), torch.autocast("cpu", enabled=False):
@@ -306,7 +306,7 @@ RIGHT = {
 def test_a_right_pass_raises_no_alarm(case):
     forward, op, make = RIGHT[case]
     report = verified(swap(op, make), Fn(forward, w=weight(6, 6)), square()).report
-    assert report.notes == ["Verified 1 of 1 rewrites."]
+    assert report.notes[0] == "Verified 1 of 1 rewrites."
 
 
 def test_values_are_those_at_the_time_of_the_read():
@@ -332,7 +332,7 @@ def test_a_rewritten_value_keeps_what_is_written_to_it_later():
             return node["input"] * -1 if node.op == "neg" else node["weight"][node["indices"]]
 
     report = verified(Both, Fn(forward, table=nn.Embedding(4, 2)), torch.tensor([99, 98, -3])).report
-    assert report.notes == ["Verified 2 of 2 rewrites."]
+    assert report.notes[0] == "Verified 2 of 2 rewrites."
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -397,7 +397,7 @@ def test_the_default_pipeline_raises_no_alarm(dtype, freeze):
     )
     report = PassRunner(verify=True, freeze=freeze).run(randomized(model).to(dtype), inputs).report
     count = len(report.rewrites)
-    assert count and report.notes == [f"Verified {count} of {count} rewrites."]
+    assert count and report.notes[0] == f"Verified {count} of {count} rewrites."
 
 
 def test_a_fully_masked_row_in_half_precision_raises_no_alarm():
@@ -405,4 +405,4 @@ def test_a_fully_masked_row_in_half_precision_raises_no_alarm():
     mask[:, :, :4] = torch.finfo(torch.float16).min
     model = Fn(lambda s, q, k, v, mask: (q @ k.mT / 2 + mask).softmax(-1) @ v)
     report = verified("builtin.Attention", model, *torch.randn(3, 2, 2, 8, 8).half(), mask).report
-    assert report.notes == ["Verified 1 of 1 rewrites."]
+    assert report.notes[0] == "Verified 1 of 1 rewrites."

@@ -1,0 +1,45 @@
+"""Stands in for another order of the same arithmetic, to show how far rounding can move a model's results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fxfusion.ir.constants import has_data
+from fxfusion.support.torch_internals import pytree, storage_id
+
+RUNS = 3
+MARGIN = 8  # how many times the largest change in those runs is put down to rounding
+
+
+class Noise(TorchFunctionMode):
+    """Moves every new floating-point value by about one rounding error, or by the share ``least``.
+
+    With ``spare_whole``, a tensor of whole numbers counts as exact. Else a mask would no longer be one.
+    With no ``seed``, nothing moves, but torch's layers leave their fast paths as they do under any mode.
+    """
+
+    def __init__(self, seed: int | None, least: float, spare_whole: bool = False) -> None:
+        super().__init__()
+        self.generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self.least = least
+        self.spare_whole = spare_whole
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.generator is None:
+            return result
+        read = {storage_id(leaf) for leaf in floats_in((args, kwargs))}
+        for value in floats_in(result):
+            if storage_id(value) not in read and not (self.spare_whole and value.equal(value.round())):
+                noise = torch.randn(value.shape, generator=self.generator, dtype=torch.float64)
+                share = max(self.least, torch.finfo(value.dtype).eps)
+                moved = value.detach() * (1 + share * noise.to(value.device))
+                value.data.copy_(moved.where(moved.to(value.dtype).isfinite(), value.detach()))
+        return result
+
+
+def floats_in(nest: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(nest) if has_data(leaf) and leaf.is_floating_point()]
