@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.export import Dim
 
+from fxfusion.diagnostics.checkpoint import Checkpoint
+from fxfusion.diagnostics.noise import floats_in
+from fxfusion.diagnostics.observation import observe
 from fxfusion.front.runner import PassRunner, RunResult
 from fxfusion.ir.desc import has_order
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.support.torch_internals import pytree
-from fxfusion.testing.equivalence import difference_from_eager
+from fxfusion.testing.equivalence import difference_from_eager, gradients_of
 from fxfusion.testing.resizing import at_other_sizes
 from fxfusion.testing.rounding import rounding_tolerance
 
@@ -55,12 +57,38 @@ class Case:
                 self.needed_slack = True
         return None
 
+    def has_gradients(self) -> bool:
+        """Many programs write to a tensor that autograd needs. In half precision, gradients are mostly rounding."""
+        if any(tensor.element_size() == 2 for tensor in floats_in(self.inputs)):
+            return False
+        try:
+            return not difference_from_eager(self.model, self.model, self.inputs, gradients=True)
+        except RuntimeError:
+            return False
+
+    def gradient_difference(self, module: nn.Module, tolerance: float | None) -> str | None:
+        """At a kink, as relu has at 0, any slope is right. So a finite one must be wrong just beside it too."""
+        if not (found := self.difference(module, tolerance, gradients=True)):
+            return None
+        wanted, given = (gradients_of(each, (self.inputs, {}), []) for each in (self.model, module))
+        if any((wanted[name].isfinite() & ~given[name].isfinite()).any() for name in wanted.keys() & given):
+            return found
+        generator = torch.Generator().manual_seed(0)
+
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            step = 1e-2 * torch.rand(x.shape, generator=generator).to(x)
+            return torch.empty_like(x).copy_(x + step) if x.is_floating_point() else x
+
+        beside = replace(self, inputs=pytree.tree_map_only(torch.Tensor, moved, self.inputs))
+        if beside._results(beside.inputs) is None or beside.difference(module, tolerance, gradients=True):
+            return found
+        return None
+
     def _results(self, args: tuple[Any, ...]) -> list[torch.Tensor] | None:
         """None if the model itself refuses these inputs."""
         try:
-            with torch.no_grad(), torch.random.fork_rng():
-                results = self.model(*copy.deepcopy(args))
-        except (RuntimeError, ValueError):
+            results = observe(Checkpoint(self.model), (args, {}), 1).returned
+        except (RuntimeError, ValueError, AssertionError):
             return None
         return [result for result in pytree.tree_leaves(results) if torch.is_tensor(result)]
 

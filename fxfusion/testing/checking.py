@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,11 +23,13 @@ from fxfusion.support.errors import (
     InferShapeError,
     InputError,
     PassError,
+    did_you_mean,
     first_line,
 )
 from fxfusion.testing.assertions import find_passes
 from fxfusion.testing.cases import Case
 from fxfusion.testing.searching import ArgumentSearch, ProgramSearch, Search
+from fxfusion.testing.sites import read_examples, searches_in
 from fxfusion.testing.subjects import subjects_of
 
 _PATIENCE = 6  # how many graphs may be tried for each one on which the pass is to fire
@@ -37,6 +40,8 @@ def check_pass(
     pass_or_name: Any,
     *,
     patterns: Sequence[Callable[..., Any]] = (),
+    examples: Any = None,
+    gradients: bool = False,
     cases: int = 100,
     seed: int = 0,
     **runner_keywords: Any,
@@ -47,29 +52,57 @@ def check_pass(
     values, as inputs and as constants. ``patterns`` adds functions written as patterns are. A pass with none of
     these is tried on a stock of small programs. Of a list of passes, all run and the first is checked.
 
+    ``examples`` is a pair ``(model, example_inputs)`` or a list of them. The graphs are then the places where the
+    pass fires in those models, and the models themselves, on other values. ``gradients=True`` compares gradients
+    too, and leaves weights unfrozen.
+
     Each source of graphs is used until the pass has fired on ``cases`` of them, or keeps finding nothing. Gives
     the number of graphs on which it fired, and fails if that is none.
     """
     __tracebackhide__ = True
-    if type(cases) is not int or cases < 1:
-        raise ConfigError(f"cases must be a whole number from 1 up, not {cases!r}")
+    _check_arguments(patterns, gradients, cases, seed, runner_keywords)
+    models = [] if examples is None else read_examples(examples)
     infos = find_passes(pass_or_name)
     defaults: dict[str, Any] = {"passes": [info.cls for info in infos]}
-    runner = PassRunner(**(defaults | runner_keywords))
-    check, random = _Check(infos, runner), Random(seed)
-    context = PassContext(runner.options, target=runner.target, frozen=True)
+    runner = PassRunner(**(defaults | runner_keywords | ({"freeze": False} if gradients else {})))
+    check, random = _Check(infos, runner, gradients), Random(seed)
+    context = PassContext(runner.options, target=runner.target, frozen=not gradients)
     instance = ActivePass(infos[0], PassReport(check.name, infos[0].stage.name), Ledger(), context).instance
-    searches: list[Search] = [ArgumentSearch(subject, random) for subject in subjects_of(instance, patterns)]
+    subjects = subjects_of(instance, patterns) if patterns or not models else []
+    searches: list[Search] = [ArgumentSearch(subject, random) for subject in subjects]
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # torch's remarks on awkward arguments
+        searches += searches_in(models, check.name, runner, random) if models else []
         fired = sum(check.follow(search, cases) for search in searches or [ProgramSearch(check.name, random)])
     if not fired:
         raise AssertionError(check.why_idle(searches))
+    if gradients and not check.differentiated:
+        raise AssertionError(
+            f"{check.name} fired on {fired} graphs, but eager gives none of them a gradient, so none was compared."
+        )
     return fired
 
 
+def _check_arguments(patterns: Any, gradients: Any, cases: Any, seed: Any, keywords: dict[str, Any]) -> None:
+    if not isinstance(patterns, Sequence) or not all(map(callable, patterns)):
+        raise ConfigError(f"patterns must be a list of functions, not {patterns!r}")
+    if type(gradients) is not bool:
+        raise ConfigError(f"gradients must be True or False, not {gradients!r}")
+    if gradients and keywords.get("freeze"):
+        raise ConfigError("gradients=True needs weights that are not frozen, so leave freeze=True out")
+    if type(cases) is not int or cases < 1:
+        raise ConfigError(f"cases must be a whole number from 1 up, not {cases!r}")
+    if type(seed) is not int:
+        raise ConfigError(f"seed must be a whole number, not {seed!r}")
+    known = [*inspect.signature(check_pass).parameters, *inspect.signature(PassRunner).parameters]
+    for name in keywords.keys() - known:
+        raise ConfigError(f"check_pass takes no keyword {name!r}.{did_you_mean(name, known)}")
+
+
 class _Check:
-    def __init__(self, infos: list[PassInfo], runner: PassRunner) -> None:
+    def __init__(self, infos: list[PassInfo], runner: PassRunner, gradients: bool) -> None:
+        self.gradients = gradients
+        self.differentiated = 0
         self.name = infos[0].name
         self.runner = runner
         self.tolerance = max(info.tolerance or 0.0 for info in infos)
@@ -107,8 +140,12 @@ class _Check:
         if not entry.effect_times:
             return False, None
         try:
-            return True, case.difference(result.module, self.tolerance)
-        except (RuntimeError, IndexError) as error:
+            found = case.difference(result.module, self.tolerance)
+            if self.gradients and not found and case.has_gradients():
+                self.differentiated += 1
+                found = case.gradient_difference(result.module, self.tolerance)
+            return True, found
+        except Exception as error:
             return True, f"the rewritten graph fails to run: {first_line(error)}"
 
     def why_idle(self, searches: list[Search]) -> str:
@@ -116,5 +153,5 @@ class _Check:
         refusals = "".join(f"\n  {count} refused: {reason}" for reason, count in self.refusals.most_common(5))
         return (
             f"{self.name} never fired on {self.tried} graphs built from {source}, so nothing was checked. "
-            f"Give patterns=[function] with code that it rewrites, or use assert_fires with a model.{refusals}"
+            f"Give patterns=[function] with code that it rewrites, or examples=(model, example_inputs).{refusals}"
         )

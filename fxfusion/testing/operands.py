@@ -26,6 +26,7 @@ _VALUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "zeros": torch.zeros_like,
     "ones": torch.ones_like,
 }
+VALUE_KINDS = tuple(_VALUES)
 _LITERALS: dict[str, Sequence[Any]] = {
     "float": (0.5, 2.0, 1e-5, 0.1, 1.0, 0.0, -1.5, 3.0),
     "int": (-1, 1, 0, 2, -2, 3, SIZE),
