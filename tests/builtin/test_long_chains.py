@@ -31,6 +31,9 @@ def traced(forward, count):
 FOLDS = {
     "affine after": lambda m, x, n: repeated(lambda y: y * 1.001 + 0.1, m.layer(x), n),
     "affine and relu after": lambda m, x, n: repeated(lambda y: (y * m.gain + 0.1).relu(), m.layer(x), n),
+    "between norms": lambda m, x, n: repeated(
+        lambda y: F.batch_norm(y * 1.01 - 0.1, m.gain, m.gain), m.layer(x), n
+    ),
     "scales before": lambda m, x, n: m.layer(repeated(lambda y: y * 1.001, x, n)),
     "affine before": lambda m, x, n: m.layer(repeated(lambda y: y / m.gain + 0.1, x, n)),
     "between two layers": lambda m, x, n: m.layer(repeated(lambda y: y * 1.001 - 0.1, m.layer(x).sin(), n)),
@@ -50,6 +53,17 @@ def test_ten_times_the_scales_make_at_most_fifteen_times_the_nodes(chain, monkey
         assert not {"mul", "div"} & set(ops(module))
         assert difference(model(x), module(x)) is None
     assert work[1] <= 15 * work[0]
+
+
+def test_a_last_scale_that_cannot_be_folded_does_not_hold_up_the_others():
+    def forward(m, x, n):
+        return repeated(lambda y: y * 1.001 + 0.1, m.layer(x).relu(), n) * -2
+
+    model, x = traced(forward, 100), torch.randn(2, 4)
+    result = fxfusion.PassRunner(target="portable").run(model, (x,))
+    assert ops(result.module)["mul"] == 1
+    assert result.report["builtin.FoldScale"].effect_times < 10
+    assert difference(model(x), result.module(x)) is None
 
 
 def attending(q, k):

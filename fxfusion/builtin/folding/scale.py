@@ -33,13 +33,16 @@ class FoldScale(FoldingPass):
         self.blocked: dict[Value, str] = {}
         self.begin(graph)
         scales = graph.find(*self.roots)
-        self._fold_runs(scales[::-1], forward=False)
+        while self._fold_runs(scales[::-1], forward=False):
+            pass
         self.fold_each(scales)
-        self._fold_runs(scales, forward=True)
+        while self._fold_runs(scales, forward=True):
+            pass
 
-    def _fold_runs(self, scales: list[Value], forward: bool) -> None:
+    def _fold_runs(self, scales: list[Value], forward: bool) -> bool:
         """Folds a run of scales in one rewrite. One by one, each would rebuild what lies between it and the layer."""
         tried: set[Value] = set()
+        changed = False
         for node in scales:
             if node in tried or node.erased or not node.users:
                 continue
@@ -48,11 +51,11 @@ class FoldScale(FoldingPass):
                 if found := as_scale(node):
                     region = Region(node, *found, forward, greedy=True)
                     try:
-                        region.grow()
+                        changed |= bool(region.grow().taken) and self._apply(region)
                     finally:
-                        tried.update(region.removed)
-                    if region.taken:
-                        self._apply(region)
+                        # If the whole run cannot be folded, the half nearer to the layer is tried next.
+                        tried.update(list(region.removed)[: len(region.removed) // 2 + 1])
+        return changed
 
     def fold(self, node: Value) -> None:
         if (found := as_scale(node)) is None:
