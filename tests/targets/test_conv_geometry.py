@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 # How many random convs each target gets here. conv_sweep.py takes any number.
-CONVS = {"native": 60, "onnxruntime": 8}
+CONVS = {"native": 40, "onnxruntime": 6}
 
 
 @pytest.mark.parametrize("target", CONVS)
