@@ -9,6 +9,7 @@ from fxfusion import old_paths as old_paths
 
 if TYPE_CHECKING:
     from fxfusion.benchmarking.measure import benchmark as benchmark
+    from fxfusion.capturing.keeping import keep as keep
     from fxfusion.editor import ModelEditor as ModelEditor
     from fxfusion.front.bisecting import bisect as bisect
     from fxfusion.front.explaining import explain as explain
@@ -20,9 +21,17 @@ if TYPE_CHECKING:
     from fxfusion.ir.graph import Graph as Graph
     from fxfusion.ir.traits import ops as ops
     from fxfusion.ir.value import Value as Value
-    from fxfusion.patterns.search import Match as Match
+    from fxfusion.patterns.annotations import Const as Const
+    from fxfusion.patterns.annotations import Each as Each
+    from fxfusion.patterns.language import call as call
+    from fxfusion.patterns.language import capture as capture
+    from fxfusion.patterns.language import chain as chain
+    from fxfusion.patterns.language import may_outlive as may_outlive
+    from fxfusion.patterns.language import maybe as maybe
+    from fxfusion.patterns.language import one_of as one_of
+    from fxfusion.patterns.language import only_if as only_if
+    from fxfusion.patterns.match import Match as Match
     from fxfusion.patterns.state import PatternMatcherConfig as PatternMatcherConfig
-    from fxfusion.patterns.traced import capture as capture
     from fxfusion.patterns.traced import pattern as pattern
     from fxfusion.pipeline.loading import load_passes as load_passes
     from fxfusion.pipeline.passes import CustomPassStage as CustomPassStage
@@ -35,7 +44,6 @@ if TYPE_CHECKING:
     from fxfusion.pipeline.target import Target as Target
     from fxfusion.pipeline.target_registry import REG_TARGET as REG_TARGET
     from fxfusion.rewriting.boundary import SubgraphBoundary as SubgraphBoundary
-    from fxfusion.rewriting.reject import Reject as Reject
     from fxfusion.rewriting.session import SubgraphRewriter as SubgraphRewriter
     from fxfusion.support.errors import CaptureError as CaptureError
     from fxfusion.support.errors import ConfigError as ConfigError
@@ -44,6 +52,8 @@ if TYPE_CHECKING:
     from fxfusion.support.errors import InferShapeError as InferShapeError
     from fxfusion.support.errors import InputError as InputError
     from fxfusion.support.errors import PassError as PassError
+    from fxfusion.support.reject import SKIP as SKIP
+    from fxfusion.support.reject import Reject as Reject
     from fxfusion.torch_compile.inductor import inductor_pass as inductor_pass
 
 # Names are imported on first use, so that `fxfusion --help` does not wait for torch.
@@ -65,9 +75,12 @@ _HOMES = {
     "ir.graph": ["Graph"],
     "ir.traits": ["ops"],
     "ir.value": ["Value"],
-    "patterns.search": ["Match"],
+    "patterns.annotations": ["Const", "Each"],
+    "patterns.language": ["call", "capture", "chain", "may_outlive", "maybe", "one_of", "only_if"],
+    "patterns.match": ["Match"],
+    "capturing.keeping": ["keep"],
     "patterns.state": ["PatternMatcherConfig"],
-    "patterns.traced": ["capture", "pattern"],
+    "patterns.traced": ["pattern"],
     "pipeline.loading": ["load_passes"],
     "pipeline.passes": ["CustomPassStage", "DecomposePass", "FusionBasePass", "PatternFusionPass"],
     "pipeline.registry": ["REG_DECOMPOSE_PASS", "REG_FUSION_PASS"],
@@ -76,7 +89,7 @@ _HOMES = {
     "pipeline.target_registry": ["REG_TARGET"],
     "front.runner": ["PassRunner", "optimize"],
     "rewriting.boundary": ["SubgraphBoundary"],
-    "rewriting.reject": ["Reject"],
+    "support.reject": ["SKIP", "Reject"],
     "rewriting.session": ["SubgraphRewriter"],
     "ir.desc": ["TensorDesc", "same_shape"],
     "front.infer_shape_util": ["InferShapeUtil"],

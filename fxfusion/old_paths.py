@@ -24,6 +24,7 @@ MOVED: dict[str, str | None] = {
     "matching": None,
     "matching.state": "patterns.state",
     "pipeline.runner": "front.runner",
+    "rewriting.reject": "support.reject",
     "runtime.interface": "capturing.interface",
     "shapes.desc": "ir.desc",
 }

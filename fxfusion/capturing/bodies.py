@@ -15,7 +15,7 @@ from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.regions import Autocast
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.literals import leaves, map_leaves
+from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.value import Value
 
 
@@ -70,12 +70,16 @@ class Body:
 
 def _input_sizes(graph: Graph) -> list[torch.SymInt]:
     """The dynamic sizes that the graph's inputs bring in."""
+    vals = [node.meta.get("val") for node in graph.placeholders]
+    return symbols_in(graph, leaves([list(val.shape) if torch.is_tensor(val) else val for val in vals]))
+
+
+def symbols_in(graph: Graph, items: list[Any]) -> list[torch.SymInt]:
+    """The dynamic sizes of the model's inputs that any of these items is computed from."""
     if graph.inference is None or not graph.inference.is_dynamic:
         return []
     env = graph.inference.symbols.env
-    vals = [node.meta.get("val") for node in graph.placeholders]
-    sizes = leaves([list(val.shape) if torch.is_tensor(val) else val for val in vals])
-    symbols = free_symbols([size for size in sizes if isinstance(size, torch.SymInt)])
+    symbols = free_symbols([item for item in items if isinstance(item, SYMBOLIC)])
     return [
         env.create_symintnode(symbol, hint=int(env.backed_var_to_val[symbol]))  # type: ignore[misc]
         for symbol in sorted(symbols, key=str)

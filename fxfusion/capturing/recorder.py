@@ -19,11 +19,11 @@ from fxfusion.ir import effects
 from fxfusion.ir.constants import mark_if_computable, plain
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
-from fxfusion.ir.ops import overloads, pure_variant, target_name
+from fxfusion.ir.ops import op_type, overloads, overloads_named, pure_variant, spelt_for, target_name
 from fxfusion.ir.traits import ops
 from fxfusion.ir.value import NotKnown, Value, active_recorder
 from fxfusion.shapes.propagation import infer_node
-from fxfusion.support.errors import InferShapeError, Refused
+from fxfusion.support.errors import ConfigError, InferShapeError, Refused
 from fxfusion.support.torch_internals import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
 
 aten = torch.ops.aten
@@ -40,7 +40,14 @@ class _Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.recorder.must_record(func, args, kwargs):
             return self.recorder.call(func, tuple(args), kwargs)
-        return func(*args, **kwargs)
+        return self.recorder.run_at_once(func, args, kwargs)
+
+
+def replacement_in_progress(what: str) -> Recorder:
+    recorder = active_recorder.get()
+    if recorder is None or recorder.role != "replacement":
+        raise ConfigError(f"{what} makes a call in the graph, so it can be used only in a replacement")
+    return recorder
 
 
 class Recorder:
@@ -114,12 +121,18 @@ class Recorder:
             held = plain(held).detach()
         return self.graph.attribute(held, name, fixed and not trainable)
 
+    def run_at_once(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A torch call on real tensors and literals alone."""
+        return function(*args, **kwargs)
+
     def must_record(self, function: Any, args: Any, kwargs: Any) -> bool:
         given = leaves((args, kwargs))
         if any(isinstance(leaf, (Value, *SYMBOLIC)) for leaf in given):
             return True
         if self._latest and any(self._was_overwritten(leaf) for leaf in given):
             return True
+        if isinstance(function, (OpOverload, OpOverloadPacket)):
+            return op_type(function).name in ops.NOT_AT_BUILD_TIME
         name = getattr(function, "__name__", "")
         if not (
             self.keeps_draws
@@ -154,7 +167,7 @@ class Recorder:
         if function is operator.getitem:
             return self._getitem(*args)
         if function is operator.setitem:
-            self._own(args[0])
+            self.own(args[0])
         if not is_torch_code(function):
             return self.foreign("call_function", function, args, kwargs)
         name = function.__name__
@@ -219,15 +232,46 @@ class Recorder:
         except Exception as error:
             if self.role != "model" and not isinstance(error, NotKnown):
                 raise
-            for node in reversed(self.created[mark:]):
-                for source in node.all_input_nodes:
-                    if self._latest.get(source) is node:
-                        del self._latest[source]
-                self.graph.erase(node)
-            del self.created[mark:]
+            self.undo(mark)
         finally:
             self.inside_torch -= 1
         return fallback()
+
+    def undo(self, mark: int) -> None:
+        """Erases what was recorded since ``created`` had this length."""
+        for node in reversed(self.created[mark:]):
+            for source in node.all_input_nodes:
+                if self._latest.get(source) is node:
+                    del self._latest[source]
+            self.graph.erase(node)
+        del self.created[mark:]
+
+    @contextmanager
+    def writes_undone(self) -> Iterator[None]:
+        """After an optional step of a pattern, a value that the step wrote to is as it was before."""
+        latest = dict(self._latest)
+        yield
+        self._latest = latest
+
+    def call_again(self, value: Value, changes: dict[str, Any]) -> Any:
+        """The call that gave ``value``, with some arguments changed."""
+        target, bound = value.node.target, value.arguments
+        if self.role != "replacement" or not (isinstance(target, OpOverload) or target is operator.getitem):
+            raise ConfigError(
+                f"with_args repeats a call to an op in a replacement, which {value.name} is not"
+            )
+        for name in changes:
+            _ = value[name]  # a wrong name gets its error
+        bound = map_leaves(bound | changes, self.unwrap)
+        if not isinstance(target, OpOverload):
+            return self.call(operator.getitem, self.wrap((bound["input"], bound["index"])), {})
+        # mm and bmm take one rank only.
+        own = [] if value.op == "matmul" else [target, *overloads(target.overloadpacket)]
+        for op in (*own, *overloads_named(value.op)):
+            if (spelt := spelt_for(op, bound)) and (call := bind(op, *spelt)):
+                return self.record(*call)
+        kinds = ", ".join(f"{name}: {kind_of(bound[name])}" for name in changes)
+        raise ConfigError(f"No form of {value.op} takes with_args({kinds})")
 
     def _resolve(
         self, candidates: Any, op: str, target: Any, args: Any, kwargs: Any, spelled: Any = None
@@ -277,7 +321,7 @@ class Recorder:
             return as_is()
         return self.trace(lambda: spellings.subscript(self.graph.value(self.unwrap(whole)), index), as_is)
 
-    def _own(self, target: Any) -> Any:
+    def own(self, target: Any) -> Any:
         """A replacement that writes to a real tensor means a new copy of it for each call."""
         node = self.unwrap(target) if not isinstance(target, fx.Node) else target
         if self.role != "model" and isinstance(node, fx.Node) and node.op == "get_attr":
@@ -311,7 +355,7 @@ class Recorder:
         if self.role == "pattern" or local_view or idle:
             op = twin
         else:
-            args = (self._own(args[0]), *args[1:])
+            args = (self.own(args[0]), *args[1:])
         result = self.add("call_function", op, args, kwargs, {"kind": "tensor"})
         self._latest[args[0]] = result.node
         return result
@@ -373,7 +417,7 @@ class Recorder:
         return fields(items) if isinstance(fields, type) and count > 1 else tuple(items)
 
     def wrap(self, tree: Any) -> Any:
-        return map_leaves(tree, lambda leaf: self.graph.value(leaf) if isinstance(leaf, fx.Node) else leaf)
+        return self.graph.wrap(tree)
 
     def finish(self, outputs: list[Any]) -> None:
         """Ends the graph with a flat list of outputs."""

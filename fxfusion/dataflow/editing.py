@@ -16,7 +16,7 @@ from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import source_line
-from fxfusion.patterns.search import Match
+from fxfusion.patterns.match import Match
 from fxfusion.patterns.state import PatternMatcherConfig
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.records import PassReport
@@ -33,7 +33,7 @@ class Declined(Refused):
 
 def node_map_of(match: Match) -> NodeMap:
     """What each part of the pattern bound. A part that is not on the matched alternative has no entry."""
-    owners = {node: part for part, node in match.pattern.captured.items()}
+    owners = {node: part for part, (node,) in match.pattern.captured.items()}
     found: NodeMap = defaultdict(list)
     for node, subject in bindings(match.state.bound):
         if node in owners:

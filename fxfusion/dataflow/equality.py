@@ -10,12 +10,11 @@ from torch import fx, nn
 
 from fxfusion.dataflow.composite import Composite
 from fxfusion.dataflow.reading import Source, check_graph_module, input_vals, is_typed, read
-from fxfusion.dataflow.tree import ordered_arguments
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.desc import describe, same_shape
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
-from fxfusion.ir.ops import op_name
+from fxfusion.ir.ops import op_name, ordered_arguments
 from fxfusion.patterns.agreement import agree, val_of
 from fxfusion.patterns.state import PatternMatcherConfig, Site, State
 from fxfusion.patterns.tree import show

@@ -16,7 +16,7 @@ from fxfusion.dataflow.reading import read_for_editing, record_composite
 from fxfusion.dataflow.writing import Writer, write
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.value import Value, active_recorder
-from fxfusion.patterns.search import Match
+from fxfusion.patterns.match import Match
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
 from fxfusion.support.errors import ConfigError
 

@@ -18,6 +18,7 @@ from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_type, target_name
 from fxfusion.ir.value import Value
+from fxfusion.patterns.forms import Either
 from fxfusion.patterns.search import CompiledPattern
 from fxfusion.patterns.tree import Constant, Items, Literal, Pattern
 from fxfusion.support.errors import ConfigError
@@ -42,7 +43,7 @@ class DFPattern:
     def __or__(self, other: DFPattern) -> DFPattern:
         other = checked(other, "Each side of |")
         text = f"({_brief(self)} | {_brief(other)})"
-        return DFPattern(tree.Either(self._tree, other._tree), text, self, other)
+        return DFPattern(Either(self._tree, other._tree), text, self, other)
 
     def optional(self, option: Callable[[DFPattern], DFPattern]) -> DFPattern:
         """``option(self)`` where the graph has it, and otherwise this pattern alone."""
@@ -104,7 +105,9 @@ class DFPattern:
         inputs: dict[DFPattern, Pattern] = {
             part: node for part, node in parts.items() if isinstance(node, tree.Leaf) and node in bindable
         }
-        return CompiledPattern(str(self), [tree.Rooted(self._tree)], inputs, parts)
+        return CompiledPattern(
+            str(self), [tree.Rooted(self._tree)], inputs, {part: [node] for part, node in parts.items()}
+        )
 
     def __add__(self, other: Any) -> DFPattern:
         return is_op("add")(self, other, alpha=1)

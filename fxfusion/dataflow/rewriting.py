@@ -19,12 +19,12 @@ from fxfusion.dataflow.tree import ordered_arguments
 from fxfusion.dataflow.writing import write
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value, active_recorder
-from fxfusion.patterns.search import Match
+from fxfusion.patterns.match import Match
 from fxfusion.rewriting.boundary import SubgraphBoundary
-from fxfusion.rewriting.reject import Reject
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import BudgetSpent, Session
 from fxfusion.support.errors import ConfigError, InferShapeError, PassError, Refused
+from fxfusion.support.reject import Reject
 
 # What a graph may take to settle: a fixed allowance, and more for each of its calls.
 ROUNDS, ROUNDS_PER_CALL = 100, 1
@@ -57,7 +57,7 @@ class _Respelled(Value):
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return self._wrap(tuple(ordered_arguments(self.node).values())[:2])
+        return self.graph.wrap(tuple(ordered_arguments(self.node).values())[:2])
 
 
 class _CallbackEditor(Editor):

@@ -10,17 +10,12 @@ from torch import fx
 
 from fxfusion.dataflow.composite import called_module
 from fxfusion.ir import effects
-from fxfusion.ir.ops import arguments, op_name
+from fxfusion.ir.ops import op_name, ordered_arguments
+from fxfusion.patterns.forms import Inner
 from fxfusion.patterns.state import Site, State
-from fxfusion.patterns.tree import NOWHERE, Op, Pattern, passes_through, show
+from fxfusion.patterns.tree import Op, Pattern, passes_through, show
 
 Test = Callable[[State, Any], bool]
-
-
-def ordered_arguments(node: fx.Node) -> dict[str, Any]:
-    """The arguments in the canonical op's order: ``rsub`` has those of ``sub`` the other way round."""
-    found = arguments(node)
-    return {"input": found["input"]} | found if next(iter(found), None) == "other" else found
 
 
 def _is_call(subject: Any) -> bool:
@@ -58,22 +53,6 @@ class Leaf(Pattern):
 
     def __str__(self) -> str:
         return self.text
-
-
-class Inner(Pattern):
-    """Binds the very node that it describes, behind any ``contiguous`` or idle dropout."""
-
-    def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
-        yield from super().match(subject, state, site)
-        if site.node is not None and self not in state.bound and passes_through(subject):
-            yield from self.match(subject.args[0], state.taking(subject), site)
-
-    @staticmethod
-    def exactly(part: Pattern, subject: Any, state: State, site: Site) -> Iterator[State]:
-        """The ways in which ``part`` binds the subject itself, and not a node behind it."""
-        for bound in part.match(subject, state, site):
-            if not isinstance(subject, fx.Node) or bound.bound.get(part, subject) is subject:
-                yield bound
 
 
 class AnyCall(Inner):
@@ -137,25 +116,6 @@ class Call(Inner, Op):
 
     def __str__(self) -> str:
         return str(self.callee)
-
-
-class Either(Inner):
-    def __init__(self, *options: Pattern) -> None:
-        self.options = options
-
-    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
-        for option in self.options:
-            yield from self.exactly(option, subject, state, site)
-
-    def root_ops(self) -> Sequence[str] | None:
-        each = [option.root_ops() for option in self.options]
-        return None if None in each else [name for names in each for name in names or ()]
-
-    def children(self) -> Sequence[Pattern]:
-        return self.options
-
-    def __str__(self) -> str:
-        return " or ".join(map(str, self.options))
 
 
 class Such(Inner):

@@ -18,9 +18,8 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.provenance import source_line
 from fxfusion.ir.value import Value
-from fxfusion.patterns.search import Match
-from fxfusion.pipeline.passes import boundary_of
-from fxfusion.rewriting.boundary import SubgraphBoundary
+from fxfusion.patterns.match import Match
+from fxfusion.rewriting.boundary import SubgraphBoundary, boundary_of
 from fxfusion.rewriting.replacement import replacement_recorder, replay_on_boundary
 from fxfusion.shapes.propagation import complete, infer_node
 from fxfusion.shapes.recorded import inference_for_vals, recorded_val
@@ -68,7 +67,7 @@ class InferShapeUtil:
                 raise InferShapeError(f"The shape of {value.name}, an input of the match, is not known")
             if value.is_tensor:
                 value.fake()  # an error in the stage that has no shapes
-        recorder = replacement_recorder(boundary)
+        recorder = replacement_recorder(boundary, trusted=True)
         assert recorder.graph.inference is not None
         symbols = recorder.graph.inference.symbols
         try:

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import fx
 
+from fxfusion.capturing.fusing import notes_on_fused
 from fxfusion.capturing.model import Captured, capture_model
 from fxfusion.diagnostics.dumping import Dumper
 from fxfusion.diagnostics.examples import example_reader
@@ -174,6 +175,7 @@ class PassRunner:
             raise
         finally:
             report.nodes_after = graph.call_count()
+            report.notes += notes_on_fused(graph)
             report.notes += verifier.conclude() if verifier else []
             if dumper:
                 dumper.graph("final")

@@ -87,7 +87,7 @@ def written_buffers(nodes: Iterable[fx.Node]) -> set[Hashable]:
     for node in nodes:
         for operand in effects.written_operands(node):
             written |= buffers(operand)
-        if node.op == "call_module":
+        if node.op == "call_module" and "fused" not in node.meta:
             module = node.meta["attribute"]
             written |= {storage_id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     return written

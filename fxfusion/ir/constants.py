@@ -13,6 +13,7 @@ from torch import fx
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import ops
 from fxfusion.support.torch_internals import (
     DisableTorchFunction,
     DisableTorchFunctionSubclass,
@@ -33,6 +34,14 @@ _WRITING_OPERATORS = frozenset(
 )
 
 
+def written_arguments(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """What a torch function writes to, going by its name and its keywords."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
+    return leaves([first if in_place or kwargs.get("inplace") else None, kwargs.get("out")])
+
+
 class ReadOnlyTensor(torch.Tensor):
     """What ``.constant`` gives. It may share memory with the caller's model, so it refuses writes."""
 
@@ -41,12 +50,10 @@ class ReadOnlyTensor(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").partition(".")[0]
-        in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
-        written = [first if in_place or kwargs.get("inplace") else None, kwargs.get("out")]
-        if any(isinstance(leaf, cls) for leaf in leaves(written)):
-            raise RuntimeError(f"{name} would write to a read-only constant; call .clone() on it first")
+        if any(isinstance(leaf, cls) for leaf in written_arguments(func, args, kwargs)):
+            raise RuntimeError(
+                f"{func.__name__} would write to a read-only constant; call .clone() on it first"
+            )
         given = leaves((args, kwargs))
         with DisableTorchFunctionSubclass():
             if any(hasattr(type(leaf), "__torch_function__") and not torch.is_tensor(leaf) for leaf in given):
@@ -107,7 +114,7 @@ def mark_if_computable(node: fx.Node) -> bool:
         return "fixed" in node.meta
     if not (effects.is_aten(node) or node.target is operator.getitem) or not effects.is_pure(node):
         return False
-    if "empty" in op_name(node) or effects.reads_storage(node):
+    if "empty" in op_name(node) or op_name(node) in ops.NOT_AT_BUILD_TIME or effects.reads_storage(node):
         return False
     if any(isinstance(leaf, SYMBOLIC) for leaf in leaves((node.args, node.kwargs))):
         return False

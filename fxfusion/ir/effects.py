@@ -137,6 +137,8 @@ def aliased_operands(node: fx.Node) -> list[fx.Node]:
     target = node.target
     if "allocates" in node.meta:
         return []
+    if "views_of" in node.meta:
+        return [operands(node)[place] for place in node.meta["views_of"]]
     if not is_call(node) or isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return []
     if target is operator.getitem:
@@ -160,7 +162,9 @@ def aliased_operands(node: fx.Node) -> list[fx.Node]:
 
 
 def allocates(node: fx.Node) -> bool:
-    return (isinstance(node.target, OpOverload) or "allocates" in node.meta) and not aliased_operands(node)
+    return (
+        isinstance(node.target, OpOverload) or "allocates" in node.meta or "views_of" in node.meta
+    ) and not aliased_operands(node)
 
 
 def _converts(cast: fx.Node) -> bool:

@@ -13,6 +13,7 @@ from torch import fx
 
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import has_data
+from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.ops import op_name, target_name
 from fxfusion.ir.traits import Family, op_types
 from fxfusion.ir.value import Value
@@ -106,6 +107,10 @@ class Graph:
         if node not in self._values:
             self._values[node] = Value(node, self)
         return self._values[node]
+
+    def wrap(self, tree: Any) -> Any:
+        """The same arguments, with a value in place of each node."""
+        return map_leaves(tree, lambda leaf: self.value(leaf) if isinstance(leaf, fx.Node) else leaf)
 
     def __contains__(self, node: fx.Node) -> bool:
         return node.graph is self.fx and not node._erased

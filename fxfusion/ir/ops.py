@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.ir.literals import exact_key
 from fxfusion.support.errors import ConfigError, did_you_mean
 from fxfusion.support.torch_internals import (
     CustomOpDef,
@@ -51,6 +52,7 @@ _FIXED: dict[str, Arguments] = {"square": {"exponent": 2}, "relu6": {"min_val": 
 REDUCTIONS = "sum mean var std var_mean std_mean amax amin logsumexp"
 _IMPLIED: dict[str, Arguments] = {
     "div": {"rounding_mode": None},
+    "arange": {"start": 0, "step": 1},
     "to": {"dtype": None, "device": None, "copy": False, "memory_format": None},
     **{name: {"dim": None, "keepdim": False} for name in REDUCTIONS.split()},
 }
@@ -142,6 +144,8 @@ def op_name(node: fx.Node) -> str:
     """ATen ops go by their bare name and other registered ops by ``namespace::name``."""
     if node.op == "call_function":
         return target_name(node.target)
+    if node.op == "call_module" and "fused" in node.meta:
+        return "fused"
     return f"Tensor.{node.target}" if node.op == "call_method" else node.op
 
 
@@ -182,6 +186,44 @@ def arguments(node: fx.Node) -> Arguments:
     return bound
 
 
+def ordered_arguments(node: fx.Node) -> Arguments:
+    """The arguments in the canonical op's order: ``rsub`` has those of ``sub`` the other way round."""
+    found = arguments(node)
+    return {"input": found["input"]} | found if next(iter(found), None) == "other" else found
+
+
+def overloads_named(name: str) -> tuple[OpOverload, ...]:
+    """The overloads that go by this canonical name and are spelt with it."""
+    namespace, _, bare = name.rpartition("::")
+    packet = getattr(getattr(torch.ops, namespace or "aten"), bare, None)
+    found = overloads(packet) if isinstance(packet, OpOverloadPacket) else ()
+    return tuple(op for op in found if not any(argument.is_out for argument in op._schema.arguments))
+
+
+def argument_names(op: OpOverload) -> list[str]:
+    """The keys that ``arguments`` gives for a call to this overload."""
+    positional, rest = _layout(op)
+    return ["correction" if name == "unbiased" else name for name in (*positional, *rest)]
+
+
+def spelt_for(op: OpOverload, bound: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The reverse of ``arguments``. None if this overload cannot say all that ``bound`` does."""
+    positional, rest = _layout(op)
+    if "unbiased" in positional and bound.get("correction") in (0, 1):
+        bound = {name: item for name, item in bound.items() if name != "correction"} | {
+            "unbiased": bool(bound["correction"])
+        }
+    keywords = [p.name for p in parameters(op) if p.keyword_only]
+    unsaid = bound.keys() - {*positional, *keywords}
+    if not bound.keys() >= set(positional) or any(
+        name not in rest or exact_key(bound[name]) != exact_key(rest[name]) for name in unsaid
+    ):
+        return None
+    return tuple(bound[name] for name in positional), {
+        name: bound[name] for name in keywords if name in bound
+    }
+
+
 @dataclass(frozen=True)
 class OpType:
     """An op as a user named it. ``relu6`` is ``hardtanh``, but not every ``hardtanh`` is ``relu6``."""
@@ -203,7 +245,7 @@ def op_type(op: str | Callable[..., Any]) -> OpType:
         op = op._opoverload
     text = op if isinstance(op, str) else str(op) if isinstance(op, (OpOverload, OpOverloadPacket)) else None
     text = getattr(op, "__name__", repr(op)) if text is None else text
-    if text in ("getitem", "view_as_dtype"):
+    if text in ("getitem", "view_as_dtype", "fused"):
         return OpType(text, text)
     parts = text.removeprefix("torch.ops.").replace("::", ".").split(".")
     namespace, name = ("aten", parts[0]) if len(parts) == 1 else parts[:2]

@@ -16,7 +16,7 @@ from torch import fx
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import constant_of, read_only
 from fxfusion.ir.desc import TensorDesc
-from fxfusion.ir.literals import exact_key, map_leaves
+from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import arguments, op_name
 from fxfusion.support.errors import FxFusionError, Refused, did_you_mean
 from fxfusion.support.torch_internals import DisableTorchFunction
@@ -64,11 +64,11 @@ class Value:
     @property
     def arguments(self) -> dict[str, Any]:
         """Every argument by its schema name."""
-        return self._wrap(arguments(self.node))
+        return self.graph.wrap(arguments(self.node))
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return self._wrap(self.node.args)
+        return self.graph.wrap(self.node.args)
 
     @property
     def inputs(self) -> list[Value]:
@@ -150,8 +150,9 @@ class Value:
         recorder = active_recorder.get()
         return recorder.attribute(self, name) if recorder else getattr(self.fake(), name)
 
-    def _wrap(self, tree: Any) -> Any:
-        return map_leaves(tree, lambda leaf: self.graph.value(leaf) if isinstance(leaf, fx.Node) else leaf)
+    def with_args(self, **changes: Any) -> Any:
+        """In a replacement: the same call, with these arguments changed."""
+        return _recorder().call_again(self, changes)
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
@@ -161,7 +162,7 @@ class Value:
             raise KeyError(
                 f"{self.op} has no argument {key!r}, only {', '.join(bound)}.{did_you_mean(key, bound)}"
             )
-        return self._wrap(bound[key])
+        return self.graph.wrap(bound[key])
 
     def __setitem__(self, key: Any, item: Any) -> None:
         _recorder().call(operator.setitem, (self, key, item), {})

@@ -16,6 +16,7 @@ from fxfusion.ir.traits import ops
 from fxfusion.patterns.state import Site, State
 
 AXES = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim", "source", "destination"})
+_ONE_FOR_ALL_AXES = frozenset({"dim", "stride", "padding", "output_padding", "dilation", "kernel_size"})
 OPERANDS = frozenset({"input", "other", "exponent"})
 
 
@@ -58,6 +59,8 @@ def agree(state: State, expected: Any, found: Any, site: Site) -> bool:
         if site.node is not None and site.argument == "dim" and op_name(site.node) in ops.REDUCTION:
             return all(any(agree(state, axis, other, site) for other in found) for axis in expected)
         return all(agree(state, a, b, site) for a, b in zip(expected, found))
+    if type(expected) is int and isinstance(found, (tuple, list)) and site.argument in _ONE_FOR_ALL_AXES:
+        return bool(found) and all(agree(state, expected, each, site) for each in found)
     if isinstance(expected, fx.Node) or isinstance(found, fx.Node):
         return expected is found
     if isinstance(expected, SYMBOLIC) or isinstance(found, SYMBOLIC):

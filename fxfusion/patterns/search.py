@@ -11,11 +11,10 @@ from torch import fx
 
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.literals import map_leaves
-from fxfusion.ir.value import Value
-from fxfusion.patterns.state import Miss, PatternMatcherConfig, State
-from fxfusion.patterns.tree import Op, Pattern
-from fxfusion.support.errors import did_you_mean
+from fxfusion.patterns.forms import Chain
+from fxfusion.patterns.match import Match
+from fxfusion.patterns.state import MAX_BINDINGS, Miss, PatternMatcherConfig, State, TooManyBindings
+from fxfusion.patterns.tree import Parameter, Pattern
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 
@@ -28,30 +27,82 @@ class CompiledPattern:
     name: str
     outputs: Sequence[Pattern]
     parameters: dict[Any, Pattern]  # the boundary inputs, in order
-    captured: dict[Any, Pattern] = field(default_factory=dict)
+    captured: dict[Any, list[Pattern]] = field(default_factory=dict)  # several arms may use one name
+    longest_first: bool = False  # otherwise alternatives come in the order in which they are written
+
+    @cached_property
+    def parts(self) -> list[Pattern]:
+        return list({part: None for output in self.outputs for part in output.walk()})
 
     @cached_property
     def size(self) -> int:
-        return len({part for output in self.outputs for part in output.walk() if isinstance(part, Op)})
+        return sum(part.is_op for part in self.parts)
+
+    @cached_property
+    def has_chain(self) -> bool:
+        return any(isinstance(part, Chain) for part in self.parts)
+
+    @cached_property
+    def has_constants(self) -> bool:
+        return any(isinstance(part, Parameter) and part.constant for part in self.parameters.values())
+
+    @cached_property
+    def shared(self) -> list[Pattern]:
+        """The parameters that siblings have in common."""
+        return [part for part in self.parameters.values() if not (isinstance(part, Parameter) and part.each)]
+
+    @property
+    def has_siblings(self) -> bool:
+        return len(self.shared) < len(self.parameters)
 
     @cached_property
     def _search_order(self) -> list[Pattern]:
         return sorted(self.outputs, key=lambda output: -len(output.walk()))
 
+    @cached_property
+    def _root_ops(self) -> Sequence[str] | None:
+        return self._search_order[0].root_ops()
+
     def candidates(self, graph: Graph) -> list[fx.Node]:
         """The nodes at which a match can be rooted."""
-        return _candidates(self._search_order[0], graph)
+        return _calls(self._root_ops, graph)
 
     def matches(
         self, graph: Graph, root: fx.Node, config: PatternMatcherConfig, misses: list[Miss] | None = None
     ) -> Iterator[Match]:
-        """Every way to bind the pattern at this root."""
+        """Every way to bind the pattern at this root. After the last that it tries, may raise TooManyBindings."""
+        found = self._bindings(graph, root, config, misses)
+        return _longest_first(found) if self.longest_first else found
+
+    def _bindings(
+        self, graph: Graph, root: fx.Node, config: PatternMatcherConfig, misses: list[Miss] | None
+    ) -> Iterator[Match]:
         first, *others = self._search_order
+        count = 0
         for start in first.match(root, State(graph, config, misses)):
             for state in _match_others(others, start):
-                distinct = len({state.bound[output] for output in self.outputs}) == len(set(self.outputs))
-                if distinct and state.nodes and all(_holds(check, state, root) for check in state.checks):
+                if (count := count + 1) > MAX_BINDINGS:
+                    raise TooManyBindings(f"the search gave up here after {MAX_BINDINGS:,} ways to bind")
+                results = {state.bound[output] for output in self.outputs}
+                whole = len(results) == len(set(self.outputs)) and all(
+                    node in state.nodes for node in results
+                )
+                if whole and all(_holds(check, state, root) for check in state.checks):
                     yield Match(self, state, root)
+
+
+def _longest_first(matches: Iterator[Match]) -> Iterator[Match]:
+    found: list[Match] = []
+    try:
+        found.extend(matches)
+    except TooManyBindings:
+        yield from sorted(found, key=length, reverse=True)
+        raise
+    yield from sorted(found, key=length, reverse=True)
+
+
+def length(match: Match) -> int:
+    return len(set(match.state.nodes))
 
 
 def _holds(check: Any, state: State, root: fx.Node) -> bool:
@@ -62,13 +113,10 @@ def _holds(check: Any, state: State, root: fx.Node) -> bool:
         return state.miss(root, lambda: reason)
 
 
-def _candidates(pattern: Pattern, graph: Graph) -> list[fx.Node]:
-    names = pattern.root_ops()
-    return (
-        graph.calls(None)
-        if names is None
-        else [node for name in dict.fromkeys(names) for node in graph.calls(name)]
-    )
+def _calls(names: Sequence[str] | None, graph: Graph) -> list[fx.Node]:
+    if names is None:
+        return graph.calls(None)
+    return [node for name in dict.fromkeys(names) for node in graph.calls(name)]
 
 
 def _match_others(outputs: Sequence[Pattern], state: State) -> Iterator[State]:
@@ -90,59 +138,26 @@ def _match_others(outputs: Sequence[Pattern], state: State) -> Iterator[State]:
 
 def _reachable(output: Pattern, state: State) -> list[fx.Node]:
     """The nodes that a further output can bind: those as far downstream of a bound node as it is in the pattern."""
-    level, depth = [output], 0
-    while level:
-        for part in level:
-            if isinstance(anchor := state.bound.get(part), fx.Node):
-                found = {anchor}
-                for _ in range(depth + (depth > 0)):  # one more for a node that the pattern need not mention
-                    found |= {user for node in found for user in node.users if effects.is_call(user)}
-                return sorted(found)
-        level, depth = list({child: None for part in level for child in part.children()}), depth + 1
-    return _candidates(output, state.graph)
+    if isinstance(bound := state.bound.get(output), fx.Node):
+        return [bound]
+    if not any(part.varies for part in output.walk()):
+        level, depth = [output], 0
+        while level:
+            for part in level:
+                if isinstance(anchor := state.bound.get(part), fx.Node):
+                    # One more for a node that the pattern need not mention.
+                    return _downstream({anchor}, depth + 1)
+            level, depth = list({child: None for part in level for child in part.children()}), depth + 1
+    elif anchors := {node for part in output.walk() if isinstance(node := state.bound.get(part), fx.Node)}:
+        ops = sum(part.is_op for part in output.walk())
+        links = max((part.at_most for part in output.walk() if isinstance(part, Chain)), default=1)
+        return _downstream(anchors, ops * links + 1)
+    return _calls(output.root_ops(), state.graph)
 
 
-class Match:
-    """One way in which a pattern binds. ``match[name]`` gives a parameter or a captured value."""
-
-    def __init__(self, pattern: CompiledPattern, state: State, root: fx.Node) -> None:
-        self.pattern = pattern
-        self.state = state
-        self.graph = state.graph
-        self.root = root
-
-    def __getitem__(self, name: Any) -> Any:
-        part = self.pattern.parameters.get(name, self.pattern.captured.get(name, name))
-        if part not in self.state.bound:
-            known = [key for key in self.pattern.parameters | self.pattern.captured if isinstance(key, str)]
-            raise KeyError(
-                f"Pattern {self.pattern.name} binds {', '.join(known)}, not {name!r}.{did_you_mean(str(name), known)}"
-            )
-        return map_leaves(
-            self.state.bound[part], lambda x: self.graph.value(x) if isinstance(x, fx.Node) else x
-        )
-
-    def __contains__(self, name: Any) -> bool:
-        return self.pattern.parameters.get(name, self.pattern.captured.get(name, name)) in self.state.bound
-
-    def get(self, name: Any, default: Any = None) -> Any:
-        """For a name that only some of the pass's patterns have."""
-        return self[name] if name in self else default  # noqa: SIM401
-
-    @property
-    def nodes(self) -> list[Value]:
-        """The matched calls, in the order in which they run."""
-        return [self.graph.value(node) for node in sorted(set(self.state.nodes))]
-
-    @property
-    def inputs(self) -> list[Value]:
-        """The values that the parameters bound, in the parameters' order."""
-        bound = [self.state.bound.get(part) for part in self.pattern.parameters.values()]
-        return [self.graph.value(node) for node in effects.nodes_in(bound)]
-
-    @property
-    def outputs(self) -> list[Value]:
-        return [self.graph.value(self.state.bound[output]) for output in self.pattern.outputs]
-
-    def __repr__(self) -> str:
-        return f"Match({self.pattern.name}: {', '.join(value.name for value in self.nodes)})"
+def _downstream(found: set[fx.Node], steps: int) -> list[fx.Node]:
+    level = found
+    while level and (steps := steps - 1) >= 0:
+        level = {user for node in level for user in node.users if effects.is_call(user)} - found
+        found = found | level
+    return sorted(found)

@@ -43,11 +43,14 @@ class Pattern:
     """Subclasses implement ``bind``. Everyone calls ``match``."""
 
     remembers = True  # a sub-pattern that is used twice must bind one node
+    is_op = False  # it stands for one call
+    varies = False  # its matches can have different lengths, of which the longest is wanted
 
     def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
         if self not in state.bound:
             for bound in self.bind(subject, state, site):
-                yield bound.binding(self, subject) if self.remembers else bound
+                # It has bound itself already if it looked through the subject to a node behind it.
+                yield bound.binding(self, subject) if self.remembers and self not in bound.bound else bound
             return
         earlier = state.bound[self]
         if agree(state, earlier, subject, site):
@@ -98,7 +101,7 @@ def match_all(pairs: Sequence[tuple[Pattern, Any, Site]], state: State) -> Itera
             stack.append(pattern.match(subject, reached, site))
 
 
-def _mismatch(site: Site, expected: Any, found: Any) -> str:
+def mismatch(site: Site, expected: Any, found: Any) -> str:
     name = op_name(site.node) if site.node else ""
     return f"expected `{name}` with {site.argument}={expected}, found {site.argument}={show(found)}"
 
@@ -106,22 +109,34 @@ def _mismatch(site: Site, expected: Any, found: Any) -> str:
 class Parameter(Pattern):
     """A boundary input. ``kinds`` are those of ``kind_of``; None binds anything."""
 
-    def __init__(self, name: str, kinds: frozenset[str] | None) -> None:
+    def __init__(
+        self, name: str, kinds: frozenset[str] | None, constant: bool = False, each: bool = False
+    ) -> None:
         self.name = name
         self.kinds = kinds
+        self.constant = constant  # a tensor that it binds must be frozen
+        self.each = each  # siblings may differ in it
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         kind = kind_of(subject)
-        if (
+        if not (
             self.kinds is None
             or kind in self.kinds
             or (kind == "any" and not self.kinds.isdisjoint({"tensor", "tensors"}))
             or (kind == "anys" and "tensors" in self.kinds)
         ):
-            yield state
-        else:
             wanted = " or ".join(sorted(self.kinds))
-            state.miss(site.node, lambda: _mismatch(site, f"`{self.name}` ({wanted})", subject))
+            state.miss(site.node, lambda: mismatch(site, f"`{self.name}` ({wanted})", subject))
+        elif not self.constant or (varying := _first_varying(state, subject)) is None:
+            yield state
+        elif varying.op == "get_attr":
+            # A weight where a constant is wanted is the match that was meant, so the report should have it.
+            yield state.marking(objections=[f"`{varying.name}` is not a frozen constant"])
+        else:
+            state.miss(site.node, lambda: mismatch(site, f"`{self.name}` (a frozen constant)", subject))
+
+    def root_ops(self) -> Sequence[str] | None:
+        return []
 
     def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
         if self.kinds and "tensor" not in self.kinds:
@@ -130,6 +145,10 @@ class Parameter(Pattern):
 
     def __str__(self) -> str:
         return f"`{self.name}`"
+
+
+def _first_varying(state: State, subject: Any) -> fx.Node | None:
+    return next((node for node in effects.nodes_in(subject) if constant_of(state.graph, node) is None), None)
 
 
 class Literal(Pattern):
@@ -145,7 +164,7 @@ class Literal(Pattern):
         if ignored or agree(state, self.value, subject, site):
             yield state
         else:
-            state.miss(site.node, lambda: _mismatch(site, self.value, subject))
+            state.miss(site.node, lambda: mismatch(site, self.value, subject))
 
 
 class Constant(Pattern):
@@ -162,13 +181,13 @@ class Constant(Pattern):
             return
         known = constant_of(state.graph, subject) if isinstance(subject, fx.Node) else None
         if isinstance(known, torch.Tensor) and (
-            not state.config.match_constants or self._equals(known, state)
+            not state.config.match_constants or self.equals(known, state)
         ):
             yield state
         else:
-            state.miss(site.node, lambda: _mismatch(site, "the pattern's constant", subject))
+            state.miss(site.node, lambda: mismatch(site, "the pattern's constant", subject))
 
-    def _equals(self, known: torch.Tensor, state: State) -> bool:
+    def equals(self, known: torch.Tensor, state: State) -> bool:
         if (known.shape, known.dtype) != (self.tensor.shape, self.tensor.dtype):
             return False
         rtol = state.config.rtol if known.is_floating_point() else 0
@@ -187,7 +206,7 @@ class Items(Pattern):
         if isinstance(subject, (tuple, list)) and len(subject) == len(self.items):
             yield from match_all([(item, each, site) for item, each in zip(self.items, subject)], state)
         else:
-            state.miss(site.node, lambda: _mismatch(site, f"a list of {len(self.items)}", subject))
+            state.miss(site.node, lambda: mismatch(site, f"a list of {len(self.items)}", subject))
 
     def children(self) -> Sequence[Pattern]:
         return self.items
@@ -211,7 +230,7 @@ class Computed(Pattern):
         def check(final: State) -> bool:
             expected = self.evaluate(final)
             return agree(final, expected, found, site) or final.miss(
-                site.node, lambda: _mismatch(site, expected, found)
+                site.node, lambda: mismatch(site, expected, found)
             )
 
         yield state.checking(check)
@@ -219,6 +238,8 @@ class Computed(Pattern):
 
 class Op(Pattern):
     """A call to one op, with a pattern for each argument."""
+
+    is_op = True
 
     def __init__(self, name: str, expected: dict[str, Pattern]) -> None:
         self.name = name
@@ -228,27 +249,22 @@ class Op(Pattern):
         if isinstance(subject, fx.Node) and op_name(subject) == self.name:
             yield from self.bind_arguments(subject, state.taking(subject))
         elif site.node is not None and passes_through(subject):
-            yield from self.bind(subject.args[0], state.taking(subject), site)
+            yield from self.match(subject.args[0], state.taking(subject), site)
         else:
-            state.miss(site.node, lambda: f"expected {self} as {_place(site)}, found {show(subject)}")
+            state.miss(site.node, lambda: f"expected {self} as {place_of(site)}, found {show(subject)}")
 
-    def bind_arguments(self, node: fx.Node, state: State) -> Iterator[State]:
+    def bind_arguments(self, node: fx.Node, state: State, ignored: Sequence[str] = ()) -> Iterator[State]:
         found = arguments(node)
-        skipped = _IGNORED | _unused_arguments(self.name, found)
+        skipped = _IGNORED.union(ignored, _unused_arguments(self.name, found))
         names = [name for name in self.expected if name not in skipped]
         if set(names) != found.keys() - skipped:
             state.miss(
                 node, lambda: f"expected {self} with ({', '.join(self.expected)}), found ({', '.join(found)})"
             )
             return
-        yield from match_all([(self.expected[name], found[name], Site(node, name)) for name in names], state)
-        swappable = (
-            self.name in ops.COMMUTATIVE and state.config.commutative and found["input"] is not found["other"]
-        )
-        if swappable and type(alpha := found.get("alpha", 1)) in (int, float) and alpha == 1:
-            found["input"], found["other"] = found["other"], found["input"]
+        for given in operand_orders(self.name, found, state):
             yield from match_all(
-                [(self.expected[name], found[name], Site(node, name)) for name in names], state
+                [(self.expected[name], given[name], Site(node, name)) for name in names], state
             )
 
     def root_ops(self) -> Sequence[str] | None:
@@ -261,7 +277,22 @@ class Op(Pattern):
         return f"`{self.name}`"
 
 
-def _place(site: Site) -> str:
+def operand_orders(name: str, found: dict[str, Any], state: State) -> Iterator[dict[str, Any]]:
+    """The arguments as they stand, and then with the operands of a commutative op the other way round."""
+    yield found
+    if name not in ops.COMMUTATIVE or not state.config.commutative:
+        return
+    first, second = list(found)[:2]
+    if (
+        found[first] is not found[second]
+        and type(alpha := found.get("alpha", 1)) in (int, float)
+        and alpha == 1
+    ):
+        state.effort.spend()
+        yield found | {first: found[second], second: found[first]}
+
+
+def place_of(site: Site) -> str:
     return f"{site.argument} of `{op_name(site.node)}`" if site.node else "the result"
 
 

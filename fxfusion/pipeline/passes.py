@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.value import Value
-from fxfusion.patterns.search import CompiledPattern, Match
+from fxfusion.patterns.match import Match
+from fxfusion.patterns.search import CompiledPattern
 from fxfusion.patterns.state import PatternMatcherConfig
 from fxfusion.patterns.traced import trace_pattern
-from fxfusion.rewriting.boundary import SubgraphBoundary
-from fxfusion.rewriting.reject import Reject
+from fxfusion.pipeline.pattern_sweep import PatternSweep
+from fxfusion.rewriting.boundary import boundary_of
 from fxfusion.rewriting.session import Session
-from fxfusion.support.errors import ConfigError, PassError, Refused
+from fxfusion.support.errors import ConfigError, PassError, Refused, Skipped
+from fxfusion.support.reject import SKIP, Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 
@@ -58,29 +58,37 @@ class FusionBasePass:
 
     def sweep(self, graph: Graph, session: Session) -> None:
         """Called by the runner, once for each round."""
-        session.current = None
-        try:
-            outcome = self.run(graph)
-        except Refused as refusal:
-            outcome = Reject(f"stopped early: {refusal}")
-        except (NewGuardError, GuardOnDataDependentSymNode) as error:
-            assert graph.inference is not None
-            outcome = Reject(f"stopped early: {graph.inference.symbols.unproven(error)}")
-        except PassError:
-            raise
-        except Exception as error:
-            raise session.failure(f"{type(error).__name__}: {error}", session.current) from error
-        if isinstance(outcome, Reject):
-            session.report.skipped = outcome.reason
+        _sweep(partial(self.run, graph), graph, session)
+
+
+def _sweep(run: Callable[[], Any], graph: Graph, session: Session) -> None:
+    session.current = None
+    try:
+        outcome = run()
+    except Refused as refusal:
+        outcome = Reject(f"stopped early: {refusal}")
+    except (NewGuardError, GuardOnDataDependentSymNode) as error:
+        assert graph.inference is not None
+        outcome = Reject(f"stopped early: {graph.inference.symbols.unproven(error)}")
+    except PassError:
+        raise
+    except Exception as error:
+        raise session.failure(f"{type(error).__name__}: {error}", session.current) from error
+    if isinstance(outcome, Reject):
+        session.report.skipped = outcome.reason
 
 
 class _LocalPass(FusionBasePass):
+    def applies_to(self, graph: Graph) -> Any:
+        """Asked before each turn. Reject(why) has the report say why the pass does not apply to this graph."""
+        return True
+
     def meet_requirements(self, match: Any) -> Any:
-        """True, False or Reject(why)."""
+        """True, False, Reject(why), or SKIP for a match that is not worth a line in the report."""
         return True
 
     def replacement(self, match: Any) -> Any:
-        """A value, a tuple of values, a GraphModule over the boundary's inputs, or Reject(why)."""
+        """A value, a tuple of values, a GraphModule over the boundary's inputs, Reject(why) or SKIP."""
         raise NotImplementedError
 
     @classmethod
@@ -88,13 +96,27 @@ class _LocalPass(FusionBasePass):
         if cls.replacement is _LocalPass.replacement:
             raise ConfigError(f"{cls.__name__} must define replacement(self, match)")
 
-    def _apply(self, session: Session, subject: Any, boundary: SubgraphBoundary) -> Any:
+    def sweep(self, graph: Graph, session: Session) -> None:
+        _sweep(partial(self._sweep_if_it_applies, graph, session), graph, session)
+
+    def _sweep_if_it_applies(self, graph: Graph, session: Session) -> Reject | None:
+        if not (verdict := self.applies_to(graph)):
+            return verdict if isinstance(verdict, Reject) else Reject(f"applies_to returned {verdict}")
+        self._sweep_matches(graph, session)
+        return None
+
+    def _sweep_matches(self, graph: Graph, session: Session) -> None:
+        raise NotImplementedError
+
+    def _apply(self, session: Session, subject: Any, folds_constants: bool = False) -> Any:
         verdict = self.meet_requirements(subject)
+        if verdict is SKIP:
+            raise Skipped
         if not verdict:
             raise Refused(
                 verdict.reason if isinstance(verdict, Reject) else f"meet_requirements returned {verdict}"
             )
-        return session.rewrite(boundary, partial(self.replacement, subject))
+        return session.rewrite(boundary_of(subject), partial(self.replacement, subject), folds_constants)
 
 
 class PatternFusionPass(_LocalPass):
@@ -105,6 +127,10 @@ class PatternFusionPass(_LocalPass):
     def patterns(self) -> Sequence[Any]:
         """Override this to match ``fxfusion.dataflow`` patterns instead."""
         return [getattr(self, name) for name in self._pattern_names()]
+
+    def group_siblings(self, siblings: list[Match]) -> Iterable[list[Match]]:
+        """For a pattern with ``Each``: the sets to merge, given one match for each sibling."""
+        return [siblings]
 
     @classmethod
     def _pattern_names(cls) -> list[str]:
@@ -135,19 +161,9 @@ class PatternFusionPass(_LocalPass):
                 )
         return sorted(compiled, key=lambda each: -each.size)
 
-    def sweep(self, graph: Graph, session: Session) -> None:
+    def _sweep_matches(self, graph: Graph, session: Session) -> None:
         for compiled in self.compiled_patterns:
-            for root in compiled.candidates(graph):
-                if root not in graph:
-                    continue
-                for match in compiled.matches(graph, root, self.config):
-                    if not session.made(match.state.nodes) and session.attempt(
-                        graph, root, partial(self._try, session, match)
-                    ):
-                        break
-
-    def _try(self, session: Session, match: Match) -> Any:
-        return self._apply(session, match, boundary_of(match))
+            PatternSweep(self, compiled, graph, session).run()
 
 
 class DecomposePass(_LocalPass):
@@ -155,16 +171,7 @@ class DecomposePass(_LocalPass):
 
     op_types: ClassVar[Sequence[Any]] = ()
 
-    def sweep(self, graph: Graph, session: Session) -> None:
+    def _sweep_matches(self, graph: Graph, session: Session) -> None:
         for node in graph.find(*self.op_types):
-            if not node.erased and not session.made([node.node]):
-                session.attempt(graph, node.node, partial(self._apply, session, node, boundary_of(node)))
-
-
-def boundary_of(matched: Match | Value | SubgraphBoundary) -> SubgraphBoundary:
-    if isinstance(matched, Match):
-        return SubgraphBoundary(matched.nodes, matched.inputs, matched.outputs)
-    if isinstance(matched, Value):
-        operands = [matched.graph.value(node) for node in effects.operands(matched.node)]
-        return SubgraphBoundary([matched], operands, [matched])
-    return matched
+            if not node.erased and not session.made([node.node], [node.node]):
+                session.attempt(graph, node.node, partial(self._apply, session, node))

@@ -12,6 +12,7 @@ from torch import fx
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import op_name
+from fxfusion.patterns.search import CompiledPattern
 from fxfusion.pipeline.passes import CustomPassStage, PassContext, PatternFusionPass
 from fxfusion.pipeline.registry import PassInfo
 from fxfusion.rewriting.records import PassReport
@@ -47,7 +48,7 @@ class ActivePass:
             self.instance.context = dataclasses.replace(context, stage=info.stage)
             self.instance.__init__()  # type: ignore[misc]
             if isinstance(self.instance, PatternFusionPass):
-                _ = self.instance.compiled_patterns
+                _compile_patterns(self.instance, info)
         except FxFusionError:
             raise
         except Exception as error:
@@ -72,6 +73,18 @@ class ActivePass:
         if made := session.ledger.count - self.seen:
             logger.info("%s: rewrites made: %d", self.info.name, made)
         return made > 0
+
+
+_builtin_patterns: dict[type, list[CompiledPattern]] = {}
+
+
+def _compile_patterns(instance: PatternFusionPass, info: PassInfo) -> None:
+    """A user's pattern may depend on the run's options. Ours never read ``self``, so they are traced only once."""
+    if info.cls in _builtin_patterns:
+        instance.compiled_patterns = _builtin_patterns[info.cls]
+    compiled = instance.compiled_patterns
+    if info.builtin:
+        _builtin_patterns[info.cls] = compiled
 
 
 def run_until_stable(graph: Graph, passes: Sequence[ActivePass], turn: Callable[[ActivePass], bool]) -> None:

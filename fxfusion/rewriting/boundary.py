@@ -11,6 +11,7 @@ from torch import fx
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
+from fxfusion.patterns.match import Match
 from fxfusion.support.errors import ConfigError, Refused
 
 
@@ -85,6 +86,19 @@ class SubgraphBoundary:
                 f"the replacement gives {len(results)} outputs where the matched nodes give {taken}"
             )
         return pairs
+
+
+def boundary_of(matched: Match | Value | SubgraphBoundary) -> SubgraphBoundary:
+    if isinstance(matched, Match):
+        replaced = matched.replaced
+        boundary = SubgraphBoundary(replaced, matched.inputs, matched.outputs)
+        if len(replaced) < len(nodes := matched.nodes):
+            boundary.reads_since = nodes[0].node
+        return boundary
+    if isinstance(matched, Value):
+        operands = [matched.graph.value(node) for node in effects.operands(matched.node)]
+        return SubgraphBoundary([matched], operands, [matched])
+    return matched
 
 
 def _as_value(item: Any) -> Any:

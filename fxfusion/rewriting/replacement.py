@@ -12,14 +12,16 @@ from torch import fx
 from fxfusion.capturing.effect_analysis import prune, purify
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.capturing.user_replacement import UserReplacementRecorder
 from fxfusion.ir import effects
+from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.value import Value
 from fxfusion.rewriting.boundary import SubgraphBoundary
-from fxfusion.rewriting.reject import Reject
 from fxfusion.shapes.propagation import refresh_strides
-from fxfusion.support.errors import Refused
+from fxfusion.support.errors import Refused, Skipped
+from fxfusion.support.reject import SKIP, Reject
 
 
 @dataclass
@@ -42,12 +44,16 @@ class Rewrite:
         return [node for node in self.body.fx.nodes if node.op not in ("placeholder", "output")]
 
 
-def replacement_recorder(boundary: SubgraphBoundary) -> Recorder:
+def replacement_recorder(boundary: SubgraphBoundary, trusted: bool = False) -> Recorder:
+    """The code of a trusted replacement is known to hold no state, and is not watched for any."""
     host = boundary.graph
     body = Graph(host.inference, host.frozen, parent=host)
     body.sealed = True
     # torch.randn is a draw for each call where the old nodes drew too, and otherwise a new weight.
-    return Recorder(body, "replacement", keeps_draws=any(map(effects.is_random, boundary.members)))
+    keeps_draws = any(map(effects.is_random, boundary.members))
+    return (
+        Recorder(body, "replacement", keeps_draws) if trusted else UserReplacementRecorder(body, keeps_draws)
+    )
 
 
 def replay_on_boundary(
@@ -64,11 +70,13 @@ def replay_on_boundary(
         recorder.inside_torch -= 1
 
 
-def build(boundary: SubgraphBoundary, make: Callable[[], Any]) -> Rewrite:
-    recorder = replacement_recorder(boundary)
+def build(boundary: SubgraphBoundary, make: Callable[[], Any], trusted: bool) -> Rewrite:
+    recorder = replacement_recorder(boundary, trusted)
     body = recorder.graph
     with recorder.active():
         result = make()
+        if result is SKIP:
+            raise Skipped
         if isinstance(result, Reject):
             raise Refused(result.reason)
         if isinstance(result, fx.GraphModule):
@@ -87,3 +95,52 @@ def build(boundary: SubgraphBoundary, make: Callable[[], Any]) -> Rewrite:
         body.find_writes()
     inputs = {inner: outer for outer, inner in recorder.lifted.items() if inner.users}
     return Rewrite(boundary, body, inputs, list(zip([old for old, _ in pairs], body.output.args[0])))  # type: ignore[arg-type]
+
+
+def carry_over_members(rewrite: Rewrite) -> bool:
+    """Copies the matched nodes that the replacement reads into it, so that it stands alone for every check.
+
+    True if it reads an output, and so adds to the match.
+    """
+    members, body = set(rewrite.boundary.members), rewrite.body
+    read = {outer: inner for inner, outer in rewrite.inputs.items()}
+    if not (needed := members & read.keys()):
+        return False
+    for node in reversed(rewrite.boundary.members):
+        if node in needed:
+            needed.update(members.intersection(node.all_input_nodes))
+    outputs = {old for old, _ in rewrite.pairs}
+    copies = {outer: inner for outer, inner in read.items() if outer not in members}
+    with body.fx.inserting_before(next(iter(body.fx.nodes))):
+        for node in sorted(needed):
+            for source in node.all_input_nodes:
+                if source not in copies:
+                    copies[source] = Recorder(body, "replacement").lift(rewrite.graph.value(source))
+                    rewrite.inputs[copies[source]] = source
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            meta = node.meta | {"carried_over": "output" if node in outputs else "inner"}
+            copies[node] = body.create(node.op, node.target, tuple(args), dict(kwargs), meta, node.name)
+    for node in needed & read.keys():
+        _substitute(rewrite, read[node], copies[node])
+    return not outputs.isdisjoint(needed)
+
+
+def fold_constants(rewrite: Rewrite) -> None:
+    """Computes now what the replacement computes from constants alone."""
+    body = rewrite.body
+    for node in reversed(body.calls(None)):
+        wanted = any(effects.is_call(user) and "fixed" not in user.meta for user in node.users)
+        if wanted and "fixed" in node.meta and torch.is_tensor(known := constant_of(body, node)):
+            with body.fx.inserting_before(node):
+                stored = body.attribute(known, "constant", fixed=True)
+            if stored > node:
+                node.prepend(stored)
+            node.replace_all_uses_with(stored, lambda user: user.op != "output")
+    prune(body, everything=True)
+    rewrite.inputs = {inner: outer for inner, outer in rewrite.inputs.items() if inner.users}
+
+
+def _substitute(rewrite: Rewrite, placeholder: fx.Node, node: fx.Node) -> None:
+    placeholder.replace_all_uses_with(node)
+    del rewrite.inputs[placeholder]
+    rewrite.pairs = [(old, node if new is placeholder else new) for old, new in rewrite.pairs]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import fx
 
@@ -15,11 +15,15 @@ from fxfusion.ir.value import Value
 from fxfusion.rewriting import ownership, safety
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.records import AppliedRewrite, PassReport, Rejection, snapshot, source_meta
-from fxfusion.rewriting.reject import Reject
-from fxfusion.rewriting.replacement import Rewrite, build
+from fxfusion.rewriting.replacement import Rewrite, build, carry_over_members, fold_constants
 from fxfusion.rewriting.splice import splice
-from fxfusion.support.errors import ConfigError, InferShapeError, PassError, Refused
+from fxfusion.support.errors import ConfigError, InferShapeError, PassError, Refused, Skipped
+from fxfusion.support.reject import SKIP, Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
+
+T = TypeVar("T", bound=Hashable)
+# An item that fits none of the latest groups starts its own, which keeps the search linear in their number.
+_GROUPS_TRIED = 4
 
 
 class BudgetSpent(BaseException):
@@ -72,9 +76,14 @@ class Session:
         """Runs hooks for the match at ``root``. A refusal is recorded and returned. Other errors name the pass."""
         self.current = root
         key = id(graph), root.name
+        known = key in self.report.matched
         self.report.matched.add(key)
         try:
             result = action()
+        except Skipped:
+            if not known:
+                self.report.matched.remove(key)
+            return SKIP
         except (Refused, InferShapeError) as refusal:
             reason = str(refusal)
         except (NewGuardError, GuardOnDataDependentSymNode) as error:
@@ -94,20 +103,27 @@ class Session:
         name, source = (node.name, source_line(node)) if node is not None else (None, None)
         return PassError(problem, self.report.name, name, source, reproducer)
 
-    def made(self, nodes: Sequence[fx.Node]) -> bool:
-        """True if one rewrite of this pass made all these nodes, so that matching them would be recursion."""
+    def made(self, nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> bool:
+        """True if matching these nodes would be recursion: one rewrite of this pass made them, or added to them."""
+        if outputs and all(self.report.name in node.meta.get("extended_by", ()) for node in outputs):
+            return True
         maker = nodes[0].meta.get("made_by")
         if maker is None or self.recursive or maker[0] != self.report.name:
             return False
         return all(node.meta.get("made_by") == maker for node in nodes)
 
-    def rewrite(self, boundary: SubgraphBoundary, make: Callable[[], Any]) -> Replaced:
+    def rewrite(
+        self, boundary: SubgraphBoundary, make: Callable[[], Any], folds_constants: bool = False
+    ) -> Replaced:
         """Call within ``attempt``."""
         graph, ledger = boundary.graph, self.ledger
         safety.check_region(boundary)
-        rewrite = build(boundary, make)
+        rewrite = build(boundary, make, trusted=self.builtin)
         if rewrite.pairs and all(rewrite.inputs.get(new) is old for old, new in rewrite.pairs):
             raise Refused("the replacement is the matched value itself")
+        extends = self.keeps_values and carry_over_members(rewrite)
+        if folds_constants:
+            fold_constants(rewrite)
         if self.builtin:
             ownership.check_builtin(rewrite, self.fusing)
         if self.keeps_values:
@@ -126,6 +142,12 @@ class Session:
         before = snapshot(boundary.members)
         checked = graph.inference is not None and all("val" in old.meta for old, _ in rewrite.pairs)
         results, made = splice(rewrite, placement, marks)
+        for (old, _), new in zip(rewrite.pairs, results):
+            if extended_by := {*old.meta.get("extended_by", ()), *[name] * extends}:
+                new.meta["extended_by"] = extended_by.union(new.meta.get("extended_by", ()))
+        for node in made:
+            if node.meta.pop("carried_over", None) == "output":
+                node.meta["extended_by"] = {name, *node.meta.get("extended_by", ())}
         outputs = [(old.name, new.name) for (old, _), new in zip(rewrite.pairs, results)]
         self.report.rewrites.append(
             AppliedRewrite(
@@ -152,7 +174,7 @@ class SubgraphRewriter:
 
         Gives the new outputs, which are true, or a Reject, which is false and is also in the report.
         """
-        if self._session.made(boundary.members):
+        if self._session.made(boundary.members, [value.node for value in boundary.outputs]):
             return Reject("this pass made these nodes, and is not marked recursive")
         make = (lambda: fn) if isinstance(fn, fx.GraphModule) else lambda: fn(*boundary.inputs)
         return self._session.attempt(
@@ -174,6 +196,29 @@ class SubgraphRewriter:
         except Refused as refusal:
             return Reject(str(refusal))
         return True
+
+    def groups(self, items: list[T], boundary: Callable[[list[T]], SubgraphBoundary]) -> Iterator[list[T]]:
+        """Sets of two or more items whose nodes can be replaced together. The report says why any is left out."""
+        if len(items) < 2:
+            return
+        if self.allows(boundary(items)):
+            yield items
+            return
+        groups: list[list[T]] = []
+        reasons = {}
+        for item in items:
+            for group in reversed(groups[-_GROUPS_TRIED:]):
+                if not isinstance(verdict := self.allows(boundary([*group, item])), Reject):
+                    group.append(item)
+                    break
+                reasons[item] = reasons[group[0]] = verdict.reason
+            else:
+                groups.append([item])
+        for group in groups:
+            if len(group) > 1:
+                yield group
+            else:
+                self.reject(self._graph.value(boundary(group).root), reasons[group[0]])
 
     def reject(self, node: Value, reason: str) -> Reject:
         """Says in the report why a node that the pass looked at stays as it is."""

@@ -62,9 +62,11 @@ def _copy(
         return new
     args, kwargs = fx.map_arg((node.args, node.kwargs), copied.__getitem__)
     target = graph.unique_name(str(node.target)) if node.op == "call_module" else node.target
-    meta = {key: item for key, item in node.meta.items() if key not in ("fixed", "computed")} | marks
+    meta = {key: item for key, item in node.meta.items() if key not in ("fixed", "computed")}
     new = graph.create(node.op, target, tuple(args), dict(kwargs), meta)
-    pin_operands(new)
+    if "carried_over" not in meta:  # one that the replacement only read is still the model's own
+        new.meta |= marks
+        pin_operands(new)
     mark_if_computable(new)
     return new
 

@@ -23,7 +23,7 @@ from fxfusion.runtime.forward_source import has_plain_output
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.packing import Packing, pack_weights
 from fxfusion.shapes.propagation import refresh_strides
-from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.module_copies import named_tensors, structural_copy
 from fxfusion.support.torch_internals import storage_id
 
 _RESERVED = frozenset(dir(OptimizedModule({}, fx.Graph())))
@@ -52,10 +52,24 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
         attributes = _snapshot(attributes, captured.reached, graph.written)
     else:
         attributes = _share(attributes, captured.state)
+    attributes |= _kept_modules(graph, captured.state.values())
     renamed = _rename(emitter.fx, attributes, flat=graph.frozen)
     unsaved = () if graph.frozen else {renamed[path] for path in attributes.keys() - captured.saved_names}
     attributes = {renamed[path]: held for path, held in attributes.items()}
     return OptimizedModule(attributes, emitter.fx, interface, unsaved, captured.training)
+
+
+def _kept_modules(graph: Graph, model_tensors: Iterable[torch.Tensor]) -> dict[str, nn.Module]:
+    """What ``keep`` was given stays that very object, unless it holds tensors of the model."""
+    kept = {
+        str(node.target): node.meta["attribute"] for node in graph.calls("call_module") if "kept" in node.meta
+    }
+    shared = {storage_id(tensor) for tensor in model_tensors} if kept else set()
+    return {
+        path: module
+        for path, module in kept.items()
+        if shared.isdisjoint(storage_id(tensor) for _, tensor in named_tensors(module))
+    }
 
 
 def _is_lowered(node: fx.Node) -> bool:

@@ -92,7 +92,8 @@ class Emitter:
             held = node.meta["attribute"]
             if isinstance(held, Graph):
                 body = Emitter(held, self.example_sizes)
-                held = body.module(tuple(body.whole()))
+                results = tuple(body.whole())
+                held = body.module(results[0] if "fused" in node.meta and len(results) == 1 else results)
             self.attributes[str(target)] = held
         operands = self._operands(node)
         if "as_written" in node.meta:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,7 +61,9 @@ def _callable(inference: Inference, node: fx.Node) -> Iterator[Any]:
     if node.op == "call_method":
         yield lambda owner, *args, **kwargs: getattr(owner, str(node.target))(*args, **kwargs)
     elif node.op == "call_module":
-        with isolated_copy(node.meta["attribute"], inference.mode.from_tensor) as copy:
+        with isolated_copy(
+            node.meta["attribute"], partial(inference.mode.from_tensor, static_shapes=True)
+        ) as copy:
             yield copy.module
     else:
         yield node.target

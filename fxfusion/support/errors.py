@@ -56,6 +56,10 @@ class Refused(FxFusionError):
     """A rewrite must not happen. The engine turns this into a rejection in the report."""
 
 
+class Skipped(FxFusionError):
+    """A hook answered SKIP. The match is forgotten."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known name, or nothing."""
     spellings: dict[str, str] = {}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfusion import (
     REG_FUSION_PASS,
@@ -21,59 +20,8 @@ from fxfusion import (
     same_shape,
 )
 from fxfusion.builtin.calls import is_typed
-from fxfusion.builtin.layout.axes import permuted, reshaped, same_size
-
-
-@dataclass(frozen=True)
-class Piece:
-    whole: Value
-    axis: int
-    start: Any
-    length: Any
-
-    def is_followed_by(self, other: Piece) -> bool:
-        alike = other.whole is self.whole and other.axis == self.axis
-        return alike and same_size(self.start + self.length, other.start)
-
-    def view(self) -> Any:
-        if same_size(self.length, self.whole.shape[self.axis]):
-            return self.whole
-        return torch.ops.aten.slice(self.whole, self.axis, self.start, self.start + self.length)
-
-
-def _pieces_of(cut: Value) -> list[Piece]:
-    """Where each result of a split or an unbind lies. Empty if that is not known."""
-    whole, results = cut["input"], cut.node.meta.get("val")
-    if results is None or not whole.is_tensor:
-        return []
-    axis = cut["dim"] % whole.ndim
-    pieces, start = [], 0
-    for result in results:
-        length = 1 if cut.op == "unbind" else result.shape[axis]
-        pieces.append(Piece(whole, axis, start, length))
-        start = start + length
-    # The results of tensor_split overlap if its indices are out of order.
-    return pieces if same_size(start, whole.shape[axis]) else []
-
-
-def piece_of(value: Value, cuts: dict[Value, list[Piece]]) -> Piece | None:
-    if value.op == "getitem" and (cut := value["input"]).op in ops.SPLIT:
-        if cut not in cuts:
-            cuts[cut] = _pieces_of(cut)
-        return cuts[cut][value["index"]] if cuts[cut] else None
-    if value.op not in ("slice", "narrow", "select") or not is_typed(value):
-        return None
-    if not same_size(value.arguments.get("step", 1), 1):
-        return None
-    whole = value["input"]
-    axis = value["dim"] % whole.ndim
-    start = value["index" if value.op == "select" else "start"]
-    if isinstance(start, Value):
-        return None
-    if statically_known_true(start < 0):
-        start = start + whole.shape[axis]
-    length = 1 if value.op == "select" else value.shape[axis]
-    return Piece(whole, axis, start, length) if statically_known_true(start >= 0) else None
+from fxfusion.builtin.layout.axes import permuted, reshaped
+from fxfusion.ir.pieces import Piece, piece_of
 
 
 def _runs(values: list[Value]) -> list[tuple[list[Value], Piece | None]]:

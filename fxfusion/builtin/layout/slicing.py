@@ -16,7 +16,7 @@ from fxfusion import (
 )
 from fxfusion.builtin.calls import call_like, is_pointwise, is_typed
 from fxfusion.builtin.layout.axes import same_size
-from fxfusion.builtin.layout.pieces import Piece, piece_of
+from fxfusion.ir.pieces import Piece, piece_of
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.SliceEarly")

@@ -24,7 +24,7 @@ from fxfusion import (
 )
 from fxfusion.builtin.calls import bias_of, is_typed
 from fxfusion.builtin.layout.axes import long_axes, same_size
-from fxfusion.builtin.layout.pieces import piece_of
+from fxfusion.ir.pieces import piece_of
 from fxfusion.targets.onnxruntime.support import BLOCK, CONFLICTING_WIDTH, unfit
 
 _OP = "scaled_dot_product_attention"

@@ -1,0 +1,234 @@
+"""The nodes of the pattern tree for open calls, alternatives, repeats and conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from fxfusion.ir import effects
+from fxfusion.ir.ops import OpType, op_name, ordered_arguments
+from fxfusion.patterns.state import Check, Site, State
+from fxfusion.patterns.tree import NOWHERE, Pattern, match_all, operand_orders, passes_through, place_of, show
+from fxfusion.support.errors import Refused
+from fxfusion.support.reject import Reject
+from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
+
+
+class Inner(Pattern):
+    """Binds the very node that it describes, behind any ``contiguous`` or idle dropout."""
+
+    def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
+        yield from super().match(subject, state, site)
+        if site.node is not None and self not in state.bound and passes_through(subject):
+            yield from self.match(subject.args[0], state.taking(subject), site)
+
+    @staticmethod
+    def exactly(part: Pattern, subject: Any, state: State, site: Site) -> Iterator[State]:
+        """The ways in which ``part`` binds the subject itself, and not a node behind it."""
+        for bound in part.match(subject, state, site):
+            if not isinstance(subject, fx.Node) or bound.bound.get(part, subject) is subject:
+                yield bound
+
+
+class OpenCall(Inner):
+    """A call to one of some ops, with patterns for its first arguments and for some by name."""
+
+    is_op = True
+
+    def __init__(
+        self, title: str, kinds: Sequence[OpType], operands: Sequence[Pattern], keywords: dict[str, Pattern]
+    ) -> None:
+        self.title = title
+        self.kinds: dict[str, list[OpType]] = {}
+        for kind in kinds:
+            self.kinds.setdefault(kind.name, []).append(kind)
+        self.operands = operands
+        self.keywords = keywords
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        name = op_name(subject) if isinstance(subject, fx.Node) else ""
+        if not any(kind.accepts(subject) for kind in self.kinds.get(name, ())):
+            state.miss(site.node, lambda: f"expected {self} as {place_of(site)}, found {show(subject)}")
+            return
+        found = ordered_arguments(subject)
+        listed = dict(zip(found, self.operands)) | self.keywords
+        if len(listed) != len(self.operands) + len(self.keywords) or not listed.keys() <= found.keys():
+            state.miss(
+                subject, lambda: f"the pattern's arguments do not fit {show(subject)}({', '.join(found)})"
+            )
+            return
+        taken = state.taking(subject)
+        for given in operand_orders(name, found, state) if listed else [found]:
+            opened = effects.nodes_in([item for argument, item in given.items() if argument not in listed])
+            pairs = [(part, given[argument], Site(subject, argument)) for argument, part in listed.items()]
+            for bound in match_all(pairs, taken):
+                yield bound.marking(opened=opened) if opened else bound
+
+    def root_ops(self) -> Sequence[str] | None:
+        return list(self.kinds)
+
+    def children(self) -> Sequence[Pattern]:
+        return [*self.operands, *self.keywords.values()]
+
+    def __str__(self) -> str:
+        return self.title
+
+
+class Either(Inner):
+    varies = True
+
+    def __init__(self, *options: Pattern) -> None:
+        self.options = options
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        state.effort.spend()
+        for option in self.options:
+            yield from self.exactly(option, subject, state, site)
+
+    def root_ops(self) -> Sequence[str] | None:
+        return _root_ops_of_any(self.options)
+
+    def children(self) -> Sequence[Pattern]:
+        return self.options
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.options))
+
+
+def _root_ops_of_any(parts: Sequence[Pattern]) -> list[str] | None:
+    each = [part.root_ops() for part in parts]
+    return None if None in each else list({name: None for names in each for name in names or ()})
+
+
+class Same(Inner):
+    """What ``part`` matches, as one use of it."""
+
+    def __init__(self, part: Pattern) -> None:
+        self.part = part
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        return self.exactly(self.part, subject, state, site)
+
+    def root_ops(self) -> Sequence[str] | None:
+        return self.part.root_ops()
+
+    def children(self) -> Sequence[Pattern]:
+        return [self.part]
+
+    def __str__(self) -> str:
+        return str(self.part)
+
+
+class Outliving(Same):
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        for bound in self.exactly(self.part, subject, state, site):
+            yield bound.marking(outliving=effects.nodes_in(subject))
+
+
+class Conditional(Same):
+    """What ``part`` matches, if a user's function passes it."""
+
+    def __init__(self, part: Pattern, test: Callable[[Any], Any]) -> None:
+        super().__init__(part)
+        self.test = test
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        verdict = None
+        for bound in self.exactly(self.part, subject, state, site):
+            verdict = self._verdict(subject, state) if verdict is None else verdict
+            if verdict is False:
+                test = getattr(self.test, "__name__", "<lambda>").replace("<lambda>", "its only_if")
+                node = subject if isinstance(subject, fx.Node) and effects.is_call(subject) else site.node
+                bound.miss(node, partial("{} does not pass {}".format, show(subject), test))
+                return
+            yield bound if verdict is True else bound.marking(objections=[verdict])
+
+    def _verdict(self, subject: Any, state: State) -> bool | str:
+        try:
+            answer = self.test(state.graph.wrap(subject))
+            return answer.reason if isinstance(answer, Reject) else bool(answer)
+        except Refused as refusal:
+            return str(refusal)
+        except (NewGuardError, GuardOnDataDependentSymNode) as error:
+            assert state.graph.inference is not None
+            return state.graph.inference.symbols.unproven(error)
+
+
+class Link(Pattern):
+    """The argument of a chain's step."""
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        if isinstance(subject, fx.Node):
+            yield state
+
+    def root_ops(self) -> Sequence[str] | None:
+        return []
+
+    def __str__(self) -> str:
+        return "the chain so far"
+
+
+class Repeats(tuple[Any, ...]):
+    """What a part of a chain's step bound at each link, from the first link to the last."""
+
+
+class Chain(Pattern):
+    """``step`` again and again on ``start``. ``own`` are the parts of the step, which bind anew at each link."""
+
+    varies = True
+
+    def __init__(
+        self, start: Pattern, link: Pattern, step: Pattern, own: set[Pattern], at_least: int, at_most: int
+    ) -> None:
+        self.start, self.link, self.step, self.own = start, link, step, own
+        self.at_least, self.at_most = at_least, at_most
+
+    def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
+        # Depth first with an explicit stack, because a chain can be longer than Python's recursion allows.
+        stack = [(subject, state, site, self._links(subject, state, site))]
+        links: list[dict[Pattern, Any]] = []
+        while stack:
+            end, reached, place, further = stack[-1]
+            if len(links) < self.at_most and (found := next(further, None)):
+                own, longer = found
+                links.append(own)
+                source = own[self.link]
+                at = Site(next(node for node in reversed(longer.nodes) if node in source.users), "input")
+                stack.append((source, longer, at, self._links(source, longer, at)))
+                continue
+            if len(links) >= self.at_least:
+                for whole in self.start.match(end, reached, place):
+                    yield self._with_repeats(whole, links)
+            stack.pop()
+            del links[len(stack) - 1 :]
+
+    def _links(self, subject: Any, state: State, site: Site) -> Iterator[tuple[dict[Pattern, Any], State]]:
+        for reached in self.step.match(subject, state, site):
+            own = {part: item for part, item in reached.bound.items() if part in self.own}
+            if len(reached.nodes) == len(state.nodes) or self.link not in own:
+                continue
+            state.effort.spend()
+            shared = {part: item for part, item in reached.bound.items() if part not in own}
+            late = [partial(_check_link, check, own) for check in reached.checks[len(state.checks) :]]
+            yield own, replace(reached, bound=shared, checks=(*state.checks, *late))
+
+    def _with_repeats(self, state: State, links: list[dict[Pattern, Any]]) -> State:
+        repeats = {part: Repeats(own[part] for own in reversed(links) if part in own) for part in self.own}
+        return replace(state, bound=state.bound | {part: items for part, items in repeats.items() if items})
+
+    def root_ops(self) -> Sequence[str] | None:
+        return _root_ops_of_any([self.step] if self.at_least else [self.step, self.start])
+
+    def children(self) -> Sequence[Pattern]:
+        return [self.step, self.start]
+
+    def __str__(self) -> str:
+        return f"a chain of {self.step}"
+
+
+def _check_link(check: Check, own: dict[Pattern, Any], final: State) -> bool:
+    return check(replace(final, bound=final.bound | own))
