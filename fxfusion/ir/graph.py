@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
@@ -69,6 +69,7 @@ class Graph:
         self.pinned: set[Hashable] = set()  # buffers whose aliases and strides can be observed
         self.stale: set[fx.Node] = set()  # nodes whose strides changed since their users were inferred
         self.attribute_names: set[str] = set()
+        self.viewed_bytes: Counter[int] = Counter()  # of each storage, by all the stored tensors together
         self._by_op: dict[str, dict[fx.Node, None]] = defaultdict(dict)
         self._attributes: dict[Hashable, fx.Node] = {}
         self._values: dict[fx.Node, Value] = {}
@@ -168,9 +169,14 @@ class Graph:
                     meta["val"] = self.inference.fake(held)
                 if fixed and has_data(held):
                     meta["fixed"] = True
+                self._count_view(held, 1)
             target = self.unique_name(name)
             self._attributes[key] = self.create("get_attr", target, (), {}, meta, target.replace(".", "_"))
         return self._attributes[key]
+
+    def _count_view(self, held: Any, sign: int) -> None:
+        if has_data(held):
+            self.viewed_bytes[storage_id(held)] += sign * held.nbytes
 
     def reader_of(self, held: Any) -> fx.Node | None:
         return self._attributes.get(_attribute_key(held))
@@ -186,6 +192,7 @@ class Graph:
             del self.barriers[bisect.bisect_left(self.barriers, node)]
         if node.op == "get_attr":
             del self._attributes[_attribute_key(node.meta["attribute"])]
+            self._count_view(node.meta["attribute"], -1)
         del self._by_op[op_name(node)][node]
         self.fx.erase_node(node)
         self._values.pop(node, None)
