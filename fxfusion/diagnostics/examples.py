@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,7 +25,13 @@ def example_reader(captured: Captured) -> Callable[[fx.Node, fx.Node], Any]:
     held = [*examples, *captured.state.values()]
     is_real = all(has_data(item) for item in held if isinstance(item, (torch.Tensor, TensorDesc)))
     # ATen's writes go to copies, and its draws are undone. Any other side effect would happen for real.
-    if is_real and all(effects.is_aten(node) for part in graph.with_bodies() for node in part.barriers):
-        return RealValues(graph, examples, Copier(graph)).read
+    may_run = is_real and all(effects.is_aten(node) for part in graph.with_bodies() for node in part.barriers)
     given = dict(zip(graph.placeholders, examples))
-    return lambda node, reader: given.get(node)
+    computed = cache(lambda: RealValues(graph, examples, Copier(graph)))
+
+    def read(node: fx.Node, reader: fx.Node) -> Any:
+        if not may_run or (node in given and not graph.written):
+            return given.get(node)
+        return computed().read(node, reader)
+
+    return read

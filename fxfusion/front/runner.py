@@ -98,8 +98,8 @@ class PassRunner:
     ) -> RunResult:
         load_configured_passes()
         build = partial(self._build, (model, example_inputs, example_kwargs, dynamic_shapes))
-        if self.passes is None:
-            built = _installed(find_target(self.target)).create(self._context(frozen=False)).choose(build)
+        if self.passes is None and (info := find_target(self.target)).chooses:
+            built = _installed(info).create(self._context(frozen=False)).choose(build)
         else:
             built = build(self.target)
         if self.verify:
@@ -246,7 +246,7 @@ def _warn_of_skipped(report: Report) -> None:
         warnings.warn(
             "Without example inputs only the first stage runs, so these passes were skipped: "
             + ", ".join(names),
-            stacklevel=6,
+            stacklevel=5,
         )
 
 

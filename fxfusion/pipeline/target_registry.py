@@ -37,6 +37,10 @@ class TargetInfo:
         return _defines(self.cls, "compile")
 
     @property
+    def chooses(self) -> bool:
+        return _defines(self.cls, "choose")
+
+    @property
     def missing_packages(self) -> list[str]:
         return [name for name in self.cls.packages if importlib.util.find_spec(name) is None]
 
@@ -97,7 +101,7 @@ def with_fallbacks(name: Any) -> list[TargetInfo]:
             )
         if fallback in (names := [info.name for info in chain]):
             raise ConfigError(f"The fallbacks of {chain[0]} are a cycle: {' -> '.join([*names, fallback])}")
-        if _defines(known[fallback].cls, "choose"):
+        if known[fallback].chooses:
             raise ConfigError(
                 f"The fallback of {chain[-1]} cannot be {fallback!r}, which chooses among whole results"
             )
@@ -159,10 +163,10 @@ def _check_settings(cls: type[Target], name: str) -> None:
     for member in members:
         if isinstance(getattr(Target, member), bool) and not isinstance(getattr(cls, member), bool):
             raise ConfigError(f"{cls.__name__}.{member} must be True or False")
-    unset = [member for member in members if member not in vars(cls)]
+    unset = [member for member in members if not _defines(cls, member)]
     for own in vars(cls):
         # A misspelt fallback would silently be the default.
-        if own[0] != "_" and (meant := difflib.get_close_matches(own.lower(), unset, n=1, cutoff=0.9)):
+        if own not in members and (meant := difflib.get_close_matches(own.lower(), unset, n=1, cutoff=0.9)):
             raise ConfigError(
                 f"{cls.__name__} defines {own}, which is never read. Did you mean {meant[0]!r}?"
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -92,12 +92,16 @@ def complete(graph: Graph) -> None:
             raise InferShapeError(f"Node {node.name} ({source_line(node)}): {error}") from error
 
 
-def refresh_strides(graph: Graph) -> None:
-    """Carries changed strides downstream. Nodes that observe layouts will get their old ones back."""
+def refresh_strides(graph: Graph, stretch: Iterable[fx.Node] | None = None) -> None:
+    """Carries changed strides downstream. Nodes that observe layouts will get their old ones back.
+
+    Given a ``stretch`` of nodes, it goes through those alone, and leaves the rest for a later call.
+    """
     if not graph.stale:
         return
-    changed, graph.stale = graph.stale, set()
-    for node in graph.fx.nodes:
+    changed = graph.stale
+    graph.stale = set() if stretch is None else changed
+    for node in graph.fx.nodes if stretch is None else stretch:
         if (
             changed.isdisjoint(node.all_input_nodes)
             or "val" not in node.meta

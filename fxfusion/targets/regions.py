@@ -62,15 +62,18 @@ class _HandOver:
             taken = self._taken(calls)
         graph.session = self.session
         regions = gather_regions(graph, taken) if taken else []
-        for region, values in zip(regions, self._inputs_on_examples(regions, examples)):
+        for region, values, stretch in zip(
+            regions, self._inputs_on_examples(regions, examples), _stretches(graph, regions)
+        ):
+            refresh_strides(graph, stretch)
             if all(map(effects.aliased_operands, region)):
                 self._leave(region, "its region would hold only views, which cost nothing in torch")
             elif (boundary := SubgraphBoundary(map(graph.value, region))).outputs:
                 replace = partial(self._replace, boundary, values, alone=len(taken) == len(calls))
                 self.session.attempt(graph, boundary.root, replace)
-                refresh_strides(graph)
             else:
                 self._leave(region, "nothing reads its result")
+        refresh_strides(graph)
         self._leave([node for node in constants if node in graph], "its result is a constant")
 
     def _taken(self, calls: Sequence[fx.Node]) -> set[fx.Node]:
@@ -168,6 +171,16 @@ class _HandOver:
 
         boundary.reads_since = boundary.members[0]  # an input that supplies a size may be written elsewhere
         self.originals.update(zip((new.node for new in self.session.rewrite(boundary, call)), olds))
+
+
+def _stretches(graph: Graph, regions: Sequence[Sequence[fx.Node]]) -> list[list[fx.Node]]:
+    """Each region's calls, after those that run between it and the region before."""
+    ends = {region[-1] for region in regions}
+    stretches: list[list[fx.Node]] = [[]]
+    for node in graph.calls(None):
+        stretches[-1].append(node)
+        stretches += [[]] if node in ends else []
+    return stretches
 
 
 def _returned_views(graph: Graph) -> set[fx.Node]:

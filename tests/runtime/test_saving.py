@@ -1,5 +1,6 @@
 import copy
 import io
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,8 +39,10 @@ def call(module, given):
     return module(*given[0], **given[1])
 
 
-def in_new_process(code, folder):
-    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+def in_new_process(code, folder, **variables):
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=folder, env=os.environ | variables, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -96,6 +99,32 @@ assert any(held.is_mkldnn for held in fast.packed.values())
 torch.testing.assert_close(fast(*args, **kwargs), expected, atol=1e-4, rtol=1e-4)
 """
     in_new_process(code, tmp_path)
+
+
+@pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    or not torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    reason="needs an x86 CPU with bfloat16",
+)
+def test_kernels_that_this_cpu_lacks_are_named_when_a_module_is_loaded(tmp_path):
+    def tied(m, ids):
+        return m.head(m.head.weight[ids])  # a large weight that another op reads is not packed
+
+    models = {
+        "conv": (nn.Conv2d(3, 8, 3), torch.randn(1, 3, 8, 8).bfloat16()),
+        "tied": (Fn(tied, head=nn.Linear(512, 512)), torch.arange(8)),
+    }
+    for name, (model, x) in models.items():
+        fast = fxfusion.optimize(model.eval().bfloat16(), x)
+        assert "pointwise" in fast.code and bool(fast.packed) == (name == "conv")
+        torch.save(fast, tmp_path / f"{name}.pt")
+    code = """
+import fxfusion, pytest, torch
+for name in ("conv", "tied"):
+    with pytest.raises(fxfusion.ConfigError, match="bfloat16, which this CPU does not have"):
+        torch.load(name + ".pt", weights_only=False)
+"""
+    in_new_process(code, tmp_path, ONEDNN_MAX_CPU_ISA="AVX2")
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])

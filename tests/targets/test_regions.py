@@ -1,7 +1,9 @@
 """Which calls go to an engine, what it gets, and what becomes of the module that it returns."""
 
 import copy
+import cProfile
 import io
+import pstats
 import random
 
 import pytest
@@ -122,6 +124,22 @@ def test_writes_views_and_draws_keep_their_meaning(seed):
     assert difference(observe(model), observe(result.module)) is None
 
 
+def test_the_cost_grows_with_the_number_of_regions():
+    def calls(regions):
+        def forward(m, x):
+            for _ in range(regions):
+                x = x.sin().t().cos().tanh()  # each region changes the strides of all that follows
+            return x
+
+        model, profile = torch.fx.symbolic_trace(Fn(forward)), cProfile.Profile()
+        result, _ = profile.runcall(lower, model, torch.randn(3, 3))
+        assert result.report["engine.acme"].effect_times == regions
+        return pstats.Stats(profile).total_calls
+
+    calls(1)
+    assert calls(80) < 4.4 * calls(20)
+
+
 def test_reads_of_a_mutated_buffer_go_to_the_engine_on_either_side_of_the_write():
     def forward(m, x):
         before = x * m.count
@@ -216,7 +234,7 @@ def test_a_region_is_tried_on_values_that_are_valid_for_it(real):
     assert any(torch.equal(given, inputs[2].tanh()) for given in tried[0]) == real
 
 
-@pytest.mark.parametrize("refuses", [()])
+@pytest.mark.parametrize("refuses", [(), ("region_tests::on_device",)])
 def test_an_op_that_must_not_run_at_build_time_does_not(refuses):
     CALLS.clear()
     result, _ = lower(Fn(lambda m, x: on_device(x).exp()), torch.randn(3), refuses=refuses)
