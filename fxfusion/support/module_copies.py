@@ -106,12 +106,12 @@ class Copy(Generic[M]):
     def redirect(self) -> None:
         """Points what could not be copied at the copy."""
         for key, parts in self._shared.items():
-            _put(self.reach.objects[key], parts.map(self.twin))
+            put_parts(self.reach.objects[key], parts.map(self.twin))
 
     def restore(self) -> list[Any]:
         """Puts everything back as it was found. Gives the objects that had changed although they have a copy."""
         objects = self.reach.objects
-        changed = [key for key, parts in self.reach.parts.items() if _put(objects[key], parts)]
+        changed = [key for key, parts in self.reach.parts.items() if put_parts(objects[key], parts)]
         return [objects[key] for key in changed if key in self.copied]
 
 
@@ -147,7 +147,7 @@ def _differs(item: Any, parts: Parts) -> bool:
     return not now.is_same(parts)
 
 
-def _put(item: Any, parts: Parts) -> bool:
+def put_parts(item: Any, parts: Parts) -> bool:
     if differs := _differs(item, parts):
         object_parts.set_attributes(item, parts.attributes)
         object_parts.set_items(item, parts.items)
