@@ -49,13 +49,13 @@ class ModulePair:
         """The first call also has its strides and its sharing of memory compared, and is made twice."""
         is_first = self._first is None
         try:
-            expected = observe(self._model, call, 2 if is_first else None, watched)
+            expected = _observe(self._model, call, 2 if is_first else None, watched)
         except MustNotRun:
             raise
         except Exception as error:
             raise NotTaken(f"the model raises {type(error).__name__}: {first_line(error)}") from error
         try:
-            actual = observe(self._module, call, len(expected.outputs), self._around_module)
+            actual = _observe(self._module, call, len(expected.outputs), self._around_module)
         except MustNotRun:
             raise
         except InputError as error:
@@ -89,7 +89,7 @@ class ModulePair:
             if (problem := difference(wanted[name], found.get(name), self._tolerance))
         }
         if differing and expected.draws and actual.draws and expected.draws != actual.draws:
-            redrawn = _results(observe(self._model, call, len(expected.outputs), _other_draws), list(state))
+            redrawn = _results(_observe(self._model, call, len(expected.outputs), _other_draws), list(state))
             random = [name for name in differing if difference(wanted[name], redrawn.get(name))]
             self.random_results |= dict.fromkeys(random)
             differing = {name: problem for name, problem in differing.items() if name not in random}
@@ -123,7 +123,7 @@ class ModulePair:
         """The first run has no noise."""
         for seed in (None, *range(RUNS)):
             with contextlib.suppress(Exception):  # noise can push a value out of an op's domain
-                yield observe(self._model, call, len(expected.outputs), partial(Noise, seed, least, True))
+                yield _observe(self._model, call, len(expected.outputs), partial(Noise, seed, least, True))
 
     def _is_rounding(self, wanted: torch.Tensor, found: torch.Tensor, runs: list[torch.Tensor]) -> bool:
         if not tolerance_for(wanted.dtype):
@@ -135,6 +135,19 @@ class ModulePair:
             return False
         self.widened = max(self.widened, self._tolerance + share)
         return True
+
+
+def _observe(checkpoint: Checkpoint, call: Call, calls: int | None, around: Any) -> Observation:
+    @contextlib.contextmanager
+    def as_captured() -> Iterator[None]:
+        # Capture has warned that the module computes the padded positions, as the encoder does with gradients.
+        for part in checkpoint.module.modules():
+            if isinstance(part, nn.TransformerEncoder):
+                part.use_nested_tensor = False  # the checkpoint puts it back
+        with around():
+            yield
+
+    return observe(checkpoint, call, calls, as_captured)
 
 
 def _runs_own_code(module: nn.Module) -> bool:

@@ -285,6 +285,14 @@ def test_a_transformer_raises_no_alarm(kind):
     )
 
 
+def test_an_encoder_s_padded_positions_are_a_warning_and_no_failure():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    padding = {"src_key_padding_mask": torch.tensor([[False, False, True], [False] * 3])}
+    with pytest.warns(UserWarning, match="padding mask"):
+        assert "rounding" not in summary(verified(model, torch.randn(2, 3, 8), kwargs=padding))
+    assert model.use_nested_tensor
+
+
 def test_fresh_values_keep_their_kind():
     fresh = FreshValues()
     ids, offsets = torch.randint(5, 90, (2, 30)), torch.tensor([0, 2, 2, 7])
