@@ -86,6 +86,19 @@ def check_aliasing(rewrite: Rewrite) -> None:
             )
 
 
+def check_backward(rewrite: Rewrite) -> None:
+    """A fused op may keep an operand or a result for its backward that the old nodes did not keep."""
+    graph = rewrite.graph
+    if graph.frozen or not graph.written:
+        return
+    for node in (*rewrite.inputs.values(), *(old for old, _ in rewrite.pairs)):
+        if graph.value(node).is_written:
+            later = graph.barriers_between(rewrite.boundary.members[-1], graph.output)
+            written = aliasing.written_buffers([each for each in later if not effects.is_opaque(each)])
+            if not written.isdisjoint(aliasing.buffers(node)):
+                raise Refused(f"its backward may need `{node.name}`, which a later mutation overwrites")
+
+
 def _moves_within_buffer(old: fx.Node, new: fx.Node) -> bool:
     """as_strided can reach the whole buffer around a view. Restoring other strides copies into a new one."""
     before, after = old.meta.get("val"), new.meta.get("val")

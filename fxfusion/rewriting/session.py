@@ -130,6 +130,8 @@ class Session:
             safety.check_types(rewrite)
             safety.check_aliasing(rewrite)
         placement = safety.place(rewrite)
+        if self.builtin and self.fusing:
+            safety.check_backward(rewrite)
         if ledger.count == ledger.limit:
             raise BudgetSpent
         for inspect in ledger.inspectors:
