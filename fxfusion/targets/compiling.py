@@ -35,11 +35,12 @@ def compile_region(
     outputs = [output.node for output in boundary.outputs]
     sources = {symbol: size_sources[symbol] for symbol in sorted(symbols_in(members), key=str)}
     plain, inputs = fragment(graph, members, outputs, example_sizes=False, sources=sources)
+    _inline_fused(plain)
     region = Region(plain, plain.graph)
     for name, constant in list(region.named_buffers(remove_duplicate=False)):
         # The engine may keep these or write to them, and they may share memory with the caller's model.
         setattr(region, name, copy.deepcopy(constant) if 0 in constant.stride() else constant.clone())
-    may_run = not any(op_name(node) in ops.NOT_AT_BUILD_TIME for node in members)
+    may_run = not any(op_name(node) in ops.NOT_AT_BUILD_TIME for node in region.graph.nodes)
     fakes = [node.meta["val"] for node in inputs]
     examples = _valid_inputs(region, fakes, [*map(example_of, inputs)]) if may_run else None
     descs = [graph.value(node).desc for node in inputs]
@@ -69,6 +70,25 @@ def compile_region(
     if examples is not None and (problem := _try(call, examples, [node.meta["val"] for node in outputs])):
         raise Refused(f"the module that {hook} returned for {calls} {problem}")
     return call, inputs
+
+
+def _inline_fused(module: fx.GraphModule) -> None:
+    """Puts the calls that ``match.fuse()`` grouped in the place of each group."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_module"):
+        body: Any = module.get_submodule(node.target)
+        _inline_fused(body)
+        with graph.inserting_before(node):
+            results: Any = graph.graph_copy(
+                body.graph, dict(zip(body.graph.find_nodes(op="placeholder"), node.args))
+            )
+        items = (
+            {node: results} if isinstance(results, fx.Node) else {x: results[x.args[1]] for x in node.users}
+        )
+        for old, new in items.items():
+            old.replace_all_uses_with(new)
+        for old in dict.fromkeys([*items, node]):
+            graph.erase_node(old)
 
 
 def _valid_inputs(

@@ -81,7 +81,7 @@ class _HandOver:
         for node in calls:
             if node.target is operator.getitem:
                 taken.update([node] if node.args[0] in taken else ())
-            elif reason := self._why_immovable(node) or self._why_unsupported(node):
+            elif reason := self._why_outside(node):
                 self._leave([node], reason)
             else:
                 taken.add(node)
@@ -92,9 +92,15 @@ class _HandOver:
             if node.target is not operator.getitem:
                 SubgraphRewriter(self.graph).reject(self.graph.value(node), reason)
 
+    def _why_outside(self, node: fx.Node) -> str | None:
+        if "fused" not in node.meta:
+            return self._why_immovable(node) or self._why_unsupported(node)
+        inner = (each for each in node.meta["attribute"].calls(None) if each.target is not operator.getitem)
+        return self._why_immovable(node) or next(filter(None, map(self._why_outside, inner)), None)
+
     def _why_immovable(self, node: fx.Node) -> str | None:
         """What keeps a call in torch, whatever the engine can do."""
-        if not isinstance(node.target, OpOverload):
+        if not isinstance(node.target, OpOverload) and "fused" not in node.meta:
             return "it is not a call to a registered op"
         if not effects.is_pure(node):
             return "it draws random numbers" if effects.is_random(node) else "it has a side effect"
@@ -102,7 +108,7 @@ class _HandOver:
             return "it depends on where its operand lies in memory"
         if node in self.returned_views:
             return "the caller gets it as a view of an input"
-        if effects.aliased_operands(node) and self.watched[node]:
+        if effects.aliased_operands(node) and self.watched.get(node):
             return "it is a view of memory that is mutated or shared"
         if any(op_name(each) in PACKERS for each in (node, *node.all_input_nodes)):
             return "its weight is packed for another target"
@@ -120,7 +126,7 @@ class _HandOver:
     def _why_unsupported(self, node: fx.Node) -> str | None:
         hook = f"{type(self.engine).__name__}.supports"
         try:
-            verdict = self.engine.supports(self.graph.value(node))
+            verdict = self.engine.supports((Graph.owning(node) or self.graph).value(node))
             return None if verdict else getattr(verdict, "reason", f"{hook} returned {verdict}")
         except (NewGuardError, GuardOnDataDependentSymNode) as error:
             assert self.graph.inference is not None

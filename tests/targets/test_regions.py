@@ -184,6 +184,30 @@ def test_a_vendor_s_ops_are_in_its_regions_with_nothing_between_them():
     assert difference(model(x), result.module(x)) is None
 
 
+@pytest.mark.parametrize("refuses", [(), ("sin",)])
+def test_a_fused_call_joins_a_region_if_the_engine_supports_all_of_it(refuses):
+    @fxfusion.REG_FUSION_PASS(default=False)
+    class Fuse(fxfusion.PatternFusionPass):
+        @fxfusion.pattern
+        def both(self, x):
+            flat = fxfusion.call("reshape", x).sin()
+            return flat, flat.cos()
+
+        def replacement(self, match):
+            return match.fuse()
+
+    def forward(m, x):
+        flat = x.exp().reshape(x.shape[0] * 2, 2).sin()
+        return flat.cos() * flat
+
+    model, x = Fn(forward), torch.randn(5, 4)
+    result, seen = lower(model, torch.randn(3, 4), {"x": {0: Dim("n")}}, refuses=refuses, passes=["Fuse"])
+    assert result.report["Fuse"].effect_times == 1
+    assert [ops(region)["cos"] for region, _ in seen] == ([0, 0] if refuses else [1])
+    assert reasons(result) == ["no kernel"] * len(refuses)
+    assert difference(model(x), result.module(x)) is None
+
+
 def test_an_engine_gets_inputs_as_they_are_described():
     def compile(region):
         return lambda x: region(x.view(-1).view(x.shape))

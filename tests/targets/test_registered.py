@@ -9,13 +9,19 @@ from torch import nn
 import fxfusion
 from fxfusion import (
     REG_DECOMPOSE_PASS,
+    REG_FUSION_PASS,
     REG_TARGET,
     ConfigError,
+    Const,
     CustomPassStage,
     DecomposePass,
     PassRunner,
+    PatternFusionPass,
     Reject,
     Target,
+    call,
+    capture,
+    pattern,
 )
 from fxfusion.pipeline import loading
 from fxfusion.pipeline.registry import registered_passes
@@ -72,6 +78,38 @@ def test_a_listed_pass_runs_for_its_target_alone_and_obeys_options_and_switches(
     assert run(target="acme", switches={"AsClamp": "off"}).report["AsClamp"].skipped == "switched off"
     (refusal,) = run(target="acme", options={"refuse": True}).report["AsClamp"].rejections
     assert refusal.reason == "refused for acme"
+
+
+def test_a_pattern_pass_feeds_the_engine():
+    @REG_FUSION_PASS(default=False)
+    class FoldConvNorm(PatternFusionPass):
+        @pattern
+        def conv_norm(self, x, weight: Const):
+            conv = capture("conv", call("conv2d", x, weight))
+            return capture("norm", call("batch_norm", conv, training=False))
+
+        def replacement(self, match):
+            conv, norm = match["conv"], match["norm"]
+            scale = norm["weight"] / (norm["running_var"] + norm["eps"]).sqrt()
+            bias = norm["bias"] + scale * (
+                (0 if conv["bias"] is None else conv["bias"]) - norm["running_mean"]
+            )
+            return conv.with_args(weight=match["weight"] * scale.view(-1, 1, 1, 1), bias=bias)
+
+    @REG_TARGET("acme")
+    class Acme(Target):
+        passes = [FoldConvNorm]
+        fallback = "native"
+
+        def supports(self, node):
+            return node.op in {"conv2d", "relu", "add"} or Reject("no kernel")
+
+        def compile(self, region, inputs):
+            return region
+
+    result = run(target="acme", verify=True)
+    assert result.report["FoldConvNorm"].effect_times == result.report["engine.acme"].effect_times == 1
+    assert ops(result.module.region.compiled) == {"conv2d": 1, "relu": 1}
 
 
 def test_listing_a_pass_takes_it_from_nobody_who_had_it():
