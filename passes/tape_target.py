@@ -41,20 +41,25 @@ class Register:
     name: str
 
 
+def as_operand(argument: Any) -> Any:
+    return Register(argument.name) if isinstance(argument, fx.Node) else argument
+
+
 class Tape(nn.Module):
     """Each command names a register, the kernel that fills it, and its arguments. Torch plays the device's part."""
 
     def __init__(self, region: fx.GraphModule) -> None:
         super().__init__()
         graph = region.graph
+        results: Any = graph.output_node().args[0]
         self.inputs = [node.name for node in graph.find_nodes(op="placeholder")]
         self.weights = {node.name: region.get_buffer(node.target) for node in graph.find_nodes(op="get_attr")}
         self.commands = [
-            (node.name, node.target, fx.map_arg((node.args, node.kwargs), lambda x: Register(x.name)))
+            (node.name, node.target, map_aggregate((node.args, node.kwargs), as_operand))
             for node in graph.nodes
             if node.op == "call_function"
         ]
-        self.results = [node.name for node in graph.output_node().args[0]]
+        self.results = [node.name for node in results]
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         registers = self.weights | dict(zip(self.inputs, inputs))

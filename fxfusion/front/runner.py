@@ -160,14 +160,14 @@ class PassRunner:
         if dumper:
             dumper.graph("captured")
         try:
-            for info, names in zip(chain, by_target([active.info for active in passes], chain)):
+            for target, names in zip(chain, by_target([active.info for active in passes], chain)):
                 own = [active for active in passes if active.info.name in names or self._cleans_up(active)]
                 for stage in CustomPassStage:
-                    if info is chain[0] or any(report[name].stage == stage.name for name in names):
+                    if target is chain[0] or any(report[name].stage == stage.name for name in names):
                         self._run_stage(stage, graph, own, dumper)
-                if info.name in engines:
-                    session = Session(report[f"engine.{info.name}"], ledger)
-                    hand_over(graph, engines[info.name], session, partial(example_reader, captured))
+                if target.name in engines:
+                    session = Session(report[f"engine.{target.name}"], ledger)
+                    hand_over(graph, engines[target.name], session, partial(example_reader, captured))
         except BudgetSpent:
             report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
         except FxFusionError as error:

@@ -1,6 +1,7 @@
 import os
 import runpy
 import sys
+from contextlib import nullcontext
 
 import pytest
 from pipeline.pass_samples import source_of, users_passes, users_running
@@ -8,6 +9,7 @@ from pipeline.pass_samples import source_of, users_passes, users_running
 from fxfusion import ConfigError, PassRunner, load_passes
 from fxfusion.pipeline import loading
 from fxfusion.pipeline.registry import registered_passes
+from fxfusion.pipeline.target_registry import registered_targets
 
 
 @pytest.fixture
@@ -163,3 +165,14 @@ def test_a_plugin_that_fails_is_named_each_time_and_leaves_nothing_behind(instal
         ):
             PassRunner()
         assert users_passes() == []
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_plugin_s_target_is_registered_unless_it_fails(install, fails):
+    source = (
+        "import fxfusion\n@fxfusion.REG_TARGET('npu')\nclass Npu(fxfusion.Target):\n    fallback = 'native'\n"
+    )
+    install(source + "raise OSError" * fails)
+    with pytest.raises(ConfigError, match="plug-in npu") if fails else nullcontext():
+        PassRunner(target="npu")
+    assert ("npu" in registered_targets()) != fails
