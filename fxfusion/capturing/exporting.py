@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxfusion.capturing import failures
+from fxfusion.capturing.helper_frames import WITH_HELPER_FRAMES
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.lost_state import LostState
@@ -56,6 +57,7 @@ def export_module(
                 torch.enable_grad(),
                 quietly(),
                 _counts_from_zero(),
+                WITH_HELPER_FRAMES,
                 stand_ins,
                 lost_writes,
             ):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from torch import fx
 
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
+from fxfusion.patterns.match import Match
 from fxfusion.patterns.search import CompiledPattern
-from fxfusion.patterns.state import Miss, PatternMatcherConfig, State
-from fxfusion.patterns.tree import Op, show
+from fxfusion.patterns.state import Miss, PatternMatcherConfig, State, TooManyBindings
+from fxfusion.patterns.tree import Pattern, show
 from fxfusion.pipeline.passes import PatternFusionPass
 from fxfusion.rewriting.records import Rejection, source_meta
 
@@ -41,40 +44,68 @@ def near_misses(instance: PatternFusionPass, graph: Graph) -> list[NearMiss]:
     """For each node at which no pattern matches, the way of binding that got furthest."""
     best: dict[fx.Node, NearMiss] = {}
     matched: set[fx.Node] = set()
+    alone: list[NearMiss] = []
     for compiled in instance.compiled_patterns:
+        lone: list[Match] = []
         attempts = list(_without_last_op(compiled, graph, instance.config))
         for root in compiled.candidates(graph):
             misses: list[Miss] = []
-            if match := next(compiled.matches(graph, root, instance.config, misses), None):
+            try:
+                match = next(compiled.matches(graph, root, instance.config, misses), None)
+            except TooManyBindings:
+                continue  # the report has it as a refusal
+            if match and compiled.has_siblings:
+                lone.append(match)
+            if match:
                 matched.update(match.state.nodes)
             elif misses:
                 # A wrong argument of the right op is nearer than a wrong op.
                 attempts.append(
                     (root, max(misses, key=lambda miss: (miss.progress, " with " in miss.reason)))
                 )
+        alone += _without_siblings(lone, compiled)
         for root, miss in attempts:
             found = _worded(root, miss, compiled.size)
             if root not in best or found.nearness > best[root].nearness:
                 best[root] = found
-    return [found for root, found in best.items() if root not in matched]
+    return [found for root, found in best.items() if root not in matched] + alone
+
+
+def _without_siblings(matches: list[Match], compiled: CompiledPattern) -> Iterator[NearMiss]:
+    shared = ", ".join(map(str, compiled.shared))
+    counts = Counter(match.shared_key for match in matches)
+    for match in matches:
+        if counts[match.shared_key] == 1:
+            reason = "it has no sibling: nothing else matches" + (
+                f" with the same {shared}" if shared else ""
+            )
+            yield _worded(match.root, Miss(compiled.size, None, reason), compiled.size)
 
 
 def _without_last_op(
     compiled: CompiledPattern, graph: Graph, config: PatternMatcherConfig
 ) -> Iterator[tuple[fx.Node, Miss]]:
     """Matching starts at the pattern's last op, so it never comes to a place that lacks only that."""
-    for last in compiled.outputs:
-        if not isinstance(last, Op):
-            continue
+    for last in (call for output in compiled.outputs for call in _first_calls(output)):
+        wanted = last.root_ops() or ()
         for part in last.children():
-            for node in graph.calls(part.name) if isinstance(part, Op) else ():
-                if any(op_name(user) == last.name for user in node.users):
+            for node in (node for name in dict.fromkeys(part.root_ops() or ()) for node in graph.calls(name)):
+                if any(op_name(user) in wanted for user in node.users):
                     continue
-                if state := next(part.match(node, State(graph, config)), None):
-                    user = min(node.users, default=graph.output)
-                    found = "the graph's output" if user.op == "output" else show(user)
-                    reason = f"expected {last} after {show(node)}, found {found}"
-                    yield node, Miss(len(state.nodes), node if user.op == "output" else user, reason)
+                with suppress(TooManyBindings):
+                    if (state := next(part.match(node, State(graph, config)), None)) and state.nodes:
+                        user = min(node.users, default=graph.output)
+                        found = "the graph's output" if user.op == "output" else show(user)
+                        reason = f"expected {last} after {show(node)}, found {found}"
+                        miss = Miss(len(state.nodes), node if user.op == "output" else user, reason)
+                        yield node, miss
+
+
+def _first_calls(part: Pattern) -> list[Pattern]:
+    """The calls at which a match of this part can be rooted."""
+    if part.is_op:
+        return [part]
+    return [call for child in part.children() for call in _first_calls(child)] if part.root_ops() else []
 
 
 def _worded(root: fx.Node, miss: Miss, size: int) -> NearMiss:

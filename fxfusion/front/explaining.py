@@ -12,8 +12,9 @@ from fxfusion.capturing.model import capture_model
 from fxfusion.diagnostics.near_misses import NearMiss, near_misses, original_names
 from fxfusion.front.runner import PassRunner
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.ops import op_name, op_type
-from fxfusion.pipeline.passes import DecomposePass, FusionBasePass, PatternFusionPass
+from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import op_types, ops
+from fxfusion.pipeline.passes import CustomPassStage, DecomposePass, FusionBasePass, PatternFusionPass
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
 from fxfusion.pipeline.schedule import choose
 from fxfusion.pipeline.stages import ActivePass
@@ -25,6 +26,8 @@ from fxfusion.support.errors import did_you_mean
 
 _MISSES_SHOWN = 10
 _REWRITES_SHOWN = 3
+# Many rewrites leave such calls behind, so that is worth saying only if the graph has none.
+_COMMON = (ops.POINTWISE - ops.ACTIVATION) | ops.RESHAPE | ops.TRANSPOSE | ["getitem", "to", "contiguous"]
 
 
 @dataclass(repr=False)
@@ -89,6 +92,8 @@ def explain(
     notes = run.standing()
     if not entry.rewrites and not misses and not entry.skipped:
         notes.append(run.absence)
+    if not entry.rewrites and not entry.skipped:
+        notes += _made_later(run, examples, settings)
     return Explanation(name, notes, entry.rewrites, misses)
 
 
@@ -101,6 +106,7 @@ class _WatchedRun(PassRunner):
         self.turn: int | None = None  # how many rewrites had been made when it first ran
         self.near: list[NearMiss] = []
         self.absence = ""
+        self.awaited: set[str] = set()  # the ops that it names, and that a later pass might make for it
         self.reached: set[str] = set()  # the nodes that it built a replacement for, and their forebears
         super().__init__(**settings)
 
@@ -128,6 +134,7 @@ class _WatchedRun(PassRunner):
             return
         self.turn = active.session.ledger.count
         self.absence = _absence(active.instance, graph)
+        self.awaited = _named_ops(active.instance) - {name for name in _COMMON if graph.calls(name)}
         if isinstance(active.instance, PatternFusionPass):
             for part in graph.with_bodies():
                 with active.session.working_on(part):
@@ -186,10 +193,37 @@ def _lost_to_other_passes(alone: _WatchedRun, run: _WatchedRun) -> Iterator[Near
             yield dataclasses.replace(miss, reason=reason)
 
 
+def _made_later(run: _WatchedRun, examples: tuple[Any, ...], settings: dict[str, Any]) -> list[str]:
+    """Names the built-in passes of later stages that would create an op that the pass waits for."""
+    if not run.awaited:
+        return []
+    later = PassRunner(**settings | {"verify": False, "tune": False, "dump_dir": None, "max_rewrites": None})
+    report = later.rewrite(capture_model(*examples, freeze=later.freeze))  # type: ignore[misc]
+    notes = {}
+    for rewrite in report.rewrites:
+        stage = CustomPassStage[report[rewrite.pass_name].stage]
+        made = {step.op for step in rewrite.after} - {step.op for step in rewrite.before}
+        for op in sorted(made & run.awaited) if stage > run.info.stage else ():
+            after = CustomPassStage(min(stage + 1, max(CustomPassStage)))
+            order = f", after={rewrite.pass_name!r}" if after is stage else ""
+            notes[op, rewrite.pass_name] = (
+                f"It waits for `{op}`, which {rewrite.pass_name} makes later, in the stage {stage.name}. "
+                f"To see those calls, register it with stage=CustomPassStage.{after.name}{order}."
+            )
+    return list(notes.values())
+
+
+def _named_ops(instance: FusionBasePass) -> set[str]:
+    if isinstance(instance, DecomposePass):
+        return {kind.name for kind in op_types(instance.op_types)}
+    patterns = instance.compiled_patterns if isinstance(instance, PatternFusionPass) else []
+    return {name for each in patterns for part in each.parts if part.is_op for name in part.root_ops() or ()}
+
+
 def _absence(instance: FusionBasePass, graph: Graph) -> str:
     """What to say if the pass comes near nothing at all."""
     if isinstance(instance, DecomposePass):
-        wanted = [op_type(op).name for op in instance.op_types]
+        wanted = [kind.name for kind in op_types(instance.op_types)]
     elif isinstance(instance, PatternFusionPass):
         roots = [output.root_ops() for each in instance.compiled_patterns for output in each.outputs]
         wanted = [name for names in roots for name in names or ()]

@@ -14,7 +14,7 @@ from torch import fx
 _FRAME = re.compile(
     r'File "(?P<file>[^"]+)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ")\s*(?P<code>[^\n]*))?'
 )
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 SOURCE_KEYS = ("stack_trace", "nn_module_stack", "forward_source")
 
 
@@ -70,9 +70,9 @@ def origin_of(replaced: Sequence[fx.Node], pass_name: str) -> Origin:
 def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that led to this node, or the nearest thing that is known."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    own = [frame for frame in frames if not frame["file"].startswith(_LIBRARIES)]
+    own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)]
     forward = node.meta.get("forward_source", "")
-    place = "" if forward.startswith(_LIBRARIES) else forward
+    place = "" if forward.startswith(LIBRARIES) else forward
     if own:
         code = (own[-1]["code"] or "").strip()
         place = f"{own[-1]['file']}:{own[-1]['line']}" + (f": {code}" if code else "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from torch import fx
 
 from fxfusion.capturing.fusing import record_fused
 from fxfusion.ir import effects
+from fxfusion.ir.literals import exact_key
 from fxfusion.ir.value import Value
 from fxfusion.patterns.forms import Repeats
 from fxfusion.patterns.state import State
@@ -63,6 +64,11 @@ class Match:
     @property
     def states(self) -> Sequence[State]:
         return [self.state]
+
+    @property
+    def shared_key(self) -> Hashable:
+        """Equal for siblings."""
+        return exact_key([self.state.bound.get(part, ...) for part in self.pattern.shared])
 
     @property
     def nodes(self) -> list[Value]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from torch import fx
 
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.literals import exact_key
 from fxfusion.patterns.match import Match, SiblingsMatch
 from fxfusion.patterns.search import CompiledPattern, length
 from fxfusion.patterns.state import TooManyBindings
@@ -88,8 +87,7 @@ class PatternSweep:
         sets: dict[Hashable, dict[fx.Node, Match]] = defaultdict(dict)
         for root in roots:
             for match in self._matches(root):
-                key = exact_key([match.state.bound.get(part, ...) for part in self.pattern.shared])
-                sets[key].setdefault(root, match)
+                sets[match.shared_key].setdefault(root, match)
         return sorted(
             (apart for found in sets.values() if len(apart := _apart(found)) > 1), key=len, reverse=True
         )

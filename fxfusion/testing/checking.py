@@ -28,9 +28,8 @@ from fxfusion.support.errors import (
 )
 from fxfusion.testing.assertions import find_passes
 from fxfusion.testing.cases import Case
-from fxfusion.testing.searching import ArgumentSearch, ProgramSearch, Search
+from fxfusion.testing.searching import ProgramSearch, Search, searches_for
 from fxfusion.testing.sites import read_examples, searches_in
-from fxfusion.testing.subjects import subjects_of
 
 _PATIENCE = 6  # how many graphs may be tried for each one on which the pass is to fire
 _LEAST_TRIES = 100
@@ -68,12 +67,13 @@ def check_pass(
     check, random = _Check(infos, runner, gradients), Random(seed)
     context = PassContext(runner.options, target=runner.target, frozen=not gradients)
     instance = ActivePass(infos[0], PassReport(check.name, infos[0].stage.name), Ledger(), context).instance
-    subjects = subjects_of(instance, patterns) if patterns or not models else []
-    searches: list[Search] = [ArgumentSearch(subject, random) for subject in subjects]
+    searches = searches_for(instance, patterns, random) if patterns or not models else []
+    if not (patterns or models) and (not searches or infos[0].builtin):
+        searches.append(ProgramSearch(check.name, random))
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # torch's remarks on awkward arguments
         searches += searches_in(models, check.name, runner, random) if models else []
-        fired = sum(check.follow(search, cases) for search in searches or [ProgramSearch(check.name, random)])
+        fired = sum(check.follow(search, cases) for search in searches)
     if not fired:
         raise AssertionError(check.why_idle(searches))
     if gradients and not check.differentiated:

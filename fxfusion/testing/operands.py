@@ -60,6 +60,7 @@ class Slot:
 
     kinds: tuple[str, ...]
     start: tuple[Any, ...] = ()  # alternatives, each of which fits those of other slots at the same place
+    constant: bool = False  # the pattern asks for a frozen tensor here
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def first_arguments(slots: Mapping[str, Slot], random: Random) -> Arguments:
             if slot.start
             else _any_argument(slot.kinds[0], rank, random)
         )
-        if isinstance(given, Operand) and place and random.random() < constants:
+        if isinstance(given, Operand) and (slot.constant or (place and random.random() < constants)):
             given = dataclasses.replace(given, constant=True)
         arguments[name] = given
     return arguments

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from random import Random
 from typing import Any, Protocol
 
@@ -9,6 +11,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fxfusion.ir.traits import op_types
+from fxfusion.patterns.traced import TracedPattern, trace_pattern
+from fxfusion.pipeline.passes import DecomposePass, FusionBasePass, PatternFusionPass
 from fxfusion.support.torch_internals import pytree
 from fxfusion.testing.cases import Case, module_of, traced
 from fxfusion.testing.operands import (
@@ -21,9 +26,11 @@ from fxfusion.testing.operands import (
     varied,
 )
 from fxfusion.testing.programs import FRAGMENTS, FRAGMENTS_FOR, build
-from fxfusion.testing.subjects import Subject
+from fxfusion.testing.subjects import Subject, subject_of_pattern, subjects_of_op
+from fxfusion.testing.variants import NoVariant, Variant, has_variants
 
 _TRIES = 60  # arguments that eager torch rejects are cheap to try
+_TURNS_OF_A_VARIANT = 3  # before the pass has fired on it
 
 
 class Search(Protocol):
@@ -142,6 +149,7 @@ class ArgumentSearch:
 
     def describe(self) -> str:
         lines = [f"{self.name}({', '.join(self.arguments)}), where"]
+        lines += [f"  it is {self.subject.listing}"] if self.subject.listing else []
         for name, argument in self.arguments.items():
             described = "; ".join(map(str, operands_in(argument))) or repr(argument)
             lines.append(f"  {name} is {described}")
@@ -150,6 +158,57 @@ class ArgumentSearch:
         if self.batch is not None:
             lines.append(f"  and the first axis of the inputs is dynamic wherever it is {self.batch}")
         return "\n".join(lines)
+
+
+class VariantSearch:
+    """Takes turns among the plain functions that one pattern stands for: new ones, and those that it fired on."""
+
+    def __init__(self, pattern: TracedPattern, random: Random) -> None:
+        self.name = pattern.name
+        self.pattern = pattern
+        self.random = random
+        self.chosen: Counter[Hashable] = Counter()
+        self.fruitful: list[ArgumentSearch] = []
+        self.turns_left = 0
+
+    def propose(self) -> Case | None:
+        if self.turns_left:
+            self.turns_left -= 1
+        elif self.fruitful and self.random.random() < 0.5:
+            self.search = self.random.choice(self.fruitful)
+        else:
+            try:
+                subject = Variant(self.pattern, self.random, self.chosen).subject()
+            except NoVariant:
+                return None
+            self.search, self.turns_left = ArgumentSearch(subject, self.random), _TURNS_OF_A_VARIANT - 1
+        return self.search.propose()
+
+    def reward(self) -> None:
+        self.fruitful += [] if self.search.fired else [self.search]
+        self.search.reward()
+        self.turns_left = 0
+
+    def describe(self) -> str:
+        return self.search.describe()
+
+
+def searches_for(
+    instance: FusionBasePass, extra: Sequence[Callable[..., Any]], random: Random
+) -> list[Search]:
+    """One for each pattern of the pass, each function in ``extra`` and each form of the ops that it decomposes."""
+    compiled: list[Any] = [trace_pattern(function, type(instance).__name__) for function in extra]
+    if isinstance(instance, PatternFusionPass):
+        compiled += instance.compiled_patterns
+    searches: list[Search] = [
+        VariantSearch(each, random)
+        if has_variants(each)
+        else ArgumentSearch(subject_of_pattern(each), random)
+        for each in compiled
+        if isinstance(each, TracedPattern)
+    ]
+    kinds = op_types(instance.op_types) if isinstance(instance, DecomposePass) else []
+    return searches + [ArgumentSearch(subject, random) for kind in kinds for subject in subjects_of_op(kind)]
 
 
 class ProgramSearch:

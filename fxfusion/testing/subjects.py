@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from fxfusion.ir import ops
-from fxfusion.patterns.traced import TracedPattern, trace_pattern
-from fxfusion.patterns.tree import Op, Parameter
-from fxfusion.pipeline.passes import DecomposePass, FusionBasePass, PatternFusionPass
+from fxfusion.patterns.traced import TracedPattern
+from fxfusion.patterns.tree import Op
 from fxfusion.support.torch_internals import OpOverload
 from fxfusion.testing.operands import KINDS, SIZE, Operand, Slot
 
@@ -22,7 +21,15 @@ _SCHEMA_KINDS = {
     "ScalarType": ("dtype",),
 }  # fmt: skip
 _GROUPS = (1, 2, SIZE)
-_USUAL = {"stride": [1], "padding": [0], "output_padding": [0], "dilation": [1], "eps": 1e-5}
+_USUAL = {
+    "stride": [1],
+    "padding": [0],
+    "output_padding": [0],
+    "dilation": [1],
+    "eps": 1e-5,
+    "shape": [-1, SIZE],
+    "dims": [1, 0],
+}
 
 
 @dataclass
@@ -30,37 +37,38 @@ class Subject:
     name: str
     function: Callable[..., Any]  # takes keywords
     slots: dict[str, Slot]
+    listing: str = ""  # its calls, where its name does not say what they are
 
 
-def subjects_of(instance: FusionBasePass, extra: Sequence[Callable[..., Any]]) -> list[Subject]:
-    compiled: list[Any] = [trace_pattern(function, type(instance).__name__) for function in extra]
-    if isinstance(instance, PatternFusionPass):
-        compiled += instance.compiled_patterns
-    subjects = [_of_pattern(each) for each in compiled if isinstance(each, TracedPattern)]
-    if isinstance(instance, DecomposePass):
-        subjects += [subject for op in instance.op_types for subject in _of_op(op)]
-    return subjects
-
-
-def _of_pattern(pattern: TracedPattern) -> Subject:
+def subject_of_pattern(pattern: TracedPattern) -> Subject:
     starts = {
         part: start
         for output in pattern.outputs
         for call in output.walk()
         if isinstance(call, Op)
         for argument, part in call.expected.items()
-        if (start := _start(call.name, argument))
+        if (start := start_for(call.name, argument))
     }
-    slots = {}
-    for name, part in pattern.parameters.items():
-        assert isinstance(part, Parameter)
-        kinds = sorted(
-            (part.kinds or {"tensor", "float"}) & KINDS, key=lambda k: (k != "tensor", k == "none", k)
-        )
-        start = starts.get(part, ())
-        slots[name] = Slot(tuple(kinds or ["none"]), start if _fits(start, kinds) else ())
+    slots = {
+        name: slot_for_parameter(part, starts.get(part, ())) for name, part in pattern.parameters.items()
+    }
     assert pattern.function is not None
     return Subject(pattern.name, pattern.function, slots)
+
+
+def slot_for_parameter(part: Any, start: tuple[Any, ...]) -> Slot:
+    kinds = sorted((part.kinds or {"tensor", "float"}) & KINDS, key=lambda k: (k != "tensor", k == "none", k))
+    return Slot(tuple(kinds or ["none"]), start if _fits(start, kinds) else (), part.constant)
+
+
+def slot_for_argument(overload: OpOverload, parameter: ops.Parameter) -> Slot | None:
+    """None for an argument of a kind that cannot be made up."""
+    if parameter.written or not (kinds := _SCHEMA_KINDS.get(parameter.kind, ())):
+        return None
+    start = start_for(ops.target_name(overload), "input" if parameter.name == "self" else parameter.name)
+    if not _fits(start, kinds):
+        start = (parameter.default,) if parameter.has_default and kinds != ("tensor",) else ()
+    return Slot(kinds + ("none",) * parameter.optional, start)
 
 
 def _fits(start: tuple[Any, ...], kinds: Sequence[str]) -> bool:
@@ -68,23 +76,12 @@ def _fits(start: tuple[Any, ...], kinds: Sequence[str]) -> bool:
     return bool(start) and names[type(start[0])] in kinds
 
 
-def _of_op(op: Any) -> Iterator[Subject]:
-    wanted = ops.op_type(op)
-    namespace, _, name = wanted.spelling.rpartition("::")
-    packet = getattr(getattr(torch.ops, namespace or "aten"), name, None)
-    for overload in ops.overloads(packet) if packet is not None else ():
-        slots = {}
-        for parameter in ops.parameters(overload):
-            kinds = _SCHEMA_KINDS.get(parameter.kind, ())
-            if parameter.written or not (kinds or parameter.has_default):
-                break
-            if kinds:
-                start = _start(wanted.name, "input" if parameter.name == "self" else parameter.name)
-                if not _fits(start, kinds):
-                    start = (parameter.default,) if parameter.has_default and kinds != ("tensor",) else ()
-                slots[parameter.name] = Slot(kinds + ("none",) * parameter.optional, start)
-        else:
-            yield Subject(str(overload), functools.partial(_call, overload), slots)
+def subjects_of_op(kind: ops.OpType) -> Iterator[Subject]:
+    for overload in ops.overloads_named(kind.spelling):
+        slots = [(each, slot_for_argument(overload, each)) for each in ops.parameters(overload)]
+        if all(slot or (each.has_default and not each.written) for each, slot in slots):
+            named = {each.name: slot for each, slot in slots if slot}
+            yield Subject(str(overload), functools.partial(_call, overload), named)
 
 
 def _call(overload: OpOverload, /, **arguments: Any) -> Any:
@@ -95,7 +92,7 @@ def _call(overload: OpOverload, /, **arguments: Any) -> Any:
     )
 
 
-def _start(op: str, argument: str) -> tuple[Any, ...]:
+def start_for(op: str, argument: str) -> tuple[Any, ...]:
     """What usually fits an argument of an op. Chance alone would rarely get all of a layer's arguments right."""
     rank = int(op[-2]) + 2 if op[-2:] in ("1d", "2d", "3d") else None
     is_layer = op.startswith("conv") or op == "linear" or op.endswith("_norm")
@@ -111,5 +108,7 @@ def _start(op: str, argument: str) -> tuple[Any, ...]:
         return (Operand((SIZE,), values="positive" if argument == "running_var" else "normal"),)
     if argument == "condition" or (op, argument) == ("masked_fill", "mask"):
         return (Operand((SIZE, SIZE), torch.bool),)
+    if argument == "padding" and is_layer:
+        return ([1],)  # the image keeps its size, so that a residual fits
     usual = _USUAL | {"normalized_shape": [SIZE], "kernel_size": [2], "training": False, "train": False}
     return (usual[argument],) if argument in usual else ()
