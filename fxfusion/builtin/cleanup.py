@@ -11,7 +11,8 @@ from fxfusion import REG_FUSION_PASS, FusionBasePass, Graph, SubgraphBoundary, S
 class DeadCode(FusionBasePass):
     """A pure call whose result nobody reads is removed.
 
-    The call is an ATen op that writes nothing, draws no random numbers and asserts nothing.
+    The call is an ATen op, or a custom op in ``ops.POINTWISE``, that writes nothing, draws no random numbers and
+    asserts nothing.
     """
 
     cleans_up = True

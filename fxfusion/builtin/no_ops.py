@@ -14,7 +14,7 @@ from fxfusion import (
     ops,
     same_shape,
 )
-from fxfusion.builtin.observers import zero_sign_is_observed
+from fxfusion.ir.observers import zero_sign_is_observed
 
 _KEEP_ORDER = (
     "reshape",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -112,7 +111,7 @@ def mark_if_computable(node: fx.Node) -> bool:
     inputs = node.all_input_nodes
     if "fixed" in node.meta or not all("fixed" in source.meta for source in inputs):
         return "fixed" in node.meta
-    if not (effects.is_aten(node) or node.target is operator.getitem) or not effects.is_pure(node):
+    if not effects.is_repeatable(node):
         return False
     if "empty" in op_name(node) or op_name(node) in ops.NOT_AT_BUILD_TIME or effects.reads_storage(node):
         return False

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxfusion.ir.literals import SYMBOLIC, leaves
-from fxfusion.ir.ops import arguments, op_name, parameters, target_name
+from fxfusion.ir.ops import STANDS_FOR, arguments, op_name, parameters, target_name
 from fxfusion.ir.traits import ops
 from fxfusion.ir.windows import pads_beyond_kernel
 from fxfusion.support.torch_internals import OpOverload, side_effectful_functions
@@ -114,7 +114,8 @@ def is_random(node: fx.Node) -> bool:
     target = node.target
     if not isinstance(target, OpOverload):
         return "random" in node.meta
-    if _is_inert(target) or torch.Tag.nondeterministic_seeded not in target.tags:
+    tagged = not _is_inert(target) and torch.Tag.nondeterministic_seeded in target.tags
+    if not tagged and (target.namespace == "aten" or target_name(target) not in ops.DROPOUT):
         return False
     bound = arguments(node)
     if bound.get("train") is False or bound.get("training") is False:
@@ -125,6 +126,15 @@ def is_random(node: fx.Node) -> bool:
 
 def is_pure(node: fx.Node) -> bool:
     return not has_side_effect(node) and not is_random(node)
+
+
+def is_repeatable(node: fx.Node) -> bool:
+    """True if the call is known to be pure. A custom op may hold state that its schema does not show."""
+    target = node.target
+    known = is_aten(node) or target is operator.getitem
+    if not known and isinstance(target, OpOverload):
+        known = target_name(target) in ops.POINTWISE and target not in STANDS_FOR
+    return known and is_pure(node)
 
 
 @cache

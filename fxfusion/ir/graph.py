@@ -70,6 +70,8 @@ class Graph:
         self.stale: set[fx.Node] = set()  # nodes whose strides changed since their users were inferred
         self.attribute_names: set[str] = set()
         self.viewed_bytes: Counter[int] = Counter()  # of each storage, by all the stored tensors together
+        # What analyses have found, for bodies too. It is dropped once a pass that changed the graph is done.
+        self.findings: dict[Hashable, Any] = parent.findings if parent else {}
         self._by_op: dict[str, dict[fx.Node, None]] = defaultdict(dict)
         self._attributes: dict[Hashable, fx.Node] = {}
         self._values: dict[fx.Node, Value] = {}

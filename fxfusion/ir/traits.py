@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fxfusion.ir.ops import REDUCTIONS, OpType, op_type
+from fxfusion.ir.ops import REDUCTIONS, OpType, op_type, overloads_named
+from fxfusion.ir.signatures import what_is_lacking
 from fxfusion.support.errors import ConfigError
 
 
@@ -175,12 +176,16 @@ class ops:
 
     @staticmethod
     def declare(op: str | Callable[..., Any], *families: Family) -> None:
-        """Adds an op to these families. It must have the trait that each stands for: nothing checks that."""
+        """Adds an op to these families. It must have the trait that each stands for: only its schema is checked."""
         name = op_type(op).name
         if not families or not all(any(family is own for own in vars(ops).values()) for family in families):
             raise ConfigError(
                 f"ops.declare takes an op and one or more of the families in ops, as in "
                 f"ops.declare({name!r}, ops.ACTIVATION), not {families!r}"
             )
+        for family in families:
+            for overload in () if name in family else overloads_named(name):
+                if lack := what_is_lacking(overload, family._title):
+                    raise ConfigError(f"An op in {family} must {lack}, which {overload._schema} does not")
         for family in families:
             family._names[name] = None

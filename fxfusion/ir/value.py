@@ -86,8 +86,7 @@ class Value:
     @property
     def is_pure(self) -> bool:
         """True for a call that is known to do nothing but compute the same result from the same operands."""
-        known = effects.is_aten(self.node) or self.node.target is operator.getitem
-        return known and effects.is_pure(self.node)
+        return effects.is_repeatable(self.node)
 
     @property
     def is_written(self) -> bool:

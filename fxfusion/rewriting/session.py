@@ -62,7 +62,7 @@ class Session:
 
     @contextmanager
     def working_on(self, graph: Graph) -> Iterator[None]:
-        graph.session = self
+        graph.session, rewrites = self, self.ledger.count
         try:
             if graph.inference is None:
                 yield
@@ -71,6 +71,8 @@ class Session:
                     yield
         finally:
             graph.session = None
+            if self.ledger.count != rewrites:
+                graph.findings.clear()
 
     def attempt(self, graph: Graph, root: fx.Node, action: Callable[[], Any]) -> Any:
         """Runs hooks for the match at ``root``. A refusal is recorded and returned. Other errors name the pass."""
@@ -144,6 +146,8 @@ class Session:
         before = snapshot(boundary.members)
         checked = graph.inference is not None and all("val" in old.meta for old, _ in rewrite.pairs)
         results, made = splice(rewrite, placement, marks)
+        if not self.keeps_values:
+            graph.findings.clear()
         for (old, _), new in zip(rewrite.pairs, results):
             if extended_by := {*old.meta.get("extended_by", ()), *[name] * extends}:
                 new.meta["extended_by"] = extended_by.union(new.meta.get("extended_by", ()))

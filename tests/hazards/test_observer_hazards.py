@@ -9,7 +9,7 @@ from helpers import Fn, ops
 from torch import nn
 
 import fxfusion
-from fxfusion.builtin import observers
+from fxfusion.ir import observers
 from fxfusion.testing import assert_fires, assert_refused
 
 SDPA = "scaled_dot_product_attention"

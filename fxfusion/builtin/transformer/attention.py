@@ -21,11 +21,11 @@ from fxfusion import (
     Value,
     same_shape,
 )
-from fxfusion.builtin.observers import nan_is_observed
 from fxfusion.builtin.transformer.masks import Terms
 from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, both_orders, dense, is_call, is_one, number
 from fxfusion.builtin.transformer.products import Factor, arranged, swaps_last_axes
 from fxfusion.builtin.transformer.scores import Mixture, Scores, Step, read_mixture, read_scores
+from fxfusion.ir.observers import nan_is_observed
 
 # The kernel scales after the product. A smaller scale may be what keeps that product from overflowing.
 _MIN_SCALE = 2.0**-20

@@ -19,8 +19,8 @@ from fxfusion import (
     Value,
     same_shape,
 )
-from fxfusion.builtin.observers import nan_is_observed
 from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, dense, has_dense_rows, is_call, is_one
+from fxfusion.ir.observers import nan_is_observed
 
 _OP = "scaled_dot_product_attention"
 _OPERANDS = ("query", "key", "value")

@@ -9,7 +9,7 @@ import torch
 
 from fxfusion import Value, same_shape
 from fxfusion.builtin.calls import example_shape, only_user
-from fxfusion.builtin.observers import nan_is_observed, zero_sign_is_observed
+from fxfusion.ir.observers import nan_is_observed, zero_sign_is_observed
 from fxfusion.targets.native.kernels import has_kernels_for
 
 mkldnn = torch.ops.mkldnn

@@ -1,7 +1,7 @@
 """Whether a later op could turn a lost NaN, or the other sign of a zero, into another number.
 
 A rewrite may give a number where the model has NaN, and 0.0 for -0.0, as long as the difference stays of that kind
-all the way to the caller. Each question costs one walk over the graph for each sweep of a pass.
+all the way to the caller. One walk answers a question for every value, until a pass has changed the graph.
 """
 
 from __future__ import annotations
@@ -9,8 +9,6 @@ from __future__ import annotations
 import enum
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
@@ -88,19 +86,12 @@ def _gives_integers(call: fx.Node) -> bool:
     return torch.is_tensor(val) and not (val.is_floating_point() or val.is_complex())
 
 
-# Nodes go by name, so that an answer does not keep its graph alive.
-_answers: WeakKeyDictionary[Graph, dict[_Rule, tuple[Any, dict[str, bool]]]] = WeakKeyDictionary()
-
-
 def _is_observed(graph: Graph, node: fx.Node, rule: _Rule) -> bool:
-    # A pass's own rewrites keep the answers true for the nodes that stay. Those of other passes may not.
-    session = graph.active_session
-    sweep = session and (id(session), session.ledger.count - session.report.effect_times)
-    known = _answers.setdefault(graph, {})
-    if sweep is None or rule not in known or known[rule][0] != sweep or node.name not in known[rule][1]:
+    # A rewrite that keeps the values keeps the answers true for the nodes that stay.
+    if node not in graph.findings.get((graph, rule), ()):
         observed = _observed_nodes(graph, rule)
-        known[rule] = sweep, {each.name: each in observed for each in graph.fx.nodes}
-    return known[rule][1][node.name]
+        graph.findings[graph, rule] = {each: each in observed for each in graph.fx.nodes}
+    return graph.findings[graph, rule][node]
 
 
 def _observed_nodes(graph: Graph, rule: _Rule) -> set[fx.Node]:
