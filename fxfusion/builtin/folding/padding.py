@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from fxfusion import REG_FUSION_PASS, CustomPassStage, SubgraphBoundary, Value, ops
 from fxfusion.builtin.folding.base import FoldingPass
 from fxfusion.builtin.folding.numerics import CannotFold
@@ -36,11 +34,9 @@ class FoldPadding(FoldingPass):
         dilated = any(gap != 1 for gap in node["dilation"])
         if dilated and pads_beyond_kernel(node.node, [2 * width for width in padding]):
             raise CannotFold("the padding would reach beyond a dilated kernel, where oneDNN can crash")
-        options = node["stride"], padding, node["dilation"], node["groups"]
-        conv = getattr(torch, node.op)
         self.rewriter.replace(
             SubgraphBoundary([pad, node] if len(pad.users) == 1 else [node]),
-            lambda *inputs: conv(pad["input"], node["weight"], node["bias"], *options),
+            lambda *inputs: node.with_args(input=pad["input"], padding=padding),
         )
 
 
