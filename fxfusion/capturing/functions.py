@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import types
 from functools import cache
 from typing import Any
 
@@ -26,6 +27,21 @@ def is_torch_code(function: Any) -> bool:
     if inspect.isfunction(function):
         return module in ("torch.functional", "torch.nn.functional", "torch._tensor", "torch._jit_internal")
     return module in _TORCH_BUILTINS or getattr(function, "__objclass__", None) is torch.Tensor.__base__
+
+
+@cache
+def undispatched(function: Any) -> Any:
+    """One of torch's Python functions, without the first lines that would hand the call to __torch_function__."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *args: False)
+    # A function such as max_pool2d only chooses between two others, which it closes over.
+    cells = tuple(
+        types.CellType(undispatched(held)) if inspect.isfunction(held := cell.cell_contents) else cell
+        for cell in function.__closure__ or ()
+    )
+    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def is_harmless(function: Any) -> bool:

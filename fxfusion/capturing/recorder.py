@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import torch
 from torch import fx
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from fxfusion.capturing import functional, queries, spellings
 from fxfusion.capturing.binding import NUMBERS, bind, kind_of, resolve, result_kind
-from fxfusion.capturing.functions import is_harmless, is_torch_code, ops_named
+from fxfusion.capturing.functions import is_harmless, is_torch_code, ops_named, undispatched
 from fxfusion.ir import effects
 from fxfusion.ir.constants import mark_if_computable, plain
 from fxfusion.ir.graph import Graph
@@ -182,7 +182,7 @@ class Recorder:
             run = (
                 (lambda: by_hand(*args, **kwargs))
                 if by_hand
-                else lambda: redispatch_function(function, (Value,), args, kwargs)
+                else lambda: undispatched(function)(*args, **kwargs)
             )
             return self.trace(
                 run, lambda: self.foreign("call_function", function, args, kwargs), intercept=not by_hand

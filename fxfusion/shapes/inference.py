@@ -136,7 +136,7 @@ class ShapeInference:
             return self._run(function, args, kwargs, autocast)
         env = self.symbols.env
         try:
-            with env.error_on_new_guards():
+            with torch_internals.new_guards(env, refused=True):
                 return self._run(function, args, kwargs, autocast)
         except NewGuardError:
             # Most guards only choose a kernel or a stride. Those that decide the result's shape show themselves

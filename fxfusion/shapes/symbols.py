@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxfusion.ir.desc import SYMBOL_NAMES
 from fxfusion.ir.literals import SYMBOLIC
-from fxfusion.support.torch_internals import PythonReferenceAnalysis, symbol_source, sympy_interp
+from fxfusion.support.torch_internals import PythonReferenceAnalysis, new_guards, symbol_source, sympy_interp
 
 _quiet = ContextVar("quiet", default=False)
 # torch logs a stack trace for every failure that it also raises, and here failures are routine.
@@ -93,25 +93,18 @@ class Symbols:
     @contextmanager
     def proofs_only(self) -> Iterator[None]:
         """Inside, a branch on a size that does not go one way for every input raises NewGuardError."""
-        with self.env.error_on_new_guards(), quietly():
+        with new_guards(self.env, refused=True), quietly():
             yield
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
         """Inside, a branch on a size goes the example's way and leaves no guard."""
-        env = self.env
-        saved = env.frozen, env._error_on_new_guards
-        env.frozen = env._error_on_new_guards = False
-        try:
-            with env.suppress_guards():
-                yield
-        finally:
-            env.frozen, env._error_on_new_guards = saved
+        with new_guards(self.env, refused=False), self.env.suppress_guards():
+            yield
 
     def unproven(self, error: Exception) -> str:
         """Words a NewGuardError, or a guard on a data-dependent size, as the reason for a refusal."""
-        condition = getattr(error, "cond", None) or str(error).partition("frozen: ")[2].rpartition(" == ")[0]
-        text = str(condition)
+        text = str(getattr(error, "cond", error))
         for symbol, name in sorted(self.names.items(), key=lambda item: -len(str(item[0]))):
             text = text.replace(str(symbol), str(name))
         return f"it depends on a dynamic size: {text} does not go the same way for every input"

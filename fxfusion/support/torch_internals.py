@@ -1,7 +1,9 @@
-"""The private torch APIs that the engine stands on, in one place."""
+"""The private torch APIs that fxfusion stands on, in one place."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +24,6 @@ from torch._subclasses.fake_tensor import (
     is_fake,
 )
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDependentSymNode
-from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError as NewGuardError
 from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
 from torch.fx.graph_module import _forward_from_src as forward_from_source
 from torch.fx.node import _side_effectful_functions as side_effectful_functions
@@ -62,6 +63,7 @@ __all__ = [
     "is_fake",
     "is_functorch_wrapped",
     "is_jit_tracing",
+    "new_guards",
     "pytree",
     "shape_config",
     "side_effectful_functions",
@@ -82,6 +84,31 @@ is_jit_tracing = torch._C._is_tracing
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 dispatcher_op_names = torch._C._dispatch_get_all_op_names
 takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
+
+
+class NewGuardError(RuntimeError):
+    """A branch on a dynamic size does not go the same way for every input."""
+
+    def __init__(self, cond: Any) -> None:
+        super().__init__(f"{cond} does not go the same way for every input")
+        self.cond = cond
+
+
+def _refuse_guard(condition: Any, outcome: Any) -> None:
+    raise NewGuardError(condition)
+
+
+@contextmanager
+def new_guards(env: Any, refused: bool) -> Iterator[None]:
+    """A ShapeEnv calls ``_check_frozen`` just before it adds a guard, and caches nothing if that raises."""
+    frozen, check = env.frozen, vars(env).get("_check_frozen")
+    env.frozen, env._check_frozen = refused, _refuse_guard if refused else lambda *guard: None
+    try:
+        yield
+    finally:
+        env.frozen, env._check_frozen = frozen, check
+        if check is None:
+            del env._check_frozen
 
 
 def is_dispatcher_op(op: OpOverload) -> bool:

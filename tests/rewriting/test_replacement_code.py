@@ -54,7 +54,7 @@ def test_with_args_keeps_the_operands_of_a_reflected_op_apart():
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"dims": 0}, "Did you mean 'dim'"), ({"dim": "a"}, "dim: str")]
+    ("changes", "message"), [({"dims": 0}, "Did you mean 'dim'"), ({"dim": 1.5}, "dim: float")]
 )
 def test_with_args_names_a_wrong_argument(changes, message):
     with pytest.raises(PassError, match=message):
