@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -138,16 +139,18 @@ class ModulePair:
 
 
 def _observe(checkpoint: Checkpoint, call: Call, calls: int | None, around: Any) -> Observation:
+    """Leaves out what capture warns of: an encoder's padded positions, and changes to a list or dict of inputs."""
+
     @contextlib.contextmanager
     def as_captured() -> Iterator[None]:
-        # Capture has warned that the module computes the padded positions, as the encoder does with gradients.
         for part in checkpoint.module.modules():
             if isinstance(part, nn.TransformerEncoder):
                 part.use_nested_tensor = False  # the checkpoint puts it back
         with around():
             yield
 
-    return observe(checkpoint, call, calls, as_captured)
+    seen = observe(checkpoint, call, calls, as_captured)
+    return replace(seen, inputs=seen.passed)
 
 
 def _runs_own_code(module: nn.Module) -> bool:

@@ -26,6 +26,7 @@ class Observation:
     outputs: list[Any]  # a copy of those of each call
     returned: Any  # those of the first call themselves
     inputs: Call  # as the first call left them
+    passed: Call  # the same tensors, in their lists and dicts as these were before it
     state: dict[str, torch.Tensor]  # as the last call left it
     changed: set[str]  # the names in ``state`` that a call wrote to
     draws: list[bytes] | None  # where the calls left the random generators, if they drew
@@ -60,6 +61,7 @@ def observe(
 
     with checkpoint.restored(inputs), torch.no_grad():
         start, given = generator_states(devices), copied(inputs)
+        passed = pytree.tree_map(lambda leaf: leaf, given)
         returned = call(given)
         outputs, changed = [copied(returned)], written()
         if calls == 2 or (calls is None and changed):
@@ -67,7 +69,7 @@ def observe(
             changed = written()
         changed, end = copied(changed), generator_states(devices)
     state = {name: tensor for name, tensor in named_tensors(module) if has_data(tensor)} | changed
-    return Observation(outputs, returned, given, state, set(changed), None if end == start else end)
+    return Observation(outputs, returned, given, passed, state, set(changed), None if end == start else end)
 
 
 def copied(nest: Any) -> Any:

@@ -63,7 +63,10 @@ def check_pass(
     models = [] if examples is None else read_examples(examples)
     infos = find_passes(pass_or_name)
     defaults: dict[str, Any] = {"passes": [info.cls for info in infos]}
-    runner = PassRunner(**(defaults | runner_keywords | ({"freeze": False} if gradients else {})))
+    settings = defaults | runner_keywords
+    if gradients:
+        settings["freeze"] = False
+    runner = PassRunner(**settings)
     check, random = _Check(infos, runner, gradients), Random(seed)
     context = PassContext(runner.options, target=runner.target, frozen=not gradients)
     instance = ActivePass(infos[0], PassReport(check.name, infos[0].stage.name), Ledger(), context).instance

@@ -293,6 +293,15 @@ def test_an_encoder_s_padded_positions_are_a_warning_and_no_failure():
     assert model.use_nested_tensor
 
 
+def test_a_changed_dict_of_inputs_is_a_warning_and_no_failure():
+    def forward(self, features):
+        features["y"] = features["x"].sin()
+        return features
+
+    with pytest.warns(UserWarning, match="changes a list or dict"):
+        assert summary(verified(Fn(forward), {"x": torch.randn(3)}))
+
+
 def test_fresh_values_keep_their_kind():
     fresh = FreshValues()
     ids, offsets = torch.randint(5, 90, (2, 30)), torch.tensor([0, 2, 2, 7])
