@@ -12,6 +12,8 @@ from tqdm import tqdm
 
 from fxfusion.capturing.inputs import nest
 from fxfusion.ir.constants import has_data
+from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import ops
 from fxfusion.pipeline.target import Built, Target
 from fxfusion.pipeline.target_registry import REG_TARGET, registered_targets, with_fallbacks
 from fxfusion.support.comparison import difference
@@ -43,6 +45,12 @@ def _fastest(build: Callable[[str], Built]) -> Built:
     if not captured.graph.frozen or not all(has_data(x) and x.is_cpu for x in tensors):
         native.report.notes.append(
             "auto chose native: only a frozen graph with real example inputs on the CPU can be measured."
+        )
+        return native
+    called = (op_name(node) for part in captured.graph.with_bodies() for node in part.calls(None))
+    if op := next((name for name in called if name in ops.NOT_AT_BUILD_TIME), None):
+        native.report.notes.append(
+            f"auto chose native: {op} must not run at build time, so nothing was timed."
         )
         return native
     results, notes = {"native": native}, []

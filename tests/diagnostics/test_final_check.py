@@ -391,3 +391,13 @@ def test_tuning_does_not_run_it_either():
     assert report.notes == [
         "Tuning kept rewrites by Swap without timing them: final_check::send must not run at build time."
     ]
+
+
+@pytest.mark.usefixtures("not_at_build_time")
+@pytest.mark.parametrize("target", ["onnxruntime", "auto"])
+def test_no_target_makes_verify_run_it(target):
+    pytest.importorskip("onnxruntime")
+    with pytest.warns(UserWarning, match="must not run at build time"):
+        module = PassRunner(verify=True, target=target).run(Fn(lambda s, x: send(x.sin()).cos()), KEPT).module
+    assert not CALLS
+    torch.testing.assert_close(module(KEPT), KEPT.sin().cos())
