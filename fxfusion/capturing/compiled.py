@@ -32,7 +32,7 @@ def fake_of(node: fx.Node) -> Any:
 
 
 def inference_of(graph: fx.Graph) -> ShapeInference:
-    """An engine on the graph's own fake mode."""
+    """Shape inference on the graph's own fake mode."""
     fakes = (leaf for node in graph.nodes for leaf in leaves(fake_of(node)) if isinstance(leaf, FakeTensor))
     return ShapeInference(next((fake.fake_mode for fake in fakes), None))
 
@@ -48,7 +48,7 @@ def add_input(recorder: Recorder, node: fx.Node) -> Any:
 
 
 class CompiledInterpreter(Interpreter):
-    """Takes from torch.compile what it knows and the engine cannot infer."""
+    """Takes from torch.compile what it knows and we cannot infer."""
 
     def step(self, node: fx.Node) -> None:
         fake = fake_of(node)

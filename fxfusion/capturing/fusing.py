@@ -15,10 +15,9 @@ from fxfusion.capturing.recorder import replacement_in_progress
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
+from fxfusion.ir.meta import CACHED_KEYS
 from fxfusion.ir.value import Value
 from fxfusion.shapes.propagation import refresh_strides
-
-_OF_THE_OUTER_GRAPH = ("fixed", "computed", "made_by", "extended_by")
 
 
 def record_fused(members: Sequence[Value], outputs: Sequence[Value]) -> Any:
@@ -75,7 +74,7 @@ def _body(
         body.create("placeholder", str(size), (), {}, {"val": size})
     for node in nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        meta = {key: item for key, item in node.meta.items() if key not in _OF_THE_OUTER_GRAPH}
+        meta = {key: item for key, item in node.meta.items() if key not in CACHED_KEYS}
         copies[node] = body.create(node.op, node.target, tuple(args), dict(kwargs), meta, node.name)
     results = [result for node in outputs for result in _results(body, node, copies[node])]
     body.create("output", "output", (tuple(results),), {}, {})

@@ -1,4 +1,4 @@
-"""Reads an ordinary GraphModule into the engine's graph.
+"""Reads an ordinary GraphModule into a Graph.
 
 The calls are recorded without shapes and typed afterwards. Recording with shapes would build the sizes of the
 last inference into a module that, unlike the runner's, has no check on its inputs.

@@ -55,7 +55,7 @@ def infer_call(graph: Graph, node: fx.Node) -> None:
     for key in ("val", "fixed", "computed"):
         node.meta.pop(key, None)
     if composite := node.meta.get("body"):
-        # Op by op, because the engine knows which of an op's guards only choose a kernel.
+        # Op by op, because inference knows which of an op's guards only choose a kernel.
         infer_all(composite.graph, graph.inference, _vals(node.args))
         if all("val" in each.meta for each in effects.operands(composite.graph.output)):
             node.meta["val"] = _vals(composite.result)

@@ -12,7 +12,7 @@ from torch import fx, nn
 from fxfusion.dataflow.reading import LayerCall, Source
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph, create_node
-from fxfusion.ir.provenance import SOURCE_KEYS
+from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes.propagation import complete

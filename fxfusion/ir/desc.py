@@ -26,7 +26,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 Names = Mapping[sympy.Symbol, sympy.Symbol]
-# The user's names for torch's symbols, for the fakes in a graph's meta, which outlive their engine.
+# The user's names for torch's symbols, for the fakes in a graph's meta, which outlive their inference.
 SYMBOL_NAMES: WeakKeyDictionary[ShapeEnv, Names] = WeakKeyDictionary()
 
 

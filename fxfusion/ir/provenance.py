@@ -15,7 +15,6 @@ _FRAME = re.compile(
     r'File "(?P<file>[^"]+)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ")\s*(?P<code>[^\n]*))?'
 )
 LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-SOURCE_KEYS = ("stack_trace", "nn_module_stack", "forward_source")
 
 
 class Origin:

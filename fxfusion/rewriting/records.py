@@ -10,8 +10,9 @@ from torch import fx
 
 from fxfusion.ir import effects
 from fxfusion.ir.literals import leaves
+from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.ir.ops import op_name
-from fxfusion.ir.provenance import SOURCE_KEYS, source_line
+from fxfusion.ir.provenance import source_line
 from fxfusion.rewriting.listing import Lister
 
 

@@ -36,7 +36,7 @@ class Ledger:
 
     limit: int | None = None
     count: int = 0
-    # Each is called with a rewrite that has passed the engine's checks. It may raise Refused or PassError.
+    # Each is called with a rewrite that has passed the safety checks. It may raise Refused or PassError.
     inspectors: list[Callable[[Session, Rewrite], None]] = field(default_factory=list)
 
 

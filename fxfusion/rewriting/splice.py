@@ -13,7 +13,7 @@ from fxfusion.ir import aliasing
 from fxfusion.ir.constants import mark_if_computable
 from fxfusion.ir.desc import identical_strides, same_strides
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.provenance import SOURCE_KEYS
+from fxfusion.ir.meta import CACHED_KEYS, SOURCE_KEYS
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.safety import Placement
 
@@ -62,7 +62,7 @@ def _copy(
         return new
     args, kwargs = fx.map_arg((node.args, node.kwargs), copied.__getitem__)
     target = graph.unique_name(str(node.target)) if node.op == "call_module" else node.target
-    meta = {key: item for key, item in node.meta.items() if key not in ("fixed", "computed")}
+    meta = {key: item for key, item in node.meta.items() if key not in CACHED_KEYS}
     new = graph.create(node.op, target, tuple(args), dict(kwargs), meta)
     if "carried_over" not in meta:  # one that the replacement only read is still the model's own
         new.meta |= marks

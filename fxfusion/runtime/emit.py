@@ -14,8 +14,8 @@ from fxfusion.ir import aliasing, effects
 from fxfusion.ir.desc import has_order, same_strides
 from fxfusion.ir.graph import Graph, create_node
 from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
+from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.ir.ops import parameters
-from fxfusion.ir.provenance import SOURCE_KEYS
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes import layouts, queries
 from fxfusion.shapes.symbols import evaluate, example_value, solve_linear

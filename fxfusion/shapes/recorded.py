@@ -17,7 +17,7 @@ def recorded_val(node: fx.Node) -> Any:
 
 
 def inference_for_vals(vals: Any) -> ShapeInference:
-    """An engine that can compute with these values: dynamic sizes belong to the fake mode that made them."""
+    """Inference that can compute with these values: dynamic sizes belong to the fake mode that made them."""
     for val in leaves(vals):
         if isinstance(val, torch.Tensor) and any(isinstance(size, SYMBOLIC) for size in val.shape):
             return ShapeInference(val.fake_mode)  # type: ignore[attr-defined]

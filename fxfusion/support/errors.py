@@ -53,7 +53,7 @@ class PassError(FxFusionError):
 
 
 class Refused(FxFusionError):
-    """A rewrite must not happen. The engine turns this into a rejection in the report."""
+    """A rewrite must not happen. This becomes a rejection in the report."""
 
 
 class Skipped(FxFusionError):

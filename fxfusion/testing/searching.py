@@ -127,7 +127,7 @@ class ArgumentSearch:
                 getattr(model, f"constant{place}", given.get(place, leaf)) for place, leaf in enumerate(flat)
             ]
             results = function(**pytree.tree_unflatten(filled, spec))
-            # Copies keep the engine from refusing a rewrite only because the caller would get an operand back.
+            # Copies keep a rewrite from being refused only because the caller would get an operand back.
             return pytree.tree_map(lambda result: result.clone(), results)
 
         names = "".join(f"x{index}, " for index in range(len(varying)))

@@ -1,4 +1,4 @@
-"""Adds the engine's calls to one of Inductor's graphs, in the form that the graph has at that hook."""
+"""Adds a rewrite's calls to one of Inductor's graphs, in the form that the graph has at that hook."""
 
 from __future__ import annotations
 

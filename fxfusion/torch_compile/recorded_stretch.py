@@ -1,4 +1,4 @@
-"""A stretch of one of Inductor's graphs, recorded in the engine's vocabulary, and which node became what."""
+"""A stretch of one of Inductor's graphs, recorded in our own vocabulary, and which node became what."""
 
 from __future__ import annotations
 

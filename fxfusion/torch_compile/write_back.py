@@ -13,7 +13,7 @@ from torch import fx
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.desc import same_strides
 from fxfusion.ir.literals import leaves, map_leaves
-from fxfusion.ir.provenance import SOURCE_KEYS
+from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.rewriting.records import AppliedRewrite
 from fxfusion.shapes import layouts
 from fxfusion.torch_compile.inserting import Inserter

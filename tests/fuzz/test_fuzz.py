@@ -76,7 +76,7 @@ def test_every_built_in_pass_fires_on_some_program(name):
     assert any(fires(fragment, seed) for seed in range(60) for fragment in FRAGMENTS_FOR[name])
 
 
-def test_the_engine_hides_the_strides_that_a_user_s_pass_changes(request):
+def test_the_strides_that_a_user_s_pass_changes_stay_hidden(request):
     @REG_DECOMPOSE_PASS(["linear", "conv2d", "add", "mul", "relu", "softmax", "cat"])
     class OtherStrides(DecomposePass):
         def replacement(self, node):
