@@ -21,13 +21,14 @@ from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.lost_state import LostState
 from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
-from fxfusion.capturing.size_one import declared_inputs
+from fxfusion.capturing.size_one import declared_inputs, squeezed_sizes
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
 from fxfusion.support.errors import CaptureError, InputError, first_line
 from fxfusion.support.module_copies import TRACING_LOCK, isolated_copy, named_tensors
+from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import FakeImplCtx, pytree, storage_id
 
 
@@ -48,6 +49,7 @@ def export_module(
             # Export would run the graph itself and skip the module's hooks.
             members = {"forward": type(twin).forward, "graph": twin.graph}
             twin.__class__ = type(name, (nn.Module,), members)
+        _hide_annotations(twin)
         lost_writes, lost_state = LostWrites(twin), LostState(copy)
         stand_ins.watch(twin)
         try:
@@ -74,6 +76,16 @@ def export_module(
     _keep_replaced_buffers(program.graph)
     lost_state.check(model, program)
     return program
+
+
+def _hide_annotations(twin: nn.Module) -> None:
+    """Export reads the signature of forward, which from Python 3.14 on evaluates its annotations."""
+    forward = twin.forward
+    try:
+        inspect.signature(forward)
+    except NameError:
+        twin.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+        twin.forward.__signature__ = signature_of(forward)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -135,13 +147,10 @@ def order_as_exported(program: ExportedProgram, args: Any, kwargs: Any) -> list[
 
 
 def infer_leaves(
-    inference: ShapeInference, program: ExportedProgram, found: list[Leaf], never_one: set[Any]
+    inference: ShapeInference, program: ExportedProgram, found: list[Leaf], lowest: dict[Any, int]
 ) -> None:
-    """Gives each leaf, in the program's order, the shape that the program declares, in symbols of our own.
-
-    torch's own checks let a size of 1 into a range that starts at 2, and so do ours, but for ``never_one``.
-    """
-    declared = declared_inputs(program)
+    """Gives each leaf, in the program's order, the shape that the program declares, in symbols of our own."""
+    declared, squeezed = declared_inputs(program), squeezed_sizes(program)
     sizes: dict[Any, Any] = {}
 
     def own(size: Any, example: int, leaf: Leaf, axis: int) -> Any:
@@ -152,14 +161,17 @@ def infer_leaves(
             symbol, scale, offset = linear
             env: Any = size.node.shape_env
             limits = program.range_constraints.get(symbol, env.var_to_range[symbol])
-            low = 1 if symbol not in never_one and limits.lower <= 2 else max(int(limits.lower), 2)
+            low = lowest[symbol] if symbol in lowest else max(int(limits.lower), 2)
+            if symbol in squeezed:
+                # Unless a size of 1 is ruled out, what follows the squeeze has no shapes and is not rewritten.
+                low = max(low, getattr(_dim(leaf, axis), "min", None) or 0)
             high = int(limits.upper) if limits.upper.is_Integer else None
-            if symbol in never_one and example == scale + offset:
+            if lowest.get(symbol) == 2 and example == scale + offset:
                 raise CaptureError(
                     f"The model does something else when axis {axis} of {leaf.label} is 1, so that size cannot be "
                     "both 1 and dynamic. Optimise it once with a static size of 1, and once with a larger example."
                 )
-            hint = max(low, min((example - offset) // scale, high or example))
+            hint = max(low, 1, min((example - offset) // scale, high or example))
             sizes[symbol] = inference.symbols.declare(_size_name(leaf, axis), hint, low, high)
         return evaluate(expression, sizes)
 
@@ -180,11 +192,19 @@ def infer_leaves(
             leaf.val = own(val, leaf.example, leaf, 0)
         elif leaf.example != val and leaf.example == leaf.example:
             raise InputError(f"{leaf.label} is {leaf.example!r}, but the program was exported with {val!r}")
+    for size in squeezed:
+        # Only a size of its own has been tried at 1, and not one such as n - 1.
+        if size not in sizes and size.free_symbols <= sizes.keys():
+            bool(evaluate(size, sizes) == 1)  # this leaves a guard
+
+
+def _dim(leaf: Leaf, axis: int) -> Any:
+    dims = dict(enumerate(leaf.dims)) if isinstance(leaf.dims, (tuple, list)) else leaf.dims
+    return dims.get(axis) if isinstance(dims, dict) else dims
 
 
 def _size_name(leaf: Leaf, axis: int) -> str:
-    dims = dict(enumerate(leaf.dims)) if isinstance(leaf.dims, (tuple, list)) else leaf.dims
-    dim = dims.get(axis) if isinstance(dims, dict) else dims
+    dim = _dim(leaf, axis)
     return getattr(getattr(dim, "root", dim), "__name__", f"{identifier(leaf.label)}_{axis}")
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from fxfusion.capturing.inputs import Leaf
 from fxfusion.capturing.interface import Check, LiteralCheck, SizeRules, TensorCheck
@@ -49,6 +51,25 @@ def input_checks(graph: Graph, found: list[Leaf], allows_grad: bool = True) -> t
     ) if graph.inference and not graph.inference.borrowed else SizeRules()
 
 
+def _takes_empty(graph: Graph, symbols: set[sympy.Symbol]) -> set[sympy.Symbol]:
+    """Those that every kernel takes at 0. torch's ops and the model's own do, and oneDNN's take an empty batch."""
+    for node in (node for part in graph.with_bodies() for node in part.calls(None)):
+        is_models = "origin" not in node.meta and node.op != "call_module"
+        if is_models or effects.is_aten(node) or node.target is operator.getitem:
+            continue
+        is_onednn = getattr(node.target, "namespace", None) == "mkldnn"
+        for operand in node.all_input_nodes:
+            if not torch.is_tensor(val := operand.meta.get("val")) or free_unbacked_symbols(val):
+                return set()
+            symbols = symbols - set(free_symbols(tuple(val.shape[1:] if is_onednn else val.shape)))
+    return symbols
+
+
+def _divisors(guard: sympy.Basic) -> set[sympy.Symbol]:
+    """The symbols that a guard may divide by."""
+    return {s for call in guard.atoms(sympy.Function) for arg in call.args[1:] for s in arg.free_symbols}
+
+
 def _size_rules(graph: Graph, found: list[Leaf]) -> SizeRules:
     assert graph.inference
     symbols, printer, rules = graph.inference.symbols, PythonPrinter(), SizeRules()
@@ -78,6 +99,10 @@ def _size_rules(graph: Graph, found: list[Leaf]) -> SizeRules:
             (f"{code} == {printer.doprint(expression)}", f"{label} == {expression.xreplace(symbols.names)}")
         )
     guards: list[Any] = [guard.expr for guard in symbols.env.guards]
+    if symbols.may_be_empty:
+        divisors = {symbol for guard in guards for symbol in _divisors(guard)}
+        waived = {sympy.Ge(symbol, 1) for symbol in _takes_empty(graph, symbols.may_be_empty - divisors)}
+        guards = [guard for guard in guards if guard not in waived]
     for guard in dict.fromkeys(guards):
         if guard is not sympy.true and all(str(symbol) in rules.definitions for symbol in guard.free_symbols):
             rules.conditions.append((printer.doprint(guard), printer.doprint(guard.xreplace(symbols.names))))

@@ -170,8 +170,8 @@ def _declared_size(inference: ShapeInference, dim: Any, example: int, fallback_n
         )
     if not hasattr(dim, "min"):
         raise InputError(f"dynamic_shapes holds {dim!r} where a torch.export.Dim is expected")
-    low, high = max(dim.min or 1, 1), dim.max if isinstance(dim.max, int) else None
-    example = max(low, min(example, high or example))  # a misfit is reported by the input check
+    low, high = 1 if dim.min is None else dim.min, dim.max if isinstance(dim.max, int) else None
+    example = max(low, 1, min(example, high or example))  # a misfit is reported by the input check
     return inference.symbols.declare(getattr(dim, "__name__", fallback_name), example, low, high)
 
 

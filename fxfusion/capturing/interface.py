@@ -14,6 +14,10 @@ from fxfusion.support.errors import InputError, first_line
 from fxfusion.support.torch_internals import SYMPY_INTERP, any_autocast_enabled, pytree
 
 _REBUILD = "Optimise the model again with such an input as the example"
+_EMPTY = (
+    "An empty input is taken only where the Dim starts at 0, the model treats it like any other and the target's "
+    "kernels take it, as those of 'portable' do. Give it to the model itself."
+)
 
 
 @dataclass
@@ -219,10 +223,9 @@ class Interface:
             shapes = ", ".join(
                 f"{c.label}: {list(x.shape)}" for c, x in zip(self.checks, flat) if torch.is_tensor(x)
             )
-            raise InputError(
-                f"This module was built for sizes where {rule}, but got {shapes}. "
-                f"{_REBUILD}, or with wider dynamic_shapes."
-            )
+            is_empty = any(torch.is_tensor(x) and 0 in x.shape for x in flat)
+            advice = _EMPTY if is_empty else f"{_REBUILD}, or with wider dynamic_shapes."
+            raise InputError(f"This module was built for sizes where {rule}, but got {shapes}. {advice}")
         return inputs
 
     def _enter(self, *given: Any) -> list[Any]:

@@ -44,7 +44,7 @@ class LostState:
             for item, before in self._copy.changed()
             if id(item) not in self._tables and id(item) not in lists
             for name in self._names(item, before)
-            if name != "_flat_weights"
+            if name not in ("_flat_weights", "forward")
         ]
 
     def _names(self, item: Any, before: Parts) -> list[str]:

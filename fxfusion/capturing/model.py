@@ -166,8 +166,7 @@ def _from_program(
     state = exporting.program_state(program) if model is None else dict(named_tensors(model))
     recorder = _recorder(inference := ShapeInference(), frozen, state)
     in_program_order = [found[index] for index in as_exported(list(range(len(found))))]
-    never_one = set() if model is None else size_one.symbols_that_cannot_be_one(model, program)
-    exporting.infer_leaves(inference, program, in_program_order, never_one)
+    exporting.infer_leaves(inference, program, in_program_order, size_one.lowest_sizes(model, program))
     seen = inputs.add_placeholders(recorder, found)
     _check_examples(recorder.graph, arguments, found)
     if inference.is_dynamic:

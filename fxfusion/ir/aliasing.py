@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -25,8 +25,13 @@ def roots(node: fx.Node, on_example: bool = False) -> set[fx.Node]:
     With ``on_example``, a reshape or the like that copies for the example's strides counts as allocating.
     """
     found, seen, pending = set(), {node}, [node]
+    writers, has_views = [], False
+    known = _known_roots(node.graph, on_example)
     while pending:
         current = pending.pop()
+        if current in known and known[current] == _mark(root := known[current][0]):
+            found.add(root)
+            continue
         copied = (
             on_example
             and effects.is_aten(current)
@@ -36,11 +41,34 @@ def roots(node: fx.Node, on_example: bool = False) -> set[fx.Node]:
         sources = [] if copied else effects.aliased_operands(current)
         if not sources or effects.is_opaque(current):
             found.add(current)
+        elif effects.written_operands(current) == sources:
+            writers.append(current)
+        else:
+            has_views = True
         for source in sources:
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
+    if writers and len(found) == 1:
+        (root,) = found
+        # A rewrite may put a copy in place of a view of the graph's own memory, but never of the caller's.
+        if not (has_views and effects.is_call(root)):
+            known |= dict.fromkeys(writers, _mark(root))
     return found
+
+
+def _known_roots(graph: fx.Graph, on_example: bool) -> dict[fx.Node, tuple[Any, ...]]:
+    """The root of each in-place op that has been traced back, so that a long run of them is walked once."""
+    if not hasattr(graph, "fxfusion_graph"):
+        return {}  # anyone may edit it
+    return vars(graph).setdefault("fxfusion_roots", ({}, {}))[on_example]
+
+
+def _mark(root: fx.Node) -> tuple[Any, ...]:
+    """Changes when a rewrite takes the root's users from it. Memory that is written keeps its other aliases."""
+    return root, (len(root.users), next(reversed(root.users), None)) if effects.is_call(
+        root
+    ) else root._erased
 
 
 def buffer_of(root: fx.Node) -> Hashable:

@@ -26,6 +26,7 @@ _UNKNOWABLE = (
     torch_internals.UnsupportedOperatorException,
     NotImplementedError,
 )
+_RANK_VARIES = "its rank depends on whether a dynamic size is 1"
 
 
 class CannotInfer(InferShapeError):
@@ -109,14 +110,39 @@ class ShapeInference:
                     function, args, kwargs, autocast, may_guard and not self.borrowed
                 )
                 result = map_leaves(result, self.fake)
+                if self.is_dynamic:
+                    self._check_rank(function, args, kwargs, autocast, result)
         except Exception as error:
             raise self._failure(function, args, kwargs, error) from error
-        if self.is_dynamic and _unbacked(result) - _unbacked((args, kwargs)):
+        if self.is_dynamic and (fresh := _unbacked(result) - _unbacked((args, kwargs))):
+            if not self.borrowed:
+                self.symbols.count_from_zero(fresh)
             # Equal descs do not mean equal data: make torch forget the size that it made up for this call.
             self.mode.epoch += 1
         elif isinstance(function, OpOverload):
             self._results[key] = result, aliases
         return result, aliases
+
+    def _check_rank(self, function: Any, args: Any, kwargs: Any, autocast: Any, result: Any) -> None:
+        """Fake kernels take a dynamic size for more than 1 and leave no guard, so a squeeze seems to keep it.
+
+        A result whose rank varies gets no desc. The call then runs as it is, and no pass reasons about it.
+        """
+        if rules.is_squeeze(function) and any(map(rules.is_sometimes_one, rules.squeezed_sizes(args))):
+            raise NotImplementedError(_RANK_VARIES)
+        is_aten = isinstance(function, OpOverload) and function.namespace == "aten"
+        if is_aten or self.borrowed or _unbacked((args, kwargs)):
+            return
+        # Other code may squeeze inside.
+        dynamic = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
+        if sizes := self.symbols.smallest(set(free_symbols(dynamic))):
+            try:
+                small, _ = self._run(function, *self.with_sizes((args, kwargs), sizes), autocast)
+            except Exception:
+                return  # it will fail on such an input too, with its own error
+            ranks = [[getattr(x, "ndim", None) for x in leaves(each)] for each in (small, result)]
+            if len(ranks[0]) == len(ranks[1]) and ranks[0] != ranks[1]:
+                raise NotImplementedError(_RANK_VARIES)
 
     def _failure(self, function: Any, args: Any, kwargs: Any, error: Exception) -> InferShapeError:
         name = target_name(function).rpartition(".")[2]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfusion.ir.desc import same_size
+from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.support.torch_internals import OpOverload, storage_id, suggest_memory_format
 
@@ -26,8 +28,24 @@ _ONE_DTYPE = CONVOLUTIONS | {
     "bilinear",
 }
 _NOT_BOOLEAN = _ONE_DTYPE | {"relu", "neg", "sub", "hardtanh"}
+_SQUEEZES = (torch.ops.aten.squeeze, torch.ops.aten.squeeze_, torch.ops.aten.squeeze_copy)
 _NORMS = frozenset({"layer_norm", "batch_norm", "group_norm"})
 _FLOATING = _NORMS | {"gelu", "silu", "softmax", "log_softmax", "hardswish", "leaky_relu", "rms_norm"}
+
+
+def is_squeeze(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op.overloadpacket in _SQUEEZES
+
+
+def squeezed_sizes(args: Sequence[Any]) -> list[Any]:
+    """The sizes of the axes that a squeeze with these arguments drops if they are 1."""
+    x = args[0]
+    axes = [axis for axis in leaves(args[1:]) if -x.ndim <= axis < x.ndim] if args[1:] else range(x.ndim)
+    return [x.shape[axis] for axis in axes]
+
+
+def is_sometimes_one(size: Any) -> bool:
+    return not same_size(size, 1) and not statically_known_true(size != 1)
 
 
 def check_operands(op: OpOverload, args: tuple[Any, ...], autocast: bool) -> None:

@@ -70,6 +70,7 @@ class Symbols:
         self.names: dict[sympy.Symbol, sympy.Symbol] = {}
         SYMBOL_NAMES.setdefault(env, self.names)
         self.sizes: dict[str, torch.SymInt] = {}
+        self.may_be_empty: set[sympy.Symbol] = set()  # passes take these for 1 or more, but the model takes 0
 
     def declare(self, name: str, example: int, low: int = 1, high: int | None = None) -> torch.SymInt:
         """The dynamic size with this name, made on first use."""
@@ -82,7 +83,8 @@ class Symbols:
             )
             size = self.env.create_symintnode(symbol, hint=hint, source=source)
             assert isinstance(size, torch.SymInt)
-            torch._check(size >= min(low, example))
+            torch._check(size >= max(min(low, example), 1))
+            self.may_be_empty |= {symbol} if low == 0 else set()
             if high is not None:
                 torch._check(size <= high)
             self.names[symbol] = sympy.Symbol(name, integer=True)
@@ -108,6 +110,16 @@ class Symbols:
         for symbol, name in sorted(self.names.items(), key=lambda item: -len(str(item[0]))):
             text = text.replace(str(symbol), str(name))
         return f"it depends on a dynamic size: {text} does not go the same way for every input"
+
+    def count_from_zero(self, counts: set[sympy.Symbol]) -> None:
+        """Ops such as torchvision's nms declare their result's size by an old call, which takes it for 2 or more."""
+        for count in counts:
+            if (limits := self.env.var_to_range[count]).lower == 2:
+                self.env.var_to_range[count] = type(limits)(0, limits.upper)
+
+    def smallest(self, symbols: set[sympy.Symbol]) -> dict[sympy.Symbol, int]:
+        """The lowest value of each symbol."""
+        return {symbol: int(max(self.env.var_to_range[symbol].lower, 1)) for symbol in symbols}
 
     def other_examples(self, symbols: set[sympy.Symbol]) -> Iterator[dict[sympy.Symbol, int]]:
         """Valid values for these symbols that lie near their limits and away from the example."""

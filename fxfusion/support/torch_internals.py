@@ -58,6 +58,7 @@ __all__ = [
     "any_autocast_enabled",
     "dispatcher_op_names",
     "enable_python_dispatcher",
+    "flatten_dense_tensors",
     "forward_from_source",
     "is_dispatcher_op",
     "is_fake",
@@ -80,6 +81,7 @@ DisableTorchFunction: Any = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass: Any = torch._C.DisableTorchFunctionSubclass
 without_autocast: Any = torch._C._DisableAutocast
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+flatten_dense_tensors = torch._C._nn.flatten_dense_tensors
 is_jit_tracing = torch._C._is_tracing
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 dispatcher_op_names = torch._C._dispatch_get_all_op_names

@@ -215,6 +215,39 @@ def test_a_buffer_that_forward_updates_is_not_frozen(how):
     assert_close(model.total, twin.total)
 
 
+WRITES = {
+    "in place": lambda held: held.add_(1),
+    "through data": lambda held: held.data[-1].add_(1),
+    "through numpy": lambda held: held.numpy().fill(3),
+    "to data": lambda held: setattr(held, "data", held + 1),
+}
+
+
+@pytest.mark.parametrize(("rows", "inference"), [(1, False), (1, True), (20_000, True)])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_any_write_to_a_buffer_is_noticed(reports, write, rows, inference):
+    with torch.inference_mode(inference):
+        parts = {"mean": torch.randn(rows, 4), "gap": torch.tensor(torch.nan), "count": torch.tensor([1])}
+        model = Fn(lambda m, x: (x - m.mean[-1] * m.count) @ m.w + m.gap.isnan(), w=weight(4, 4), **parts)
+        fast, x = compiled(model, freeze=True), torch.randn(3, 4)
+        for _ in range(3):
+            assert_close([fast(x), fast(x)], [model(x)] * 2)
+            write(model.mean)
+    assert len(reports()) == (2 if rows == 1 else 1)
+
+
+@torch.no_grad()
+def test_old_weights_never_meet_a_new_large_buffer():
+    first, second = (
+        Fn(lambda m, x: (x + m.table[0]) @ m.w, w=weight(4, 4), table=torch.randn(20_000, 4))
+        for _ in range(2)
+    )
+    fast, x = compiled(first, freeze=True), torch.randn(3, 4)
+    fast(x)
+    first.load_state_dict(second.state_dict())
+    assert_close(fast(x), second(x))
+
+
 def test_frozen_weights_work_under_a_transform():
     model, x = conv_net(), torch.randn(2, 3, 8, 8)
     saliency = torch.func.grad(lambda image: model(image).square().sum())
