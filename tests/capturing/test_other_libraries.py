@@ -36,7 +36,7 @@ def test_a_guard_call_becomes_input_checks():
 def test_a_graph_that_torchao_has_quantised():
     pt2e = pytest.importorskip("torchao.quantization.pt2e.quantize_pt2e")
     x86 = pytest.importorskip("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
-    model, x = Fn(lambda m, x: m.a(x * x.sigmoid()), a=nn.Linear(4, 4)), torch.randn(3, 4)
+    model, x = Fn(lambda m, x: m.a(x / (1 + (-x).exp())), a=nn.Linear(4, 4)), torch.randn(3, 4)
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
     prepared = pt2e.prepare_pt2e(export(model, (x,)).module(), quantizer)
     prepared(x)
@@ -76,6 +76,20 @@ def test_a_lora_bert_with_keywords_and_dynamic_shapes():
         assert_close(fast(**given).last_hidden_state, model(**given).last_hidden_state)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_layer_that_export_can_follow():
+    model, x = nn.Sequential(torch.jit.script(nn.Linear(4, 4)), nn.Tanh()), torch.randn(3, 4)
+    before, frozen, live = model(x), fxfusion.optimize(model, x, freeze=True), fxfusion.optimize(model, x)
+    model[0].weight.data.mul_(2)
+    assert_close([frozen(x), live(x)], [before, model(x)])
+    assert_close(*(torch.autograd.grad(run(x).sum(), model[0].weight) for run in (live, model)))
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if bool(x.sum() > 0) else -x
+
+
 def packed():
     def forward(m, x):
         lengths = (x[..., 0].abs() >= 0).sum(0)
@@ -90,7 +104,7 @@ def packed():
     [
         packed,
         lambda: torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)).eval()),
-        lambda: nn.Sequential(torch.jit.script(nn.Linear(4, 4)), nn.ReLU()).eval(),
+        lambda: nn.Sequential(torch.jit.script(Branching()), nn.ReLU()).eval(),
         lambda: Fn(lambda m, x: x if x.sum() > 0 else -x),
         lambda: Fn(lambda m, x: torch.from_numpy(x.numpy() * 2)),
     ],
