@@ -65,8 +65,8 @@ def _install_hint(error: BaseException) -> str:
     package = (cause.name or "").partition(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
     if "pip install" in str(error):
         return ""
-    if package in ("onnx", "onnxruntime", "onnxscript"):
-        return ". Run: pip install onnxruntime onnx onnxscript"
+    if package in ("onnx", "onnxruntime"):
+        return ". Run: pip install onnxruntime onnx"
     return f". Run: pip install {package}" if package in ("timm", "torchvision", "transformers") else ""
 
 

@@ -14,8 +14,9 @@ from fxfusion.capturing.inputs import nest
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import ops
+from fxfusion.pipeline.passes import PassContext
 from fxfusion.pipeline.target import Built, Target
-from fxfusion.pipeline.target_registry import REG_TARGET, registered_targets, with_fallbacks
+from fxfusion.pipeline.target_registry import REG_TARGET, find_target, registered_targets, with_fallbacks
 from fxfusion.support.comparison import difference
 from fxfusion.support.errors import ConfigError
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
@@ -33,10 +34,10 @@ class Auto(Target):
     has_own_threads = True  # the winner may
 
     def choose(self, build: Callable[[str], Built]) -> Built:
-        return _fastest(build)
+        return _fastest(build, self.context)
 
 
-def _fastest(build: Callable[[str], Built]) -> Built:
+def _fastest(build: Callable[[str], Built], context: PassContext) -> Built:
     native = build("native")
     captured = native.captured
     tensors = [
@@ -58,7 +59,7 @@ def _fastest(build: Callable[[str], Built]) -> Built:
         name for name, info in registered_targets().items() if info.cls.tried_by_auto and name not in results
     ]
     for target in tqdm(rivals, desc="building targets", delay=1, leave=False):
-        reason = _why_unavailable(target) or _why_idle(result := build(target), target)
+        reason = _why_unavailable(target, context) or _why_idle(result := build(target), target)
         if reason:
             notes.append(f"auto left out {target}: {reason.rstrip('.')}.")
         else:
@@ -83,9 +84,11 @@ def _fastest(build: Callable[[str], Built]) -> Built:
     return results[best]
 
 
-def _why_unavailable(target: str) -> str | None:
+def _why_unavailable(target: str, context: PassContext) -> str | None:
     try:
         missing = [name for info in with_fallbacks(target) for name in info.missing_packages]
+        if not missing:
+            find_target(target).create(context)  # it may refuse what is installed
     except ConfigError as error:
         return str(error)
     return f"{', '.join(missing)} not installed" if missing else None

@@ -14,7 +14,6 @@ from fxfusion.targets.inductor.target import Inductor
 from fxfusion.targets.onnxruntime.target import OnnxRuntime
 
 pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
 
 
 @torch.library.custom_op("fxfusion_tests::flat_cumsum", mutates_args=())
@@ -126,6 +125,6 @@ def test_verify_covers_the_regions(target):
 def test_verify_catches_an_engine_that_is_wrong(monkeypatch):
     from fxfusion.targets.onnxruntime.forms import FORMS
 
-    monkeypatch.setitem(FORMS, torch.ops.aten.sin.default, torch.cos)
+    monkeypatch.setitem(FORMS, "aten.sin.default", FORMS["aten.cos.default"])
     with pytest.raises(fxfusion.PassError, match=r"engine.onnxruntime.*verify failed"):
         fxfusion.optimize(Fn(lambda m, x: x.sin()), torch.randn(3), target="onnxruntime", verify=True)

@@ -16,16 +16,22 @@ from fxfusion.runtime.module import OptimizedModule
 class InductorRegion(nn.Module):
     """Saved modules refer to this class by its name. After loading, it compiles again on its first call."""
 
-    def __init__(self, region: fx.GraphModule, dynamic: list[list[int]]) -> None:
+    def __init__(self, region: fx.GraphModule, dynamic: list[list[int]], uses_onednn: bool) -> None:
         super().__init__()
         # Not a submodule: its weights are Inductor's now, and must not be cast or moved.
-        self._parts = region, dynamic
-        self._compiled = torch.compile(region.forward, fullgraph=True, options={"freezing": True})
-        self._warm = False
+        self._parts = region, dynamic, uses_onednn
+        options: dict[str, Any] = {"freezing": True, "cpp.weight_prepack": uses_onednn}
+        # Dynamo compiles anew for each pattern of sizes that are 1. Past its limit, the region runs in torch,
+        # where with fullgraph=True it would raise.
+        self._compiled = torch.compile(region.forward, options=options)
+        self._axes = [(index, axis) for index, axes in enumerate(dynamic) for axis in axes]
+        self._patterns: set[tuple[bool, ...]] = set()
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        pattern = tuple([inputs[index].shape[axis] == 1 for index, axis in self._axes])
         with torch.no_grad():
-            results = self._compiled(*inputs) if self._warm else self._first_call(inputs)
+            results = self._compiled(*inputs) if pattern in self._patterns else self._first_call(inputs)
+        self._patterns.add(pattern)
         return [result.contiguous() for result in results]
 
     def _first_call(self, inputs: Sequence[torch.Tensor]) -> Any:
@@ -34,17 +40,17 @@ class InductorRegion(nn.Module):
             torch._dynamo.maybe_mark_dynamic(tensor, axes)
         # Dynamo reads this setting too, before Inductor's options apply.
         with config.patch(freezing=True):
-            results = self._compiled(*inputs)
-        self._warm = True
-        return results
+            return self._compiled(*inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        region, dynamic = self._parts
+        region, *settings = self._parts
         return _load_region, (
             OptimizedModule(dict(region.named_buffers()), copy.deepcopy(region.graph)),
-            dynamic,
+            *settings,
         )
 
 
-def _load_region(region: fx.GraphModule, dynamic: list[list[int]]) -> InductorRegion:
-    return InductorRegion(fx.GraphModule(region, region.graph), dynamic)
+def _load_region(
+    region: fx.GraphModule, dynamic: list[list[int]], uses_onednn: bool = True
+) -> InductorRegion:
+    return InductorRegion(fx.GraphModule(region, region.graph), dynamic, uses_onednn)

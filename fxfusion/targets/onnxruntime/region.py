@@ -2,34 +2,51 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
 import os
 import tempfile
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
 import onnxruntime
 import torch
-from torch import fx, nn
-from torch.onnx._internal.exporter._registration import ONNXRegistry
+from torch import nn
 
-from fxfusion.capturing.exporting import TRACING_LOCK
-from fxfusion.support.errors import InputError
+from fxfusion.support.errors import ConfigError, InputError, first_line
 from fxfusion.support.torch_internals import is_jit_tracing
-from fxfusion.targets.onnxruntime.forms import use_forms
-from fxfusion.targets.onnxruntime.gates import block_gates, find_gates
-from fxfusion.targets.samples import dynamic_axes, fake_inputs, tracing_inputs
+from fxfusion.targets.onnxruntime.gates import block_gates
 
-OPSET = 20
-# On the CPU this kernel takes longer than the Add and the LayerNormalization that it stands for.
-_SLOWER_FUSIONS = ["SkipLayerNormFusion"]
+OLDEST_VERSION = (1, 22)
+# ONNX Runtime takes only a list of rewrites to leave out. These stay, and tests/conformance covers them: constant
+# folding, the moving of transposes, the blocked layout, and the joining of a bias, a residual or an activation to the
+# product or conv before it.
+_DISABLED_REWRITES = [
+    # Each gives another answer for some constants, axes or values.
+    "NoopElimination", "DivMulFusion", "FuseReluClip", "Pad_Fusion", "ConvAddFusion", "ConvMulFusion",
+    "ConvBNFusion", "MatMul_BatchNormalization_Fusion", "MatMulScaleFusion", "GeluFusion", "GeluFusionL1",
+    "GeluFusionL2", "FastGeluFusion", "LayerNormFusion", "LayerNormFusionL1", "LayerNormFusionL2",
+    "SimplifiedLayerNormFusion", "NotWhereFusion",
+    # The passes have done their work, so these could only add risk.
+    "EliminateIdentity", "EliminateSlice", "ExpandElimination", "UnsqueezeElimination", "ConstantSharing",
+    "ReshapeFusion", "CommonSubexpressionElimination", "AttentionFusion", "EmbedLayerNormFusion",
+    "GroupQueryAttentionFusion", "SwiGluFusion", "GroupQueryAttentionPreNormFusion", "GatherSliceToSplitFusion",
+    "GatherToSliceFusion", "BiasSoftmaxFusion", "SliceConcatToSpaceToDepthFusion", "MatMulActivationFusion",
+    # On the CPU their kernel takes longer than the Add and the LayerNormalization that it stands for.
+    "SkipLayerNormFusion", "BiasSkipLayerNormFusion",
+]  # fmt: skip
+
+
+def check_version() -> None:
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < OLDEST_VERSION:
+        oldest = ".".join(map(str, OLDEST_VERSION))
+        raise ConfigError(
+            f"ONNX Runtime {onnxruntime.__version__} is too old: before {oldest}, masked attention gives wrong "
+            f"answers. Run: pip install 'onnxruntime>={oldest}'"
+        )
 
 
 def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.InferenceSession:
+    check_version()  # also for a module that is being loaded
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
@@ -38,7 +55,7 @@ def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.Inferenc
     # Threads that keep spinning are ready for the next call, but take the cores from torch's ops.
     options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
     return onnxruntime.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], disabled_optimizers=_SLOWER_FUSIONS
+        model, options, providers=["CPUExecutionProvider"], disabled_optimizers=_DISABLED_REWRITES
     )
 
 
@@ -77,47 +94,14 @@ class OnnxRuntimeRegion(nn.Module):
         feeds = {}
         for name, index in self._inputs:
             feeds[name] = inputs[index].numpy(force=True)
-        return [*map(torch.from_numpy, self._run(self._outputs, feeds, None))]
+        try:
+            results = self._run(self._outputs, feeds, None)
+        except Exception as error:  # its classes have no narrower base
+            raise InputError(f"ONNX Runtime cannot run on these inputs: {first_line(error)}") from error
+        return [*map(torch.from_numpy, results)]
 
     __call__ = forward  # a region has no hooks to look for
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._model.seek(0)
         return OnnxRuntimeRegion, (self._model.read(), *self._settings)
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """The exporter talks about torchvision and about its own deprecations."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logger.setLevel(level)
-
-
-def exporter_registry() -> ONNXRegistry:
-    with _silenced():
-        return ONNXRegistry.from_torchlib()
-
-
-def export_region(region: fx.GraphModule) -> OnnxRuntimeRegion:
-    inputs, alone = fake_inputs(region), region.meta["alone"]
-    use_forms(region)
-    dynamic = tuple(dict.fromkeys(dynamic_axes(fake), torch.export.Dim.DYNAMIC) for fake in inputs)
-    with TRACING_LOCK, _silenced():
-        program = torch.onnx.export(
-            region.eval(),
-            tuple(tracing_inputs(inputs)),
-            input_names=[f"region_input_{index}" for index in range(len(inputs))],
-            dynamic_shapes=dynamic if any(dynamic) else None,
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model_proto
-    return OnnxRuntimeRegion(model.SerializeToString(), alone, find_gates(model.graph))

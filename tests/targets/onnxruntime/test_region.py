@@ -1,7 +1,8 @@
-"""Where we do not take the ONNX exporter's or ONNX Runtime's own way."""
+"""Sessions, gates, and the forms for which ONNX Runtime has a faster kernel."""
 
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -13,7 +14,6 @@ import fxfusion
 from fxfusion.support.comparison import difference
 
 pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
 
 
 def in_engine(model, *inputs):
@@ -73,13 +73,39 @@ def test_the_gate_of_one_image_stays_in_the_blocked_layout(monkeypatch, batch, c
     assert [node.op_type for node in graph.node].count("Mul") == products
 
 
-def test_a_gate_beside_a_loop_that_reads_the_outer_graph():
-    def forward(m, x, ids):
-        y = m.first(x)
-        return m.last(y * m.gate(y.mean((2, 3), keepdim=True)).sigmoid()), m.bag(ids + 1)
+def test_an_old_version_is_refused_and_auto_leaves_it_out(monkeypatch):
+    model, x = Fn(lambda m, x: x.sin()), randn(3)
+    module = in_engine(model, x)
+    monkeypatch.setattr("onnxruntime.__version__", "1.21.1")
+    for use in (lambda: fxfusion.optimize(model, x, target="onnxruntime"), lambda: copy.deepcopy(module)):
+        with pytest.raises(fxfusion.ConfigError, match=r"1\.21\.1 is too old.*onnxruntime>=1\.22"):
+            use()
+    monkeypatch.setattr("fxfusion.targets.inductor.target.Inductor.tried_by_auto", False)
+    monkeypatch.setattr("fxfusion.targets.auto.SECONDS_FOR_EACH_TARGET", 0.01)
+    notes = fxfusion.PassRunner(target="auto").run(model, x).report.notes
+    assert any("left out onnxruntime" in note and "too old" in note for note in notes)
 
-    convs = {name: nn.Conv2d(16, 16, 1) for name in ("first", "gate", "last")}
-    in_engine(Fn(forward, bag=nn.EmbeddingBag(10, 4), **convs), randn(1, 16, 4, 4), torch.randint(9, (2, 3)))
+
+def test_weights_beyond_the_limit_stay_in_torch_without_being_copied(monkeypatch):
+    monkeypatch.setattr("fxfusion.targets.onnxruntime.translation.MAX_WEIGHT_BYTES", 1000)
+    monkeypatch.delattr("onnx.numpy_helper.from_array")
+    model, x = nn.Linear(20, 20).eval(), randn(2, 20)
+    result = fxfusion.PassRunner(target="onnxruntime").run(model, x)
+    assert "weights take 1,680 bytes" in result.report["engine.onnxruntime"].rejections[0].reason
+    assert difference(model(x), result.module(x)) is None
+
+
+def test_the_saved_region_holds_no_source_path():
+    module = in_engine(Fn(lambda m, x: m.layer(x).sin(), layer=nn.Linear(3, 3)), randn(2, 3))
+    (region,) = (part for part in module.modules() if type(part).__name__ == "OnnxRuntimeRegion")
+    saved = pickle.dumps(region)
+    assert b"Sin" in saved and b".py" not in saved
+
+
+def test_an_index_out_of_range_is_a_clear_error():
+    module = in_engine(nn.Embedding(4, 2).eval(), torch.tensor([1, 3]))
+    with pytest.raises(fxfusion.InputError, match="out of data bounds"):
+        module(torch.tensor([1, 4]))
 
 
 def test_empty_tensors_stay_in_torch():
