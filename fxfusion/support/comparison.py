@@ -70,7 +70,8 @@ def _leaf_difference(expected: Any, actual: Any, tolerance: float | None) -> str
     for what in ("shape", "dtype", "device"):
         if getattr(expected, what) != getattr(actual, what):
             return f"the {what} is {getattr(actual, what)}, not {getattr(expected, what)}"
-    if expected.layout == actual.layout == torch.strided and torch.equal(expected, actual):
+    has_equal = expected.layout == actual.layout == torch.strided and expected.dtype != torch.complex32
+    if has_equal and torch.equal(expected, actual):
         return None
     return _value_difference(expected, actual, max(tolerance or 0.0, tolerance_for(expected.dtype)))
 
