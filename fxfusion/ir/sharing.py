@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.traits import ops
 from fxfusion.ir.value import Value
@@ -36,7 +38,7 @@ def _viewed(view: Value) -> Value | None:
 
 def _is_tied(stored: Value) -> bool:
     """Tensors overlap if together they hold more bytes than their buffer has."""
-    held = stored.node.meta.get("attribute")
+    held: Any = stored.node.meta.get("attribute")
     if not has_data(held):
         return False
     return stored.graph.viewed_bytes[storage_id(held)] > max(held.untyped_storage().nbytes(), held.nbytes)

@@ -98,3 +98,39 @@ def test_dead_channel_does_not_keep_the_norm():
     model.layer.weight.data[0] *= 1e-30
     model.norm.weight.data[0] = 1e-12
     fires(model, (torch.randn(4, 4),))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y: (2 + y * torch.arange(4.0).view(4, 1) - 1) / -3,
+        lambda y: torch.dropout(torch.add(y, 1, alpha=2), 0.5, False).contiguous() * 2,
+    ],
+)
+@pytest.mark.parametrize("bias", [True, False])
+def test_scales_and_shifts_between(between, bias):
+    layer = nn.Conv1d(4, 4, 1, groups=2, bias=bias)
+    model = normed(layer, nn.BatchNorm1d(4), lambda m, x: m.norm(between(m.layer(x))))
+    assert ops(fires(model, (torch.randn(4, 4, 4),)).module) == {"conv1d": 1}
+
+
+def test_a_scale_between_along_another_axis():
+    model = normed(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), lambda m, x: m.norm(m.layer(x) * m.layer.bias))
+    refused(model, (torch.randn(4, 4, 4),), "channel axis")
+
+
+@pytest.mark.parametrize(
+    "between", [lambda m, x: x + m.layer(m.layer.bias[None]), lambda m, x: 1 - m.layer(x)]
+)
+def test_a_step_that_is_not_affine_in_the_layer_stays(between):
+    model = normed(nn.Linear(4, 4), nn.BatchNorm1d(4), lambda m, x: m.norm(between(m, x)))
+    fires(model, (torch.randn(1, 4),), times=0)
+
+
+def test_only_equal_blocks_share_their_weights():
+    def forward(m, x):
+        return m.a(m.layer(x)), m.b(m.layer(x.sin())), m.a(m.layer(x.cos())), m.a(m.layer(-x) * 2)
+
+    model = randomized(Fn(forward, layer=nn.Linear(4, 4), a=nn.BatchNorm1d(4), b=nn.BatchNorm1d(4)))
+    module = fires(model, (torch.randn(4, 4),), times=4).module
+    assert sum(tensor.ndim == 2 for tensor in module.buffers()) == 3

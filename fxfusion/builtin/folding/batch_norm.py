@@ -2,102 +2,92 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, Graph, SubgraphBoundary, Value
-from fxfusion.builtin.folding.base import FoldingPass
-from fxfusion.builtin.folding.channels import as_scale, as_shift
-from fxfusion.builtin.folding.layers import Layer
-from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
-
-_STATE = ("weight", "bias", "running_mean", "running_var")
+from fxfusion import (
+    REG_FUSION_PASS,
+    CustomPassStage,
+    Graph,
+    Match,
+    PatternFusionPass,
+    Reject,
+    Value,
+    call,
+    chain,
+    only_if,
+    pattern,
+)
+from fxfusion.builtin.folding.channels import along, as_affine
+from fxfusion.builtin.folding.copies import Copies
+from fxfusion.builtin.folding.layers import Layer, any_layer
+from fxfusion.builtin.folding.numerics import exact_or, frozen, stored
+from fxfusion.ir.literals import exact_key
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldBatchNorm")
-class FoldBatchNorm(FoldingPass):
+class FoldBatchNorm(PatternFusionPass):
     """BatchNorm joins the conv, transposed conv, linear or matrix product in front of it: with
     s = gamma / sqrt(var + eps), batch_norm(layer(x, w, b)) is layer(x, w * s, (b - mean) * s + beta).
 
     The norm uses running statistics, its channels are the layer's output channels, and nothing else reads the
     layer's result. All weights are frozen, the new ones fit their dtype, and no big shared weight is copied.
-    Constant scales and shifts between two such norms join the layer too.
+    Constant scales and shifts between the two join the layer too.
     """
 
-    roots = ("batch_norm",)
+    def __init__(self) -> None:
+        self.copies = Copies()
 
-    def begin(self, graph: Graph) -> None:
-        super().begin(graph)
-        self.made: set[Value] = set()  # the layers that have taken in a norm in this sweep
-
-    def fold(self, node: Value) -> None:
-        if (layer := Layer.of(node["input"]) or self._absorb_affine(node["input"])) is None:
-            return
-        if node["training"] is not False or node["running_var"] is None:
-            raise CannotFold("in training mode the norm uses the batch's own statistics")
-        if node.ndim + layer.axis != 1:
-            raise CannotFold("the norm's channel axis is not the layer's output axis")
-        if len(layer.node.users) > 1:
-            raise CannotFold(f"`{layer.node.name}` has an outside user besides the norm")
+    def applies_to(self, graph: Graph) -> bool:
         # A block that runs several times, as in a Siamese net, keeps one set of weights.
-        repeats, key = [], _key(layer, node)
-        for reader in layer.weight.users:
-            other, norms = Layer.of(reader), reader.users
-            if other and len(norms) == 1 and norms[0].op == "batch_norm" and _key(other, norms[0]) == key:
-                repeats.append((other, norms[0]))
-        copied = self.copies.cost([(layer.weight, [other.node for other, _ in repeats])])
-        weight, bias = _folded(layer, node)
-        done = [
-            self.rewriter.replace(
-                SubgraphBoundary([other.node, norm], outputs=[norm]),
-                lambda *inputs, other=other: other.call(other.input, weight, bias),
+        self.repeated: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        return True
+
+    @pattern
+    def normed_layer(self) -> Any:
+        scaled = chain(any_layer(), lambda y: only_if(call(["mul", "div", "add", "sub"], y), as_affine))
+        return call("batch_norm", scaled)
+
+    def meet_requirements(self, match: Match) -> Any:
+        first, *_, norm = match.nodes
+        if norm["training"] is not False or norm["running_var"] is None:
+            return Reject("in training mode the norm uses the batch's own statistics")
+        aligned = norm.ndim + Layer(first).axis == 1
+        return aligned or Reject("the norm's channel axis is not the layer's output axis")
+
+    def replacement(self, match: Match) -> Any:
+        first, *steps, norm = match.nodes
+        layer, block = Layer(first), _block(first)
+        if (folded := self.repeated.get(block)) is None:
+            frozen(layer.weight)
+            runs = 1 + sum(
+                _block(other) == block for other in layer.weight.users if block and other is not first
             )
-            for other, norm in repeats
-        ]
-        self.copies.copied_bytes += copied if any(done) else 0
-        self.made.update(result[0] for result in done if isinstance(result, tuple))
-
-    def _absorb_affine(self, value: Value) -> Layer | None:
-        """Folds the scales and shifts between one norm and the next.
-
-        Left to their own passes, a run of norms with such steps between them would take a round for each norm.
-        """
-        steps = []
-        while value not in self.made:
-            if len(value.users) > 1 or (found := as_scale(value) or as_shift(value)) is None:
-                return None
-            steps.append((value, found[1]))
-            value = found[0]
-        if (layer := Layer.of(value)) is None or layer.bias is None or len(layer.weight.users) > 1:
-            return None
-        scale, bias = torch.ones((), dtype=torch.float64), exact(frozen(layer.bias))
-        for step, constant in reversed(steps):
-            numbers = constant.along(layer.axis, value)
-            scale, bias = (
-                (scale * numbers, bias * numbers) if step.op in ("mul", "div") else (scale, bias + numbers)
-            )
-        weight, bias = layer.scale_outputs(frozen(layer.weight), scale), stored(bias, value)
-        nodes = [value, *(step for step, _ in reversed(steps))]
-        done = self.rewriter.replace(
-            SubgraphBoundary(nodes, outputs=nodes[-1:]), lambda *inputs: layer.call(layer.input, weight, bias)
-        )
-        return Layer.of(done[0]) if isinstance(done, tuple) else None
+            copied = self.copies.cost([layer.weight], readers=runs)
+            folded = _folded(layer, steps, norm)
+            self.copies.copied_bytes += copied
+            if runs > 1:
+                self.repeated[block] = folded
+        return layer.call(layer.input, *folded)
 
 
-def _key(layer: Layer, norm: Value) -> tuple[Any, ...]:
-    """Equal for two layers and norms that fold to the same weights."""
-    own = layer.node.op, layer.node.ndim, layer.groups, layer.weight, layer.bias, norm["input"] is layer.node
-    return *own, *(norm[name] for name in (*_STATE, "training", "eps"))
+def _folded(layer: Layer, steps: list[Value], norm: Value) -> tuple[Tensor, Tensor]:
+    scale = exact_or(norm["weight"], 1) * (exact_or(norm["running_var"], 1) + norm["eps"]).rsqrt()
+    bias, gain = exact_or(layer.bias, 0), scale.new_ones(())
+    for parts in filter(None, map(as_affine, steps)):  # idle dropout is a step too
+        factor, term = (along(part, layer.axis, layer.node).flatten() for part in parts)
+        bias, gain = bias * factor + term, gain * factor
+    bias = (bias - exact_or(norm["running_mean"], 0)) * scale + exact_or(norm["bias"], 0)
+    # Trained norms have channels that decayed to nothing, and those may as well round to zero.
+    weight = layer.scale_outputs(frozen(layer.weight), gain * scale, dead_channels=not steps)
+    return weight, stored(bias, layer.node)
 
 
-def _folded(layer: Layer, norm: Value) -> tuple[Tensor, Tensor]:
-    given = layer.bias, *(norm[name] for name in _STATE)
-    bias, gamma, beta, mean, var = (
-        absent if value is None else exact(frozen(value)) for value, absent in zip(given, (0, 1, 0, 0, 1))
-    )
-    scale = torch.rsqrt(var + norm["eps"]) * gamma
-    # Trained nets have channels that decayed to nothing, and those may as well round to zero.
-    weight = layer.scale_outputs(frozen(layer.weight), scale, dead_channels=True)
-    return weight, stored((bias - mean) * scale + beta, layer.node)
+def _block(node: Value) -> Hashable:
+    """Equal for two layers, each read by a norm alone, that fold to the same weights. None for other nodes."""
+    if [user.op for user in node.users] != ["batch_norm"] or (layer := Layer.of(node)) is None:
+        return None
+    weights = [weight.node for weight in (layer.weight, layer.bias) if weight is not None]
+    return node.op, node.ndim, layer.groups, exact_key([weights, node.users[0].node.args[1:]])

@@ -1,55 +1,28 @@
-"""Constants that vary along one axis at most, and the multiplies and adds that apply them."""
+"""Constants that vary along one axis at most, and the multiplies and adds that apply them.
+
+Each is a float64 tensor of shape [] or [channels, 1, ..., 1], so its rank tells its axis, counted from the end.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxfusion import Value, same_shape
-from fxfusion.builtin.folding.numerics import CannotFold, exact
+from fxfusion.builtin.folding.numerics import exact
+from fxfusion.support.errors import Refused
 
 
-@dataclass(frozen=True, eq=False)
-class PerChannel:
-    """A float64 number for each index of ``axis``, which counts from the end. With no axis, one for all."""
+def on_axis(numbers: Tensor, axis: int) -> Tensor:
+    return numbers.reshape(-1, *[1] * (-axis - 1))
 
-    values: Tensor
-    axis: int | None = None
 
-    @classmethod
-    def of(cls, known: Tensor) -> PerChannel:
-        varying = [axis for axis in range(-known.ndim, 0) if known.shape[axis] != 1 and known.stride(axis)]
-        if len(varying) > 1 or known.numel() == 0:
-            raise CannotFold("the constant is neither a scalar nor per-channel")
-        line = known[tuple(slice(None) if axis in varying else 0 for axis in range(-known.ndim, 0))]
-        return cls(exact(line), *varying)
-
-    @property
-    def broadcast(self) -> Tensor:
-        """The values, shaped to combine with the tensor that they belong to."""
-        return self.values if self.axis is None else self.values.reshape(-1, *[1] * (-self.axis - 1))
-
-    def along(self, axis: int, owner: Value) -> Tensor:
-        if self.axis not in (None, axis):
-            raise CannotFold(f"the constant does not vary along the channel axis of `{owner.name}`")
-        return self.values
-
-    def times(self, number: float | Tensor) -> PerChannel:
-        return PerChannel(self.values * number, self.axis)
-
-    def combined(self, other: PerChannel) -> PerChannel | None:
-        """The product of the two. None if they vary along different axes."""
-        axes = {self.axis, other.axis} - {None}
-        return PerChannel(self.values * other.values, *axes) if len(axes) < 2 else None
-
-    def inverse(self) -> PerChannel:
-        return PerChannel(self.values.reciprocal(), self.axis)
-
-    def equals(self, other: PerChannel) -> bool:
-        return self.axis == other.axis and torch.equal(self.values, other.values)
+def along(constant: Tensor, axis: int, owner: Value) -> Tensor:
+    if constant.ndim not in (0, -axis):
+        raise Refused(f"the constant does not vary along the channel axis of `{owner.name}`")
+    return constant
 
 
 def known_operand(operand: Any) -> Tensor | None:
@@ -59,33 +32,44 @@ def known_operand(operand: Any) -> Tensor | None:
     return operand.constant if isinstance(operand, Value) else None
 
 
+def as_scale(node: Value) -> tuple[Value, Tensor] | None:
+    """``x`` and ``s`` if the node computes ``x * s`` for a constant ``s``."""
+    if node.op == "div" and node["rounding_mode"] is None and (found := _with_constant(node, commutes=False)):
+        return found[0], found[1].reciprocal()
+    return _with_constant(node, commutes=True) if node.op == "mul" else None
+
+
+def as_shift(node: Value) -> tuple[Value, Tensor] | None:
+    """``x`` and ``c`` if the node computes ``x + c`` for a constant ``c``."""
+    if node.op not in ("add", "sub") or not isinstance(alpha := node["alpha"], (int, float)):
+        return None
+    found = _with_constant(node, commutes=node.op == "add" and alpha == 1)
+    return found and (found[0], found[1] * (alpha if node.op == "add" else -alpha))
+
+
+def as_affine(node: Value) -> tuple[Tensor, Tensor] | None:
+    """``s`` and ``c`` if the node is a scale or a shift, which makes ``x * s + c`` of its operand."""
+    if found := as_scale(node):
+        return found[1], found[1].new_zeros(())
+    return (found[1].new_ones(()), found[1]) if (found := as_shift(node)) else None
+
+
 def _with_constant(node: Value, commutes: bool) -> tuple[Value, Tensor] | None:
     if not node.is_tensor or not node.dtype.is_floating_point:
         return None
     first, second = node["input"], node["other"]
     for x, other in [(first, second), (second, first)][: 1 + commutes]:
-        if not isinstance(x, Value) or not x.is_tensor or (known := known_operand(other)) is None:
-            continue
-        if x.constant is None:
+        varies = isinstance(x, Value) and x.is_tensor and x.constant is None
+        if varies and (known := known_operand(other)) is not None:
             if not same_shape(x.shape, node.shape) or x.dtype != node.dtype:
-                raise CannotFold("the constant changes the result's shape or dtype")
-            return x, known
+                raise Refused("the constant changes the result's shape or dtype")
+            return x, _per_channel(known)
     return None
 
 
-def as_scale(node: Value) -> tuple[Value, PerChannel] | None:
-    """``x`` and ``s`` if the node computes ``x * s`` for a constant ``s``."""
-    divides = node.op == "div" and node["rounding_mode"] is None
-    if not (divides or node.op == "mul") or (found := _with_constant(node, not divides)) is None:
-        return None
-    scale = PerChannel.of(found[1])
-    return found[0], scale.inverse() if divides else scale
-
-
-def as_shift(node: Value) -> tuple[Value, PerChannel] | None:
-    """``x`` and ``c`` if the node computes ``x + c`` for a constant ``c``."""
-    if node.op not in ("add", "sub") or not isinstance(alpha := node["alpha"], (int, float)):
-        return None
-    if (found := _with_constant(node, node.op == "add" and alpha == 1)) is None:
-        return None
-    return found[0], PerChannel.of(found[1]).times(alpha if node.op == "add" else -alpha)
+def _per_channel(known: Tensor) -> Tensor:
+    varying = [axis for axis in range(-known.ndim, 0) if known.shape[axis] != 1 and known.stride(axis)]
+    if len(varying) > 1 or known.numel() == 0:
+        raise Refused("the constant is neither a scalar nor per-channel")
+    line = exact(known[tuple(slice(None) if axis in varying else 0 for axis in range(-known.ndim, 0))])
+    return on_axis(line, varying[0]) if varying else line

@@ -2,65 +2,46 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fxfusion import Value, ops
+from fxfusion import Value, call, only_if, ops
 from fxfusion.builtin.folding.numerics import scaled
 
-_OPERANDS = {
-    **dict.fromkeys((*ops.CONV, *ops.CONV_TRANSPOSE, "linear"), ("input", "weight", "bias")),
-    "addmm": ("mat1", "mat2", "input"),
-    "matmul": ("input", "other", "bias"),
-}
+_OPERANDS = {"addmm": ("mat1", "mat2", "input"), "matmul": ("input", "other", "bias")}
+LAYERS = ops.CONV | ops.CONV_TRANSPOSE | {"linear", "addmm", "matmul"}
 
 
-@dataclass(frozen=True, eq=False)
+def any_layer(kinds: Any = LAYERS) -> Any:
+    """In a pattern. A layer on constants does not count: it may be what is added or multiplied by."""
+    return only_if(call(kinds), lambda node: node.constant is None and Layer.of(node))
+
+
 class Layer:
     """A conv, a transposed conv, a linear, or an addmm or matmul whose right operand is a matrix."""
 
-    node: Value
-    input: Value
-    weight: Value
-    bias: Value | None
+    def __init__(self, node: Value) -> None:
+        given: Any = node.arguments
+        self.node, self.groups = node, given.get("groups", 1)
+        self.names = _OPERANDS.get(node.op, ("input", "weight", "bias"))
+        self.input, self.weight, self.bias = map(given.get, self.names)
+        self.is_conv = node.op in ops.CONV or node.op in ops.CONV_TRANSPOSE
+        self.axis = 1 - self.weight.ndim  # of the input's and the result's channels, counted from the end
+        self.outputs_first = node.op in ops.CONV or node.op == "linear"  # in the weight, before the inputs
 
     @classmethod
     def of(cls, node: Value) -> Layer | None:
-        if node.op not in _OPERANDS or not all(value.is_tensor for value in (node, *node.inputs)):
+        if node.op not in LAYERS or not node.is_tensor or not node.dtype.is_floating_point:
             return None
-        given = node.arguments
-        if any(
-            type(number := given.get(name, 1)) not in (int, float) or number != 1
-            for name in ("alpha", "beta")
-        ):
+        if not all(value.is_tensor and value.dtype == node.dtype for value in node.inputs):
             return None
-        x, weight, bias = _OPERANDS[node.op]
-        layer = cls(node, given[x], given[weight], given.get(bias))
-        if not node.dtype.is_floating_point or any(value.dtype != node.dtype for value in node.inputs):
+        factors = [node["alpha"], node["beta"]] if node.op == "addmm" else []
+        if not all(type(factor) in (int, float) and factor == 1 for factor in factors):
             return None
+        layer = cls(node)
         empty = any(type(size) is int and size == 0 for size in layer.weight.shape)
         return layer if not empty and (layer.is_conv or layer.weight.ndim == 2) else None
-
-    @property
-    def is_conv(self) -> bool:
-        return self.node.op in ops.CONV or self.node.op in ops.CONV_TRANSPOSE
-
-    @property
-    def axis(self) -> int:
-        """Where the input and the result have their channels, counted from the end."""
-        return 1 - self.weight.ndim
-
-    @property
-    def outputs_first(self) -> bool:
-        """True if the weight is [outputs, inputs, ...] and not [inputs, outputs, ...]."""
-        return self.node.op in (*ops.CONV, "linear")
-
-    @property
-    def groups(self) -> int:
-        return self.node.arguments.get("groups", 1)
 
     def scale_outputs(self, weight: Tensor, scale: Tensor, dead_channels: bool = False) -> Tensor:
         return self._scale(weight, scale, 1 if self.outputs_first else 2, dead_channels)
@@ -72,7 +53,7 @@ class Layer:
         # The first axis runs over all groups and the second over one, so groups get an axis of their own.
         grouped = weight.unflatten(0, (self.groups, -1))
         shape = [1] * grouped.ndim
-        if scale.ndim:
+        if scale.numel() > 1:
             shape[0], shape[axis] = self.groups, -1
         return scaled(grouped, scale.reshape(shape), dead_channels).flatten(0, 1)
 
@@ -80,8 +61,6 @@ class Layer:
         """The same layer, on other operands."""
         if self.node.op == "matmul":
             return x @ weight if bias is None else x @ weight + bias
-        if isinstance(bias, Tensor) and bias.ndim == 0:
+        if isinstance(bias, Tensor) and bias.shape in ((), (1,)):
             bias = bias.repeat(self.node.shape[self.axis])
-        if self.node.op == "addmm":
-            return torch.addmm(bias, x, weight)
-        return self.node.node.target(x, weight, bias, *self.node.args[3:])  # type: ignore[operator]
+        return self.node.with_args(**dict(zip(self.names, (x, weight, bias))))

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fxfusion import FxFusionError, Value
-
-
-class CannotFold(FxFusionError):
-    """Carries the reason for a refusal out of a walk over the graph. The pass reports it."""
+from fxfusion import Value
+from fxfusion.ir.constants import plain
+from fxfusion.support.errors import Refused
 
 
 def frozen(value: Value) -> Tensor:
-    known = value.constant
-    if known is None:
-        raise CannotFold(f"`{value.name}` is not a frozen constant")
-    return known
+    if (known := value.constant) is None:
+        raise Refused(f"`{value.name}` is not a frozen constant")
+    return plain(known)  # nothing here writes to it, and a read-only tensor is slow
 
 
 def exact(tensor: Tensor) -> Tensor:
@@ -24,11 +23,15 @@ def exact(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", torch.float64)
 
 
+def exact_or(optional: Value | None, absent: float) -> Any:
+    return absent if optional is None else exact(frozen(optional))
+
+
 def stored(bias: Tensor, like: Value) -> Tensor:
     """A new bias. It has the units of the result, so what underflows in it would underflow there too."""
     rounded = bias.to(like.device, like.dtype)
     if not rounded.isfinite().all():
-        raise CannotFold(f"the folded bias would overflow {like.dtype}")
+        raise Refused(f"the folded bias would overflow {like.dtype}")
     return rounded
 
 
@@ -44,9 +47,9 @@ def scaled(weight: Tensor, factor: Tensor, dead_channels: bool = False) -> Tenso
     after = before * factor.abs()
     limits, working = torch.finfo(weight.dtype), torch.promote_types(weight.dtype, torch.float32)
     if not ((after <= limits.max).all() and factor.to(working).isfinite().all()):
-        raise CannotFold(f"the folded weights would overflow {weight.dtype}")
+        raise Refused(f"the folded weights would overflow {weight.dtype}")
     if dead_channels:
         before, after = before.max(), after.max()
     if ((after > 0) & (after < limits.smallest_normal) & (after < before)).any():
-        raise CannotFold(f"the folded weights would underflow {weight.dtype}")
+        raise Refused(f"the folded weights would underflow {weight.dtype}")
     return (weight * factor.to(weight.device, working)).to(weight.dtype)

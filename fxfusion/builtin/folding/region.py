@@ -4,45 +4,42 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxfusion import Value, same_shape
-from fxfusion.builtin.folding.channels import PerChannel, as_scale, known_operand
-from fxfusion.builtin.folding.commuting_ops import called_on, carried, carries_scale, only_picks
+from fxfusion.builtin.folding.channels import along, as_scale, known_operand
+from fxfusion.builtin.folding.commuting_ops import carried, carries_scale, only_picks
 from fxfusion.builtin.folding.layers import Layer
-from fxfusion.builtin.folding.numerics import CannotFold, exact, frozen, stored
+from fxfusion.builtin.folding.numerics import exact, frozen, stored
+from fxfusion.builtin.folding.span import Span
+from fxfusion.support.errors import Refused
 
 # A number that exceeds the largest float16 by less than this still rounds to it.
 FLOAT16_SLACK = 16
 
 
-class Region:
+class Region(Span):
     """Backward, the scale's operand and all that is tied to it are multiplied by the scale. Forward, its
     result and all that is tied to that are divided by it. The layers at the region's edge make up for the
     change. A ``greedy`` region also takes in the further scales that it meets in its direction.
     """
 
     def __init__(
-        self, start: Value, operand: Value, scale: PerChannel, forward: bool, greedy: bool = False
+        self, start: Value, operand: Value, scale: Tensor, forward: bool, greedy: bool = False
     ) -> None:
+        super().__init__()
         self.start, self.forward, self.greedy = start, forward, greedy
-        self.scales: dict[Value, PerChannel] = {}  # of the values that change
-        self.removed = {start: operand}  # the multiplies that go, with their operands
-        self.links: set[Value] = set()  # the ops that the scale passes through
-        self.layers: dict[Value, Layer] = {}
+        self.scales: dict[Value, Tensor] = {}  # of the values that change
+        self.removed[start] = operand
         self.taken: set[Value] = set()  # those of the multiplies that only a greedy region removes
         self._pending: deque[Value] = deque()
         self._join(start if forward else operand, scale)
 
-    @property
-    def nodes(self) -> list[Value]:
-        return [*self.removed, *self.links, *self.layers]
-
     def grow(self) -> Region:
-        """Raises CannotFold at the first node that can neither pass the scale on nor absorb it."""
+        """Raises Refused at the first node that can neither pass the scale on nor absorb it."""
         while self._pending:
             value = self._pending.popleft()
             self._meet_producer(value)
@@ -50,9 +47,9 @@ class Region:
                 if user not in self.taken and (user is not self.start or self.forward):
                     self._meet_user(value, user)
         if not self.layers:
-            raise CannotFold("the scale reaches no conv or linear")
+            raise Refused("the scale reaches no conv or linear")
         if self.start.dtype == torch.float16 and self._may_overflow():
-            raise CannotFold("the values on the way would grow, and could overflow torch.float16")
+            raise Refused("the values on the way would grow, and could overflow torch.float16")
         return self
 
     def _may_overflow(self) -> bool:
@@ -61,29 +58,27 @@ class Region:
         read_aside = not self.forward and any(layer.input in self.scales for layer in self.layers.values())
         if not read_aside and sum(map(self._headroom_needed, self.links)) < FLOAT16_SLACK:
             return False
-        return any(bool((self._gain(value).values.abs() > 1).any()) for value in self.scales)
+        return any(bool((self._gain(value).abs() > 1).any()) for value in self.scales)
 
     def _headroom_needed(self, link: Value) -> float:
         """By how much an element that counts can be larger on one side of the link than on the other."""
         if only_picks(link):
             return 0
         arms = [known_operand(link[name]) for name in ("input", "other")] if link.op in ("add", "sub") else []
-        terms = [exact(arm) * self._gain(link).broadcast for arm in arms if arm is not None]
+        terms = [exact(arm) * self._gain(link) for arm in arms if arm is not None]
         return float(terms[0].abs().max()) if terms and terms[0].numel() and link["alpha"] == 1 else math.inf
 
-    def _join(self, value: Value, scale: PerChannel) -> None:
+    def _join(self, value: Value, scale: Tensor) -> None:
         if value in self.scales:
-            if not self.scales[value].equals(scale):
-                raise CannotFold(f"`{value.name}` would need two different scales")
+            if not self.scales[value].equal(scale):
+                raise Refused(f"`{value.name}` would need two different scales")
             return
         if value.is_tensor:
             if value.dtype != self.start.dtype or value.device != self.start.device:
-                raise CannotFold(f"`{value.name}` has another dtype or device")
-            axis = scale.axis
-            if axis is not None and not (
-                value.ndim >= -axis and same_shape([value.shape[axis]], scale.values.shape)
-            ):
-                raise CannotFold(f"`{value.name}` is broadcast along the axis of the scale")
+                raise Refused(f"`{value.name}` has another dtype or device")
+            size = value.shape[-scale.ndim] if 0 < scale.ndim <= value.ndim else None
+            if scale.ndim and (size is None or not same_shape([size], [len(scale)])):
+                raise Refused(f"`{value.name}` is broadcast along the axis of the scale")
         self.scales[value] = scale
         self._pending.append(value)
 
@@ -98,18 +93,18 @@ class Region:
                     frozen(layer.bias)
                 self._join(layer.bias, scale)
         elif self.forward and (found := as_scale(value)):
-            if not found[1].equals(scale):
-                raise CannotFold(f"`{value.name}` applies a different scale")
+            if not found[1].equal(scale):
+                raise Refused(f"`{value.name}` applies a different scale")
             self.removed[value] = found[0]
         elif self.greedy and (found := as_scale(value)):
-            self._take(value, found[0], found[0], scale.combined(found[1]))
+            self._take(value, *found, found[0], scale)
         elif value.op in ("add", "sub") and value.is_tensor:
             self._link_sum(value, scale)
         elif carries_scale(value):
             self.links.add(value)
             self._join(value["input"], carried(value, scale, forward=False))
         else:
-            raise CannotFold(f"the scale can neither pass nor enter `{value.name}`")
+            raise Refused(f"the scale can neither pass nor enter `{value.name}`")
 
     def _meet_user(self, value: Value, user: Value) -> None:
         scale = self.scales[value]
@@ -126,26 +121,26 @@ class Region:
                 self.links.add(user)
                 self._join(user, carried(user, scale, forward=True))
         elif self.greedy and self.forward and (found := as_scale(user)):
-            self._take(user, value, user, scale.combined(found[1]))
+            self._take(user, *found, user, scale)
         elif user.op == "output":
-            raise CannotFold(f"the graph's output is an outside user of `{value.name}`")
+            raise Refused(f"the graph's output is an outside user of `{value.name}`")
         elif user.users or not user.is_pure or user.op != "getitem":
-            raise CannotFold(f"the scale can neither pass nor enter `{user.name}`, a user of `{value.name}`")
+            raise Refused(f"the scale can neither pass nor enter `{user.name}`, a user of `{value.name}`")
 
-    def _take(self, multiply: Value, operand: Value, beyond: Value, scale: PerChannel | None) -> None:
-        """Removes a further multiply, so that ``scale`` holds on its far side."""
-        if scale is None:
-            raise CannotFold(f"`{multiply.name}` scales along another axis")
+    def _take(self, multiply: Value, operand: Value, factor: Tensor, beyond: Value, scale: Tensor) -> None:
+        """Removes a further multiply, whose factor joins the scale on its far side."""
+        if len({scale.ndim, factor.ndim} - {0}) > 1:
+            raise Refused(f"`{multiply.name}` scales along another axis")
         self.removed[multiply] = operand
         self.taken.add(multiply)
-        self._join(beyond, scale)
+        self._join(beyond, scale * factor)
 
-    def _absorb(self, layer: Layer, scale: PerChannel) -> None:
+    def _absorb(self, layer: Layer, scale: Tensor) -> None:
         frozen(layer.weight)
-        scale.along(layer.axis, layer.node)
+        along(scale, layer.axis, layer.node)
         self.layers[layer.node] = layer
 
-    def _link_sum(self, node: Value, scale: PerChannel) -> None:
+    def _link_sum(self, node: Value, scale: Tensor) -> None:
         self.links.add(node)
         self._join(node, scale)
         for arm in (node["input"], node["other"]):
@@ -154,39 +149,34 @@ class Region:
                     frozen(arm)
                 self._join(arm, scale)
             elif known_operand(arm) is None:
-                raise CannotFold(f"`{node.name}` adds a number that is not known yet")
+                raise Refused(f"`{node.name}` adds a number that is not known yet")
 
-    def _gain(self, value: Value) -> PerChannel:
-        return self.scales[value].inverse() if self.forward else self.scales[value]
+    def _gain(self, value: Value) -> Tensor:
+        return self.scales[value].reciprocal() if self.forward else self.scales[value]
 
-    def constants(self) -> list[tuple[Value, list[Value]]]:
-        """The stored tensors that get new versions, each with the node that reads it."""
-        weights = [(layer.weight, [node]) for node, layer in self.layers.items()]
-        sums = [node for node in self.links if node.op in ("add", "sub")]
-        return weights + [(arm, [node]) for node in sums for arm in node.inputs if arm.constant is not None]
+    def constants(self) -> list[Value]:
+        """The stored tensors that get new versions."""
+        sums = [link for link in self.links if link.op in ("add", "sub")]
+        terms = [arm for link in sums for arm in link.inputs if arm.constant is not None]
+        return [layer.weight for layer in self.layers.values()] + terms
 
-    def remake(self, node: Value, new: Callable[[Any], Any]) -> Any:
-        if node in self.removed:
-            return new(self.removed[node])
-        if node in self.layers:
-            return self._remake_layer(self.layers[node], new)
-        if node.op in ("add", "sub"):
-            arms = [self._term(arm, node, new) for arm in (node["input"], node["other"])]
-            return (torch.add if node.op == "add" else torch.sub)(*arms, alpha=node["alpha"])
-        return called_on(node, new(node["input"]))
+    def new_arguments(self, link: Value) -> dict[str, Any]:
+        if link.op in ("add", "sub"):
+            return {name: self._new_term(link[name], link) for name in ("input", "other")}
+        return super().new_arguments(link)
 
-    def _term(self, term: Any, node: Value, new: Callable[[Any], Any]) -> Any:
+    def _new_term(self, term: Any, node: Value) -> Any:
         known = known_operand(term)
-        return new(term) if known is None else stored(exact(known) * self._gain(node).broadcast, node)
+        return self.new(term) if known is None else stored(exact(known) * self._gain(node), node)
 
-    def _remake_layer(self, layer: Layer, new: Callable[[Any], Any]) -> Any:
-        weight, bias = frozen(layer.weight), new(layer.bias)
+    def new_weights(self, layer: Layer) -> tuple[Any, Any]:
+        weight, bias = frozen(layer.weight), self.new(layer.bias)
         if layer.input in self.scales:
             scale = self.scales[layer.input]
-            weight = layer.scale_inputs(weight, (scale if self.forward else scale.inverse()).values)
+            weight = layer.scale_inputs(weight, scale if self.forward else scale.reciprocal())
         if layer.node in self.scales:
-            gain = self._gain(layer.node).values
+            gain = self._gain(layer.node).flatten()
             weight = layer.scale_outputs(weight, gain)
             if layer.bias is not None and (known := layer.bias.constant) is not None:
                 bias = stored(exact(known) * gain, layer.node)
-        return layer.call(new(layer.input), weight, bias)
+        return weight, bias

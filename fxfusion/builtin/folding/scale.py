@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, Graph, Value
-from fxfusion.builtin.folding.base import FoldingPass
+from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphRewriter, Value
 from fxfusion.builtin.folding.channels import as_scale
-from fxfusion.builtin.folding.numerics import CannotFold
+from fxfusion.builtin.folding.copies import Copies
 from fxfusion.builtin.folding.region import Region
+from fxfusion.builtin.folding.span import fold_each
+from fxfusion.support.errors import Refused
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldScale")
-class FoldScale(FoldingPass):
+class FoldScale(FusionBasePass):
     """A multiply or divide by a scalar or per-channel constant moves backward, or else forward, through adds,
     ReLU, leaky ReLU, pooling, zero padding, reshapes and transposes into the weights of convs, transposed
     convs, linears and matrix products: relu(conv(x, w) + b) * s is relu(conv(x, w * s) + b * s).
@@ -26,16 +27,17 @@ class FoldScale(FoldingPass):
     copied. In float16, no value on the way grows beyond those that the model computes.
     """
 
-    roots = ("mul", "div")
+    def __init__(self) -> None:
+        self.copies = Copies()
 
     def run(self, graph: Graph) -> None:
         # Equal scales that meet in a sum share one forward region, so one walk answers for them all.
         self.blocked: dict[Value, str] = {}
-        self.begin(graph)
-        scales = graph.find(*self.roots)
+        self.rewriter = SubgraphRewriter(graph)
+        scales = graph.find("mul", "div")
         while self._fold_runs(scales[::-1], forward=False):
             pass
-        self.fold_each(scales)
+        fold_each(self.rewriter, scales, self._fold)
         while self._fold_runs(scales, forward=True):
             pass
 
@@ -47,7 +49,7 @@ class FoldScale(FoldingPass):
             if node in tried or node.erased or not node.users:
                 continue
             # The reason is reported when the scale is tried by itself.
-            with suppress(CannotFold):
+            with suppress(Refused):
                 if found := as_scale(node):
                     region = Region(node, *found, forward, greedy=True)
                     try:
@@ -57,25 +59,25 @@ class FoldScale(FoldingPass):
                         tried.update(list(region.removed)[: len(region.removed) // 2 + 1])
         return changed
 
-    def fold(self, node: Value) -> None:
+    def _fold(self, node: Value) -> None:
         if (found := as_scale(node)) is None:
             return
         try:
             if self._apply(Region(node, *found, forward=False).grow()):
                 return
-        except CannotFold as refusal:
+        except Refused as refusal:
             self.rewriter.reject(node, f"backward, {refusal}")
         if node not in self.blocked:
             region = Region(node, *found, forward=True)
             try:
                 self._apply(region.grow())
                 return
-            except CannotFold as refusal:
+            except Refused as refusal:
                 self.blocked |= dict.fromkeys(region.removed, f"forward, {refusal}")
-        raise CannotFold(self.blocked[node])
+        raise Refused(self.blocked[node])
 
     def _apply(self, region: Region) -> bool:
         copied = self.copies.cost(region.constants())
-        done = self.rebuild(region.nodes, region.remake)
+        done = region.replace(self.rewriter)
         self.copies.copied_bytes += copied if done else 0
         return done

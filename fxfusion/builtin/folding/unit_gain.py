@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from fxfusion import REG_DECOMPOSE_PASS, CustomPassStage, DecomposePass, Reject, Value
+from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Reject, Value
 
 
 @REG_DECOMPOSE_PASS(["layer_norm"], stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.UnitNormGain")
@@ -20,7 +19,7 @@ class UnitNormGain(DecomposePass):
 
     def meet_requirements(self, node: Value) -> Any:
         if node["weight"] is not None and node["bias"] is not None:
-            return Reject("the norm has a gain and a shift")
+            return SKIP
         if not all(type(size) is int for size in node["normalized_shape"]):
             return Reject("the normalised axes have a dynamic size")
         affected = node.device.type == "cpu" and node.dtype in (torch.float32, torch.float64)
@@ -30,4 +29,4 @@ class UnitNormGain(DecomposePass):
         shape = node["normalized_shape"]
         gain = torch.ones(shape, dtype=node.dtype) if node["weight"] is None else node["weight"]
         shift = torch.zeros(shape, dtype=node.dtype) if node["bias"] is None else node["bias"]
-        return F.layer_norm(node["input"], shape, gain, shift, node["eps"])
+        return node.with_args(weight=gain, bias=shift)

@@ -96,3 +96,8 @@ def test_lowering_gives_a_norm_both_gain_and_shift(norm):
     (node,) = (node for node in module.graph.nodes if op_name(node) == "layer_norm")
     assert len(node.all_input_nodes) == 3
     assert_refused("builtin.UnitNormGain", model.bfloat16(), tokens(torch.bfloat16), "float32 and float64")
+
+
+def test_a_norm_with_gain_and_shift_is_no_match_for_lowering():
+    result = assert_fires("builtin.UnitNormGain", block(lambda m, x: m.norm(x)), tokens(), times=0)
+    assert result.report["builtin.UnitNormGain"].match_times == 0
