@@ -13,7 +13,7 @@ from fxfusion.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-EXTRAS = {"torchvision", "timm", "transformers", "onnx", "onnxruntime", "onnxscript", "hypothesis"}
+EXTRAS = {"torchvision", "timm", "transformers", "onnx", "onnxruntime", "onnxscript"}
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

@@ -96,7 +96,7 @@ class Case:
         """A module gives the example's layouts at every size, but eager may choose others for a batch of 1."""
         usual = self._results(self.inputs) or []
         return all(
-            has_order(result, axis_order(old))
+            result.ndim == old.ndim and has_order(result, axis_order(old))
             for old, result in zip(usual, results)
             if has_order(old, axis_order(old))
         )

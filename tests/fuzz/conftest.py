@@ -11,6 +11,7 @@ def pytest_addoption(parser):
         "--fuzz-programs", type=int, default=150, help="how many distinct programs the fuzzer tries"
     )
     parser.addoption("--fuzz-seed", type=int, default=0, help="another seed gives other programs")
+    parser.addoption("--fuzz-first", type=int, default=0, help="the number of the program to start from")
     parser.addoption(
         "--fuzz-targets", default="portable,native", help="the targets that each program is run on"
     )

@@ -1,59 +1,46 @@
 import dataclasses
+import itertools
+import os
+import re
 
-import hypothesis
 import pytest
 import torch
-from fuzz.oracle import Tally, check
-from hypothesis import strategies as st
+from fuzz.campaign import fuzz, fuzz_in_child
+from fuzz.oracle import Tally
 
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassRunner
 from fxfusion.pipeline.registry import registered_passes
 from fxfusion.pipeline.target_registry import find_target
-from fxfusion.testing.programs import FRAGMENTS, FRAGMENTS_FOR, build
+from fxfusion.testing.programs import FRAGMENTS_FOR, build
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-SEEDS = st.integers(0, 2**32)
-# A fragment's choices hang on one seed, so that shrinking a failure drops whole fragments.
-PROGRAMS = st.builds(
-    build, SEEDS, st.lists(st.tuples(st.sampled_from(FRAGMENTS), SEEDS), min_size=1, max_size=5)
-)
 
-
-def fuzz(count, seed, tally, targets=("portable", "native"), phases=("generate", "shrink")):
-    @hypothesis.settings(
-        max_examples=count,
-        phases=[hypothesis.Phase[name] for name in phases],
-        deadline=None,
-        database=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.seed(seed)
-    @hypothesis.given(PROGRAMS)
-    def agrees_with_eager(program):
-        hypothesis.note(str(program))
-        hypothesis.assume(str(program) not in passed)
-        check(program, tally, targets)
-        passed.add(str(program))
-
-    passed = set()
-    agrees_with_eager()
+def assert_no_failure(tally):
+    if tally.failures:
+        pytest.fail("\n\n".join(tally.failures), pytrace=False)
 
 
 def test_the_default_pipeline_agrees_with_eager(request, tally):
-    count = request.config.getoption("--fuzz-programs")
-    targets = request.config.getoption("--fuzz-targets").split(",")
-    fuzz(count, request.config.getoption("--fuzz-seed"), tally, targets)
-    assert len(tally.programs) >= count
-    assert len(tally.rewritten) >= count / 2
+    count, seed, first, targets = (
+        request.config.getoption(f"--fuzz-{name}") for name in ("programs", "seed", "first", "targets")
+    )
+    for outcome in fuzz_in_child(seed, itertools.count(first), targets.split(",")):
+        tally.add(outcome)
+        for failure in outcome.failures:
+            print(failure, flush=True)
+        if len(tally.programs) == count:
+            break
+    assert_no_failure(tally)
+    assert len(tally.rewritten) >= count // 2
     assert len(tally.ill_conditioned) <= count / 20
+    assert len(tally.refused) <= count / 20
 
 
 def test_onnx_runtime_agrees_with_eager(request):
     pytest.importorskip("onnxruntime")
-    tally = Tally()
-    fuzz(10, request.config.getoption("--fuzz-seed"), tally, ["onnxruntime"])
+    tally = fuzz(request.config.getoption("--fuzz-seed"), range(10), ["onnxruntime"])
+    assert_no_failure(tally)
     assert tally.fired["engine.onnxruntime"] >= 5
 
 
@@ -83,8 +70,8 @@ def test_the_strides_that_a_user_s_pass_changes_stay_hidden(request):
             result = node.node.target(*node.args, **node.node.kwargs)
             return result.transpose(0, -1).contiguous().transpose(0, -1)
 
-    tally = Tally()
-    fuzz(15, request.config.getoption("--fuzz-seed"), tally)
+    tally = fuzz(request.config.getoption("--fuzz-seed"), range(15))
+    assert_no_failure(tally)
     assert tally.fired["OtherStrides"]
 
 
@@ -94,5 +81,15 @@ def test_the_fuzzer_finds_a_wrong_pass():
         def replacement(self, node):
             return torch.matmul(node["input"], node["weight"].t())
 
-    with pytest.raises(AssertionError, match=r"ForgetsTheBias.*largest error"):
-        fuzz(100, 0, Tally(), phases=["generate"])
+    failures = (failure for number in range(100) for failure in fuzz(0, [number]).failures)
+    assert re.search(r"ForgetsTheBias.*largest error", next(failures))
+
+
+def crash_on_the_second(seed, number, targets):
+    return os._exit(1) if number == 1 else Tally({number})
+
+
+def test_a_crash_does_not_hide_the_programs_after_it():
+    first, second, third = fuzz_in_child(0, range(3), ["native"], crash_on_the_second)
+    assert (first.programs, third.programs) == ({0}, {2})
+    assert second.failures[0].startswith("Program 1: the process died")

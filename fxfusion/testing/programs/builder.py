@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +18,13 @@ from torch.nn import functional
 from fxfusion.support.errors import FxFusionError
 from fxfusion.testing.cases import Case, module_of, traced
 
-GLOBALS = {"torch": torch, "F": functional, "math": math}
+GLOBALS = {
+    "torch": torch,
+    "F": functional,
+    "math": math,
+    "partial": partial,
+    "SimpleNamespace": SimpleNamespace,
+}
 DTYPES = [torch.float32] * 7 + [torch.float64, torch.bfloat16, torch.float16]
 WRITES = ["{}.mul_(0.5)", "{}.add_(1)", "{}.relu_()", "{}[..., :1].zero_()", "{}.flatten(1)[:, 1:].neg_()"]
 
@@ -35,16 +43,27 @@ class Program:
     parts: dict[str, Any] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)  # run once on the model, as its __init__ would be
+    warm: bool = False  # whether the model has been called before
+    refusable: str | None = None  # a regular expression for the one error that is an honest outcome
 
     @property
     def source(self) -> str:
         body = [*self.lines, f"return [{', '.join(self.outputs)}]"]
-        return "\n    ".join([f"def forward(m, {', '.join(self.inputs)}):", *body])
+        forward = "\n    ".join([f"def forward(m, {', '.join(self.inputs)}):", *body])
+        return "\n    ".join(["def setup(m):", *self.setup]) + f"\n{forward}" if self.setup else forward
 
-    def case(self) -> Case:
+    def case(self, parts: dict[str, Any] | None = None) -> Case:
+        """A new model, which holds ``parts`` or else copies of the program's."""
         scope: dict[str, Any] = dict(GLOBALS)
         exec(self.source, scope)
-        model, inputs = module_of(scope["forward"], self.parts), tuple(self.inputs.values())
+        model = module_of(scope["forward"], parts or copy.deepcopy(self.parts))
+        inputs = tuple(self.inputs.values())
+        if self.setup:
+            scope["setup"](model)
+        if self.warm:
+            with torch.no_grad():
+                model(*map(torch.ones_like, inputs))
         return Case(traced(model) if self.traced else model, inputs, [self.dynamic] * len(inputs))
 
     def __str__(self) -> str:
@@ -53,9 +72,8 @@ class Program:
             f"# {name}: {f'{list(x.shape)}, strides {x.stride()}, {x.dtype}' if torch.is_tensor(x) else x}"
             for name, x in held.items()
         ]
-        return "\n".join(
-            [f"# traced={self.traced}, dynamic={self.dynamic}, frozen={self.frozen}", *notes, self.source]
-        )
+        flags = f"# traced={self.traced}, dynamic={self.dynamic}, frozen={self.frozen}, warm={self.warm}"
+        return "\n".join([flags, *notes, self.source])
 
 
 class Builder:
@@ -108,13 +126,15 @@ class Builder:
         tensor = self.scope[name]
         return tensor.ndim in ranks and tensor.dtype == self.dtype and 0 < tensor.numel() < 20_000
 
-    def input(self, *shape: int, boolean: bool = False) -> str:
+    def input(self, *shape: int, boolean: bool = False, nans: int = 0) -> str:
         tensor = torch.rand(shape) < 0.3 if boolean else torch.randn(shape).to(self.dtype)
+        for _ in range(nans):
+            tensor.view(-1)[self.random.randrange(tensor.numel())] = math.nan
         if self.chance(0.15):
             tensor = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
         name = f"x{len(self.program.inputs)}"
         self.program.inputs[name], self.scope[name] = tensor, tensor.clone()
-        if not boolean:
+        if not boolean and not nans:
             self.results.append(name)
             self.values.append(name)
         return name
@@ -132,13 +152,29 @@ class Builder:
         self.program.parts[name] = (
             _randomized(part.eval()).to(self.dtype) if isinstance(part, nn.Module) else part
         )
-        setattr(self.scope["m"], name, part)
+        setattr(self.scope["m"], name, copy.deepcopy(part))
         return f"m.{name}"
+
+    def prepare(self, line: str) -> None:
+        """Adds a line to the model's setup."""
+        exec(line, self.scope)
+        self.program.setup.append(line)
+
+    def attribute(self, expression: str) -> str:
+        """A plain attribute of the model, which may refer to the model itself."""
+        name = f"m.a{len(self.program.setup)}"
+        self.prepare(f"{name} = {expression}")
+        return name
+
+    def aside(self, expression: str) -> str:
+        """Adds a line whose value no other fragment picks or writes to."""
+        name = f"v{len(self.program.lines)}"
+        self.do(f"{name} = {expression}")
+        return name
 
     def let(self, expression: str) -> str:
         """Adds a line. Now and then a write follows it, and so lands in the middle of a fragment."""
-        name = f"v{len(self.program.lines)}"
-        self.do(f"{name} = {expression}")
+        name = self.aside(expression)
         value = self.scope[name]
         if (
             torch.is_tensor(value)
@@ -184,6 +220,7 @@ class Builder:
 
 Fragment = Callable[[Builder], str | list[str]]
 FRAGMENTS: list[Fragment] = []
+HAZARDS: list[Fragment] = []
 FRAGMENTS_FOR: dict[str, list[Fragment]] = {}  # by the name of a built-in pass
 
 
@@ -197,6 +234,12 @@ def fragment(*passes: str) -> Callable[[Fragment], Fragment]:
         return function
 
     return register
+
+
+def hazard(function: Fragment) -> Fragment:
+    """Marks a fragment that aims at capture or at the edge of a kernel. Only the fuzzer uses these."""
+    HAZARDS.append(function)
+    return function
 
 
 def _randomized(layer: nn.Module) -> nn.Module:
