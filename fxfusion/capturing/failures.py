@@ -36,6 +36,11 @@ def _advice(model: nn.Module, error: Exception, functions: set[str]) -> str:
         return "".join(line.strip(" -") for line in text.splitlines()[1:2])
     if "dynamic_shapes" in first_line(error):
         return ""
+    if "Must provide a tree_name" in text:
+        return (
+            "This torch cannot give dynamic shapes to the items of **kwargs. Name them in forward's signature, "
+            f"upgrade to torch 2.14, or use {USE_THE_BACKEND}."
+        )
     if "is a view and is being modified inplace" in text:
         return "It runs only without gradients: pass freeze=True."
     if "Cache" in text:

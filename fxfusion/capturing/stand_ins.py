@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fxfusion.ir.literals import leaves
 from fxfusion.support.torch_internals import (
     DisableTorchFunction,
+    FakeTensor,
     is_fake,
     is_functorch_wrapped,
     pytree,
@@ -81,8 +83,8 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or not self._tracing:
             return func(*args, **(kwargs or {}))
-        given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        if all(self._swap(tensor) is tensor for tensor in given):
+        given = leaves((args, kwargs) if kwargs else args)
+        if all(type(x) is FakeTensor or not isinstance(x, torch.Tensor) for x in given):
             return func(*args, **(kwargs or {}))
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._swap, (args, kwargs or {}))
         # After `self.total += 1`, the attribute is the tensor that it was.

@@ -50,9 +50,12 @@ class Copy(Generic[M]):
             if key in self.copied and type(reach.objects[key]) not in weakref.ProxyTypes
         }
         for key, parts in self._filled.items():
-            object_parts.set_attributes(self.twin(reach.objects[key]), parts.attributes)
+            twin = self.twin(reach.objects[key])
+            if parts.attributes:
+                object_parts.set_attributes(twin, parts.attributes)
         for key, parts in self._filled.items():  # only now can keys be hashed
-            object_parts.set_items(self._twins[key], parts.items)
+            if parts.items:
+                object_parts.set_items(self._twins[key], parts.items)
         self.module: M = self.twin(module)
         self._shared = {key: parts for key, parts in reach.parts.items() if key not in self.copied}
 
@@ -139,6 +142,8 @@ def _can_copy(item: Any) -> bool:
 
 
 def _differs(item: Any, parts: Parts) -> bool:
+    if type(item) in CONTAINERS and not item:  # most of a module's tables
+        return bool(parts.items)
     now = parts_of(item)
     if is_made_whole(item):
         return not now._replace(items=[]).is_same(parts._replace(items=[]))

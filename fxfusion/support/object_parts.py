@@ -49,6 +49,8 @@ class Parts(NamedTuple):
         return [*self.attributes.values(), *self.items]
 
     def map(self, function: Callable[[Any], Any]) -> Parts:
+        if self is _NOTHING:
+            return self
         return Parts({k: function(v) for k, v in self.attributes.items()}, [*map(function, self.items)])
 
     def is_same(self, other: Parts) -> bool:
@@ -58,6 +60,9 @@ class Parts(NamedTuple):
             and all(held is other.attributes[name] for name, held in self.attributes.items())
             and all(a is b for a, b in zip(self.items, other.items))
         )
+
+
+_NOTHING = Parts({}, [])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -105,6 +110,8 @@ def _instance_dict(item: Any) -> dict[str, Any]:
 
 def parts_of(item: Any) -> Parts:
     """Runs no code of the item's class."""
+    if type(item) in (dict, collections.OrderedDict, set) and not item:  # most of a module's tables
+        return _NOTHING
     kind = kind_of(type(item))
     if kind is Variable:
         return Parts({item.name: item.namespace[item.name]} if item.name in item.namespace else {}, [])

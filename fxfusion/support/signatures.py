@@ -19,3 +19,11 @@ else:
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """Use this in place of ``inspect.signature``. An annotation is either an object or its source text."""
     return inspect.signature(function, **_UNEVALUATED)
+
+
+def annotations_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Those of a function, as source text if they cannot be evaluated."""
+    try:
+        return function.__annotations__
+    except NameError:
+        return {name: declared.annotation for name, declared in signature_of(function).parameters.items()}

@@ -17,6 +17,7 @@ import torch
 from torch._inductor.custom_graph_pass import get_hash_for_files
 
 from fxfusion.pipeline.registry import PassInfo
+from fxfusion.support.signatures import annotations_of
 
 logger = logging.getLogger("fxfusion")
 
@@ -143,7 +144,7 @@ class _Describer:
             raise _Undescribable(f"{function.__qualname__} uses {min(opaque)}")
         self._names |= names
         used = {name: scope[name] for name in sorted(names & scope.keys())}
-        annotations = {name: (str(kind), kind) for name, kind in function.__annotations__.items()}
+        annotations = {name: (str(kind), kind) for name, kind in annotations_of(function).items()}
         imported = tuple(_imported(steps, scope))
         own = function.__qualname__, function.__kwdefaults__, vars(function)
         return code, held, own, annotations, used, imported

@@ -14,6 +14,10 @@ from torch.testing import assert_close
 import fxfusion
 from fxfusion import CaptureError, InputError
 
+dynamic_kwargs = pytest.mark.skipif(
+    torch.__version__ < (2, 14), reason="export gives **kwargs no dynamic shapes"
+)
+
 
 @pytest.mark.parametrize("check_guards", [False, True])
 def test_the_module_of_an_exported_program(check_guards):
@@ -46,6 +50,7 @@ def test_a_graph_that_torchao_has_quantised():
     assert_close(result.module(x), converted(x))
 
 
+@dynamic_kwargs
 @pytest.mark.parametrize("exported", [False, True])
 def test_guards_on_variadic_inputs(exported):
     model = Fn(lambda m, *rest, **named: rest[0].view(2, -1).sum() + named["b"].view(3, -1).sum())
@@ -59,6 +64,7 @@ def test_guards_on_variadic_inputs(exported):
         fast(a, b=a)
 
 
+@dynamic_kwargs
 def test_a_lora_bert_with_keywords_and_dynamic_shapes():
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     config = transformers.BertConfig(
