@@ -94,7 +94,8 @@ class _Trial:
             sizes = self._sizes | dict.fromkeys(symbols, size)
             calls = [self._spec.unflatten([_cut(example, val, sizes) for example, val in self._inputs])]
             try:
-                self._verdicts[key] = difference(*(trials.answers(m, calls) for m in self._modules)) is None
+                expected, actual = (trials.answers(module, calls) for module in self._modules)
+                self._verdicts[key] = difference(expected, actual) is None
             except Exception:
                 self._verdicts[key] = None
         return self._verdicts[key]

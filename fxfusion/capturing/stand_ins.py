@@ -50,7 +50,7 @@ class StandIns(TorchFunctionMode):
         return self._originals.get(id(held), held)
 
     def watch(self, twin: nn.Module) -> None:
-        places = [
+        places: list[tuple[Any, str, torch.Tensor]] = [
             (table, name, tensor)
             for module in twin.modules()
             for table in (module._parameters, module._buffers)

@@ -137,7 +137,9 @@ class ShapeInference:
         dynamic = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
         if sizes := self.symbols.smallest(set(free_symbols(dynamic))):
             try:
-                small, _ = self._run(function, *self.with_sizes((args, kwargs), sizes), autocast)
+                small, _ = self._run(
+                    function, self.with_sizes(args, sizes), self.with_sizes(kwargs, sizes), autocast
+                )
             except Exception:
                 return  # it will fail on such an input too, with its own error
             ranks = [[getattr(x, "ndim", None) for x in leaves(each)] for each in (small, result)]

@@ -27,6 +27,7 @@ _MADE_WHOLE = (
 )  # fmt: skip
 _RECORDS = (argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 _TORCH_RECORDS = ("torch.nn.", "torch.distributions.", "torch.ao.")
+_per_class: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(maxsize=1024)
 
 
 @dataclass(eq=False)
@@ -65,7 +66,7 @@ class Parts(NamedTuple):
 _NOTHING = Parts({}, [])
 
 
-@functools.lru_cache(maxsize=1024)
+@_per_class
 def kind_of(cls: type) -> Any:
     """The built-in class that says how to take an instance apart, or None if it stays closed."""
     if cls is Variable:
@@ -90,7 +91,7 @@ def is_made_whole(item: Any) -> bool:
     return kind_of(type(item)) in _MADE_WHOLE
 
 
-@functools.lru_cache(maxsize=1024)
+@_per_class
 def _slots(cls: type) -> dict[str, Any]:
     if cls is types.FunctionType:
         return {name: vars(cls)[name] for name in ("__defaults__", "__kwdefaults__")}
