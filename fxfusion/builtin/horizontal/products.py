@@ -6,7 +6,6 @@ matmul, einsum and a multiply that is summed are all read as one sum over labell
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +13,8 @@ import torch
 
 from fxfusion import Value, same_shape
 from fxfusion.builtin.horizontal.side_by_side import Lanes, with_shape
+from fxfusion.builtin.products import Labelled, Labels, from_end, labelled_product
 
-Labels = list[Hashable]
 _LANE = "lane"
 
 
@@ -30,63 +29,32 @@ class Product:
 
 
 def product_at(node: Value) -> Product | None:
-    nodes, labels = [node], None
     if node.op not in ("matmul", "einsum", "mul") or not node.dtype.is_floating_point:
         return None
-    operands = node["tensors"] if node.op == "einsum" else [node["input"], node["other"]]
-    if len(operands) != 2 or not all(isinstance(x, Value) and x.dtype == node.dtype for x in operands):
-        return None
-    if node.op == "matmul":
-        labels = _matmul_labels(*(operand.ndim for operand in operands))
-    elif node.op == "einsum":
-        labels = _einsum_labels(node["equation"], [value.ndim for value in (*operands, node)])
-    elif _is_broadcast_and_summed(node):
-        nodes.append(total := node.users[0])
-        summed = {dim % node.ndim - node.ndim for dim in total["dim"]}
-        kept = [axis for axis in _from_end(node.ndim) if total["keepdim"] or axis not in summed]
-        labels = [*(_from_end(operand.ndim) for operand in operands), kept]
-    if labels is None:
+    parts = _summed_multiply(node) if node.op == "mul" else labelled_product(node)
+    if parts is None or any(value.dtype != node.dtype for value, _ in parts):
         return None
     a, b, result = (
-        [None if same_shape([size], [1]) else label for label, size in zip(each, value.shape)]
-        for each, value in zip(labels, (*operands, nodes[-1]))
+        [None if same_shape([size], [1]) else label for label, size in zip(labels, value.shape)]
+        for value, labels in parts
     )
+    *operands, last = (value for value, _ in parts)
+    nodes = [node] if last is node else [node, last]
     # A matmul sums over something, and only over axes that both operands have.
     summed_a, summed_b = (set(each) - {None, *result} for each in (a, b))
-    return Product(nodes, list(operands), [a, b], result) if summed_a and summed_a == summed_b else None
+    return Product(nodes, operands, [a, b], result) if summed_a and summed_a == summed_b else None
 
 
-def _is_broadcast_and_summed(mul: Value) -> bool:
-    """Without a broadcast these would be many tiny dot products, at which a matmul is slower."""
-    total, *others = mul.users
-    if others or total.op != "sum" or not total.is_tensor or total.dtype != mul.dtype:
-        return False
-    return bool(total["dim"]) and not same_shape(mul["input"].shape, mul["other"].shape)
-
-
-def _from_end(count: int) -> Labels:
-    return list(range(-count, 0))
-
-
-def _matmul_labels(left: int, right: int) -> list[Labels]:
-    rows, columns = ["row"] * (left > 1), ["column"] * (right > 1)
-    return [
-        [*_from_end(left - 2), *rows, "inner"],
-        [*_from_end(right - 2), "inner", *columns],
-        [*_from_end(max(left, right) - 2), *rows, *columns],
-    ]
-
-
-def _einsum_labels(equation: str, ranks: list[int]) -> list[Labels] | None:
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    if not arrow:
-        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    labels: list[Labels] = []
-    for term, rank in zip([*given.split(","), result], ranks):
-        front, _, back = term.partition("...")
-        labels.append([*front, *_from_end(rank - len(front + back)), *back])
-    has_diagonal = any(len(set(each)) < len(each) for each in labels)
-    return None if has_diagonal else labels
+def _summed_multiply(mul: Value) -> list[Labelled] | None:
+    (total, *others), (a, b) = mul.users, mul.args
+    if others or total.op != "sum" or not total.is_tensor or not total["dim"]:
+        return None
+    # Without a broadcast these would be many tiny dot products, at which a matmul is slower.
+    if not (isinstance(a, Value) and isinstance(b, Value)) or same_shape(a.shape, b.shape):
+        return None
+    summed = {dim % mul.ndim - mul.ndim for dim in total["dim"]}
+    kept = [axis for axis in from_end(mul.ndim) if total["keepdim"] or axis not in summed]
+    return [Labelled(a, from_end(a.ndim)), Labelled(b, from_end(b.ndim)), Labelled(total, kept)]
 
 
 def batched_product(product: Product, operands: list[Any]) -> Lanes:

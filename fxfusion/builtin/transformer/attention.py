@@ -3,36 +3,84 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from fxfusion import (
     REG_FUSION_PASS,
+    SKIP,
     CustomPassStage,
-    FusionBasePass,
-    Graph,
+    Match,
+    PatternFusionPass,
     Reject,
-    SubgraphBoundary,
-    SubgraphRewriter,
     Value,
+    call,
+    capture,
+    chain,
+    maybe,
+    one_of,
+    only_if,
+    ops,
+    pattern,
     same_shape,
 )
+from fxfusion.builtin.products import Labelled, Labels
 from fxfusion.builtin.transformer.masks import Terms
-from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, both_orders, dense, is_call, is_one, number
-from fxfusion.builtin.transformer.products import Factor, arranged, swaps_last_axes
-from fxfusion.builtin.transformer.scores import Mixture, Scores, Step, read_mixture, read_scores
+from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, dense, is_cast, is_one, on_four_axes
+from fxfusion.builtin.transformer.products import (
+    arranged,
+    queries_by_keys,
+    swaps_last_axes,
+    unscaled,
+    weights_by_values,
+)
 from fxfusion.ir.observers import nan_is_observed
 
-# The kernel scales after the product. A smaller scale may be what keeps that product from overflowing.
-_MIN_SCALE = 2.0**-20
+_MAX_STEPS = 16  # keeps the work for each softmax bounded
+
+
+def _product(a: Any, b: Any) -> Any:
+    return one_of(a @ b, call("einsum", tensors=[a, b]))
+
+
+def _copied(y: Any) -> Any:
+    """The same matrices, in another dtype or with their batch axes grouped in another way."""
+    return one_of(
+        only_if(call(ops.RESHAPE, y), lambda new: same_shape(new.shape[-2:], new["input"].shape[-2:])),
+        only_if(call("expand", y), lambda new: same_shape(new.shape, new["input"].shape)),
+        only_if(call("to", y), is_cast),
+        call("clone", y),
+        call("dropout", y, train=True),  # to be refused: idle dropout needs no mention
+    )
+
+
+def _scaled_or_masked(y: Any) -> Any:
+    y = capture("sources", y)
+    arithmetic = call(["mul", "add", "sub"], y), call("div", y, rounding_mode=None)
+    fills = call(["masked_fill", "where"], input=y), call("where", other=y)
+    return capture("steps", one_of(*arithmetic, *fills, _copied(y)))
+
+
+def _less_row_maximum(y: Any) -> Any:
+    highest = one_of(y.amax(-1, keepdim=True), y.max(-1, keepdim=True)[0])
+    return y - chain(highest, lambda highest: call("detach", highest))
+
+
+def _copied_or_swapped(y: Any) -> Any:
+    return capture("copies", one_of(_copied(y), only_if(call(ops.TRANSPOSE, y), swaps_last_axes)))
+
+
+def _mixing(match: Match) -> Any:
+    swaps = sum(copy.op in ops.TRANSPOSE for copy in match.get("copies", []))
+    return weights_by_values(match.outputs[0], match["weights"], transposed=swaps % 2 == 1)
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.Attention")
-class Attention(FusionBasePass):
+class Attention(PatternFusionPass):
     """softmax(scale * q @ k.mT + mask) @ v is scaled_dot_product_attention(q, k, v, mask, scale=scale).
     The products may be matmul, bmm, baddbmm or einsum of any rank, and between them may stand any scales,
     addends, masked_fill or where, upcasts, reshapes of the batch axes and dropout in eval mode.
@@ -46,108 +94,71 @@ class Attention(FusionBasePass):
 
     optional = True
 
-    def run(self, graph: Graph) -> None:
-        rewriter = SubgraphRewriter(graph)
-        for softmax in graph.find("softmax"):
-            if softmax.erased or not is_call(softmax, "softmax") or softmax.ndim < 2:
-                continue
-            if (scores := read_scores(softmax)) is None or (mixture := read_mixture(softmax)) is None:
-                continue
-            chain = [scores.product.node, *(step.node for step in scores.steps), softmax, *mixture.copies]
-            result = mixture.product.node
-            if problem := _problem(softmax, chain, mixture):
-                rewriter.reject(result, problem)
-                continue
-            fused = partial(_fused, scores, softmax, mixture, self.context.frozen)
-            helpers = [node for step in scores.steps for node in step.helpers]
-            rewriter.replace(SubgraphBoundary([*chain, *helpers, result], outputs=[result]), fused)
+    @pattern
+    def attention(self, a: Tensor, b: Tensor, values: Tensor) -> Any:
+        product = only_if(one_of(_product(a, b), call("baddbmm", batch1=a, batch2=b)), queries_by_keys)
+        scores = chain(capture("product", product), _scaled_or_masked, at_most=_MAX_STEPS)
+        softmax = capture("softmax", call("softmax", maybe(scores, _less_row_maximum)))
+        weights = capture("weights", chain(softmax, _copied_or_swapped, at_most=_MAX_STEPS))
+        return one_of(_product(weights, values), _product(values, weights))
+
+    def meet_requirements(self, match: Match) -> Any:
+        product, softmax, result = match["product"], match["softmax"], match.outputs[0]
+        steps = zip(match.get("sources", []), match.get("steps", []))
+        broadcasts = any(
+            new.op in ops.POINTWISE and not same_shape(old.shape, new.shape) for old, new in steps
+        )
+        if broadcasts or (mixing := _mixing(match)) is None:
+            return SKIP
+        between = [product, *match.get("steps", []), softmax, *match.get("copies", [])]
+        if softmax["dim"] % softmax.ndim != softmax.ndim - 1:
+            return Reject("the softmax is not over the keys")
+        if any(node.op == "dropout" and node["p"] != 0 for node in between):
+            return Reject("dropout is active, and the fused op would draw other numbers")
+        if not all(node.is_floating_point() for node in between):
+            return Reject("the scores are not floating-point")
+        coarsest = max(torch.finfo(node.dtype).eps for node in (product, result))
+        if any(torch.finfo(node.dtype).eps > coarsest for node in between):
+            return Reject("the scores are rounded to a narrower dtype than the operands have")
+        (weights, labels), sizes = mixing.first, dict(zip(mixing.result.labels, result.shape))
+        if result.ndim != weights.ndim or not same_shape([*map(sizes.get, labels[:-2])], weights.shape[:-2]):
+            return Reject("the values have batch axes that the scores lack")
+        return not nan_is_observed(result) or Reject(NAN_IS_OBSERVED)
+
+    def replacement(self, match: Match) -> Any:
+        product, softmax, steps = match["product"], match["softmax"], match.get("steps", [])
+        scoring: Any = queries_by_keys(product)
+        (weights, labels), values, result, _ = _mixing(match)
+        batch = _two_batch_axes([softmax, product, *steps])
+        dtype = torch.promote_types(product.dtype, result.value.dtype)
+
+        def operand(factor: Labelled, wanted: Labels, within: Value) -> Any:
+            aligned = _regrouped(arranged(*factor, wanted), within, batch).to(dtype)
+            return aligned if same_shape(aligned.shape[:2], batch) else aligned.expand(*batch, -1, -1)
+
+        *heads, row, column = scoring.result.labels
+        (queries, query_scale), (keys, key_scale) = unscaled(*scoring.first), unscaled(*scoring.second)
+        terms = Terms(operand(queries, [*heads, row, scoring.inner], product), query_scale * key_scale)
+        for source, step in [(None, product), *zip(match.get("sources", []), steps), (None, softmax)]:
+            terms.apply(step, source, partial(_regrouped, within=step, batch=batch))
+        q, mask = terms.query_and_mask(self.context.frozen)
+        k = operand(keys, [*heads, column, scoring.inner], product)
+
+        *heads, row, column = labels
+        (channel,) = set(result.labels) - {*heads, row}
+        v = operand(values, [*heads, column, channel], weights)
+        mixed = F.scaled_dot_product_attention(dense(q), dense(k), dense(v), mask, scale=terms.scale)
+        shape = (*weights.shape[:-2], *mixed.shape[-2:])
+        mixed = mixed if same_shape(mixed.shape, shape) else mixed.reshape(shape)
+        return arranged(mixed, [*heads, row, channel], result.labels).to(result.value.dtype)
 
 
-def _problem(softmax: Value, chain: list[Value], mixture: Mixture) -> str | None:
-    if softmax["dim"] % softmax.ndim != softmax.ndim - 1:
-        return "the softmax is not over the keys"
-    if any(node.op == "dropout" and node["train"] is not False and node["p"] != 0 for node in chain):
-        return "dropout is active, and the fused op would draw other numbers"
-    if not all(node.is_floating_point() for node in chain):
-        return "the scores are not floating-point"
-    coarsest = max(torch.finfo(node.dtype).eps for node in (chain[0], mixture.product.node))
-    if any(torch.finfo(node.dtype).eps > coarsest for node in chain):
-        return "the scores are rounded to a narrower dtype than the operands have"
-    weights, product = mixture.weights, mixture.product
-    sizes = dict(zip(product.labels, product.node.shape))
-    kept = [sizes[label] for label in weights.labels[:-2]]
-    if len(product.labels) != len(weights.labels) or not same_shape(kept, weights.value.shape[:-2]):
-        return "the values have batch axes that the scores lack"
-    if nan_is_observed(product.node):
-        return NAN_IS_OBSERVED
-    return None
-
-
-def _fused(scores: Scores, softmax: Value, mixture: Mixture, frozen: bool, *inputs: Value) -> Any:
-    first, last = scores.product, mixture.product
-    batch = _two_batch_axes([softmax, first.node, *(step.node for step in scores.steps)])
-    dtype = torch.promote_types(first.node.dtype, last.node.dtype)
-
-    def operand(factor: Factor, labels: Sequence[str], within: Value) -> Any:
-        aligned = _regrouped(arranged(factor.value, factor.labels, labels), within, batch).to(dtype)
-        return aligned if same_shape(aligned.shape[:2], batch) else aligned.expand(*batch, -1, -1)
-
-    *heads, row, column = first.labels
-    (query, query_scale), (key, key_scale) = _unscaled(scores.query), _unscaled(scores.key)
-    terms = Terms(operand(query, [*heads, row, first.inner], first.node), query_scale * key_scale)
-    for step in (*scores.steps, Step(softmax, "copy")):
-        problem = terms.apply(step, partial(_regrouped, within=step.node, batch=batch))
-        if problem is not None:
-            return problem
-    if isinstance(masked := terms.query_and_mask(frozen), Reject):
-        return masked
-    keys = operand(key, [*heads, column, first.inner], first.node)
-
-    *heads, row, column = mixture.weights.labels
-    (channel,) = set(last.labels) - {*heads, row}
-    values = operand(mixture.value, [*heads, column, channel], mixture.weights.value)
-    result = F.scaled_dot_product_attention(
-        dense(masked[0]), dense(keys), dense(values), masked[1], scale=terms.scale
-    )
-    shape = (*mixture.weights.value.shape[:-2], *result.shape[-2:])
-    result = result if same_shape(result.shape, shape) else result.reshape(shape)
-    return arranged(result, [*heads, row, channel], last.labels).to(last.node.dtype)
-
-
-def _unscaled(factor: Factor) -> tuple[Factor, float]:
-    """The factor as it was before it was transposed or multiplied by a number, and that number."""
-    scale = 1.0
-    while not any(source.is_written for source in (factor.value, *factor.value.inputs)):
-        value = factor.value
-        if swaps_last_axes(value):
-            factor = factor.swapped(value["input"])
-        elif (found := _scaled_operand(value)) and _MIN_SCALE < scale * found[1] < 1 / _MIN_SCALE:
-            factor, scale = Factor(found[0], factor.labels), scale * found[1]
-        else:
-            break
-    return factor, scale
-
-
-def _scaled_operand(value: Value) -> tuple[Value, float] | None:
-    """``x`` and ``s`` if the value is ``x * s`` for a positive number ``s``."""
-    readings = both_orders(value) if is_call(value, "mul") else []
-    if is_call(value, "div") and value["rounding_mode"] is None:
-        readings = [(value["input"], value["other"])]
-    for source, other in readings:
-        known = number(other)
-        if not isinstance(source, Value) or known is None or not 0 < known < math.inf:
-            continue
-        if source.dtype == value.dtype and source.ndim == value.ndim:
-            return source, known if value.op == "mul" else 1 / known
-    return None
-
-
-def _two_batch_axes(chain: list[Value]) -> tuple[Any, ...]:
+def _two_batch_axes(nodes: list[Value]) -> tuple[Any, ...]:
     """The fused CPU kernel takes exactly two. Those that the model itself uses need no copy of its masks."""
-    for node in chain:
+    for node in nodes:
         if node.ndim == 4:
             return tuple(node.shape[:2])
-    *outer, heads = chain[0].shape[:-2] or (1,)
+    *outer, heads = nodes[0].shape[:-2] or (1,)
     return math.prod(outer), heads
 
 
@@ -160,4 +171,4 @@ def _regrouped(value: Any, within: Value, batch: tuple[Any, ...]) -> Any:
             return value.reshape(1, 1, *matrix)
         whole = value if same_shape(value.shape[:-2], own) else value.expand(*own, *matrix)
         return whole.reshape(*batch, *matrix)
-    return value[(None,) * (4 - value.ndim)] if value.ndim < 4 else value
+    return on_four_axes(value)

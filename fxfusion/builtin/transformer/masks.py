@@ -15,14 +15,20 @@ from typing import Any
 
 import torch
 
-from fxfusion import Reject, Value
+from fxfusion import Value
 from fxfusion.builtin.transformer.operands import is_one, number
-from fxfusion.builtin.transformer.scores import Step
+from fxfusion.support.errors import Refused
 
-WEAKEST_FILL = -9984.0  # -10,000, as bfloat16 holds it
+_WEAKEST_FILL = -9984.0  # -10,000, as bfloat16 holds it
 _DEEPEST_BIAS = -1000.0  # an addend that stays above this masks nothing
 _OVERWHELMING = -1e30  # adding a score to this changes nothing, in any dtype that holds it
 _SCORE_RANGE = 32.0  # scores are lost where the gap between numbers is this wide
+
+
+def _known(operand: Any) -> float:
+    if (known := number(operand)) is None:
+        raise Refused("a fill or a coefficient of the scores is not a known number")
+    return known
 
 
 def _only_shrinks(factor: Any) -> bool:
@@ -42,66 +48,69 @@ class Terms:
     may_add_mask: bool = False
     precision: float = 0.0  # the coarsest that the bias has had
 
-    def apply(self, step: Step, align: Callable[[Value], Any]) -> Reject | None:
-        """``align`` gives one of the step's operands the four axes that the fused op works on."""
-        dtype, problem = step.node.dtype, None
+    def apply(self, step: Value, scores: Value | None, align: Callable[[Value], Any]) -> None:
+        """Does what ``step`` does to ``scores``. ``align`` gives an operand the four axes of the fused op."""
         if self.bias is not None:
-            self.bias = self.bias.to(dtype)
-        if step.kind in ("mul", "div"):
-            problem = self._scale(step, align)
-        elif step.kind == "add":
-            problem = self._add(step, align)
-        elif step.kind != "copy":
-            self._fill(step, align(step.operand))
+            self.bias = self.bias.to(step.dtype)
+        given = step.arguments
+        other = given.get("other" if given.get("input") is scores else "input")
+        if step.op in ("mul", "div"):
+            self._scale(other, step.op == "div", align)
+        elif step.op in ("add", "sub"):
+            self._add(other, _known(given["alpha"]) * (1 if step.op == "add" else -1), step.dtype, align)
+        elif step.op == "baddbmm":
+            self._scale(_known(given["alpha"]), False, align)
+            if beta := _known(given["beta"]):  # otherwise the addend is never read, and may be uninitialised
+                self._add(given["input"], beta, step.dtype, align)
+        elif step.op == "masked_fill":
+            self._fill(align(given["mask"]), False, _known(given["value"]), step.dtype)
+        elif step.op == "where":
+            self._fill(align(given["condition"]), given["input"] is scores, _known(other), step.dtype)
         if self.bias is not None:
-            self.precision = max(self.precision, torch.finfo(dtype).eps)
-        return problem
+            self.precision = max(self.precision, torch.finfo(step.dtype).eps)
 
-    def _scale(self, step: Step, align: Callable[[Value], Any]) -> Reject | None:
-        known = number(step.operand)
+    def _scale(self, operand: Any, divides: bool, align: Callable[[Value], Any]) -> None:
+        known = number(operand)
         if (self.allowed or self.fills) and not (known is not None and known > 0):
-            return Reject("the masked scores are scaled by something that may not be positive")
+            raise Refused("the masked scores are scaled by something that may not be positive")
         if known is not None:
             if known == 0 or not math.isfinite(known):
-                return Reject(f"the scores are scaled by {known}")
-            factor = known if step.kind == "mul" else 1 / known
+                raise Refused(f"the scores are scaled by {known}")
+            factor = 1 / known if divides else known
             self.scale *= factor
             self.fills = [fill * factor for fill in self.fills]
         else:
-            factor = align(step.operand) if isinstance(step.operand, Value) else step.operand
+            factor = align(operand) if isinstance(operand, Value) else operand
             if isinstance(factor, Value) and not is_one(factor.shape[-1]):
-                return Reject("the scale differs from key to key")
-            factor = factor if step.kind == "mul" else 1 / factor
+                raise Refused("the scale differs from key to key")
+            factor = 1 / factor if divides else factor
             if self.query.dtype == torch.float16 and not _only_shrinks(factor):
-                return Reject("the scale would move to the queries, which could overflow torch.float16")
+                raise Refused("the scale would move to the queries, which could overflow torch.float16")
             self.query = (self.query * factor).to(self.query.dtype)
         if self.bias is not None and known != 1:
             self.bias = self.bias * factor
-        return None
 
-    def _add(self, step: Step, align: Callable[[Value], Any]) -> Reject | None:
-        if not isinstance(step.operand, Value):
-            shift = number(step.operand)
-            is_small = shift is not None and abs(shift * step.amount) < -_DEEPEST_BIAS
-            # A softmax does not see a shift of all its scores.
-            return None if is_small else Reject("a number is added that may swamp the scores")
-        addend = align(step.operand).to(step.node.dtype)
-        addend = addend if step.amount == 1 else addend * step.amount
+    def _add(self, operand: Any, times: float, dtype: torch.dtype, align: Callable[[Value], Any]) -> None:
+        if not isinstance(operand, Value):
+            if (shift := number(operand)) is not None and abs(shift * times) < -_DEEPEST_BIAS:
+                return  # a softmax does not see a shift of all its scores
+            raise Refused("a number is added that may swamp the scores")
+        addend = align(operand).to(dtype)
+        addend = addend if times == 1 else addend * times
         known = addend.constant
         self.may_add_mask |= known is None or bool((known < _DEEPEST_BIAS).any())
         self.bias = addend if self.bias is None else self.bias + addend
-        return None
 
-    def _fill(self, step: Step, condition: Any) -> None:
-        if step.amount == -math.inf and not self.fills:
-            self.allowed.append(condition if step.kind == "keep" else ~condition)
+    def _fill(self, condition: Any, keeps: bool, fill: float, dtype: torch.dtype) -> None:
+        """``keeps`` if the condition is true where the scores stay."""
+        if fill == -math.inf and not self.fills:
+            self.allowed.append(condition if keeps else ~condition)
             return
-        if step.amount != -math.inf:
-            self.fills.append(step.amount)
-        self._merge_allowed(step.node.dtype)
-        rest = self._bias_or_zero(step.node.dtype)
-        choices = (rest, step.amount) if step.kind == "keep" else (step.amount, rest)
-        self.bias = torch.where(condition, *choices)
+        if fill != -math.inf:
+            self.fills.append(fill)
+        self._merge_allowed(dtype)
+        rest = self._bias_or_zero(dtype)
+        self.bias = torch.where(condition, rest, fill) if keeps else torch.where(condition, fill, rest)
 
     def _bias_or_zero(self, dtype: torch.dtype) -> Any:
         return torch.zeros((), dtype=dtype) if self.bias is None else self.bias
@@ -111,11 +120,11 @@ class Terms:
             allowed = reduce(torch.logical_and, self.allowed)
             self.bias, self.allowed = torch.where(allowed, self._bias_or_zero(dtype), -math.inf), []
 
-    def query_and_mask(self, frozen: bool) -> tuple[Any, Any] | Reject:
+    def query_and_mask(self, frozen: bool) -> tuple[Any, Any]:
         if self.bias is None:
             return self.query, reduce(torch.logical_and, self.allowed) if self.allowed else None
-        if not all(fill <= WEAKEST_FILL for fill in self.fills):
-            return Reject("the fill is not negative enough to be a mask")
+        if not all(fill <= _WEAKEST_FILL for fill in self.fills):
+            raise Refused("the fill is not negative enough to be a mask")
         self._merge_allowed(self.bias.dtype)
         query, bias, weakest = self.query, self.bias, max(self.fills, default=-math.inf)
         # The kernel adds the mask in float32 or wider, and its backward pass needs a mask of moderate size.
@@ -132,7 +141,7 @@ class Terms:
         if lost.constant is not None and not lost.constant.any():
             return query, bias.to(query.dtype)
         if self.may_add_mask and not frozen:
-            return Reject("an added mask may cover a whole row, where the fused op has other gradients")
+            raise Refused("an added mask may cover a whole row, where the fused op has other gradients")
         if self.may_add_mask and weakest > swamping:
-            return Reject("an added mask may leave the filled scores as the highest of a row")
+            raise Refused("an added mask may leave the filled scores as the highest of a row")
         return query.masked_fill(lost, 0), (bias - highest).to(query.dtype) if recast else bias

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -12,101 +12,102 @@ from torch import Tensor
 
 from fxfusion import (
     REG_FUSION_PASS,
+    SKIP,
     CustomPassStage,
-    FusionBasePass,
-    Graph,
     Match,
     PatternFusionPass,
+    PatternMatcherConfig,
     Reject,
-    SubgraphBoundary,
-    SubgraphRewriter,
     Value,
+    call,
     capture,
+    may_outlive,
+    maybe,
+    one_of,
+    only_if,
+    ops,
     pattern,
     same_shape,
 )
-from fxfusion.builtin.transformer.moments import Quotient, average, quotients, reduced_axes
-from fxfusion.builtin.transformer.operands import both_orders, is_call, is_cast, number
+from fxfusion.builtin.transformer.operands import is_cast, number
 
 
-@dataclass
-class Normalised:
-    """The value that a quotient normalises, with the norm's further calls and reductions."""
-
-    x: Value
-    nodes: list[Value]
-    reductions: list[Value]
+def _axes(reduction: Value) -> list[int]:
+    rank = reduction["input"].ndim
+    return sorted(axis % rank for axis in reduction["dim"] or range(rank)) if rank else []
 
 
-class _Norm(FusionBasePass):
+def _mean(x: Any) -> Any:
+    def reduced(op: str) -> Any:
+        return only_if(call(op, x), lambda result: result.dtype == result["input"].dtype)
+
+    def by_their_count(quotient: Value) -> bool:
+        total, count = quotient["input"], quotient["other"]
+        summed = math.prod(total["input"].shape[axis] for axis in _axes(total))
+        return type(count) is int and same_shape([count], [summed])
+
+    written_out = only_if(call("div", reduced("sum"), rounding_mode=None), by_their_count)
+    return one_of(reduced("mean"), written_out, call("var_mean", x)[1])
+
+
+def _widened(x: Any) -> Any:
+    def is_upcast(cast: Value) -> bool:
+        widens = is_cast(cast) and cast.dtype == torch.float32 and cast["input"].element_size() == 2
+        return widens and not cast.is_written and not cast["input"].is_written
+
+    return capture("wide", maybe(x, lambda x: may_outlive(only_if(call("to", x), is_upcast))))
+
+
+def _normalised(top: Any, gain: Any, moment: Any, eps: Any) -> Any:
+    """gain * top / sqrt(moment + eps), where gain and eps are optional, and then perhaps a cast."""
+    top = maybe(top, lambda top: top * gain)
+    moment = maybe(moment, lambda moment: moment + only_if(eps, lambda eps: number(eps) is not None))
+    root, inverse = one_of(moment.sqrt(), moment**0.5), one_of(moment.rsqrt(), moment**-0.5)
+    root = maybe(root, lambda root: capture("eps outside", call("add", root)))
+    root, inverse = (
+        one_of(root, inverse.reciprocal(), 1 / inverse),
+        one_of(inverse, root.reciprocal(), 1 / root),
+    )
+    quotient = one_of(inverse * top, top / root)
+    cast = only_if(call("to", quotient), lambda cast: is_cast(cast) and len(cast["input"].users) == 1)
+    return one_of(capture("cast", cast), quotient)
+
+
+def _reductions(match: Match) -> list[Value]:
+    return [node for node in match.nodes if node.op in ops.REDUCTION]
+
+
+class _Norm(PatternFusionPass):
+    config = PatternMatcherConfig(rtol=0)
     fused: ClassVar[Callable[..., Any]]
 
-    def normalised(self, numerator: Value, quotient: Quotient) -> Normalised | None:
-        raise NotImplementedError
+    def meet_requirements(self, match: Match) -> Any:
+        x, reductions = match["x"], _reductions(match)
+        # The fused ops work in float32 themselves, so only a cast back from that can go.
+        casts_back = (match["wide"].dtype, match.outputs[0].dtype) == (torch.float32, x.dtype)
+        if not x.is_floating_point() or ("cast" in match and ("gain" in match or not casts_back)):
+            return SKIP
+        axes = _axes(reductions[0])
+        if "eps outside" in match:
+            return Reject("epsilon is added outside the root")
+        if "variance" in match and number(match["variance"]["correction"]) != 0:
+            return Reject("the variance is unbiased, and a norm's is not")
+        if any(_axes(reduction) != axes for reduction in reductions):
+            return Reject("the mean and the variance are over different axes")
+        if not axes or (len(axes) > 1 and axes != list(range(x.ndim - len(axes), x.ndim))):
+            return Reject("the statistics are over neither one axis nor the last axes")
+        if len(axes) < x.ndim and not all(reduction["keepdim"] for reduction in reductions):
+            return Reject("without keepdim the statistics broadcast along other axes")
+        return True
 
-    def run(self, graph: Graph) -> None:
-        rewriter = SubgraphRewriter(graph)
-        for quotient in quotients(graph):
-            # gain * x / root multiplies first.
-            readings = [(quotient.numerator, None)]
-            readings += both_orders(quotient.numerator) if is_call(quotient.numerator, "mul") else []
-            for numerator, gain in readings:
-                if isinstance(numerator, Value) and (found := self.normalised(numerator, quotient)):
-                    self._fuse(rewriter, quotient, found, gain)
-                    break
-
-    def _fuse(self, rewriter: SubgraphRewriter, quotient: Quotient, found: Normalised, gain: Any) -> None:
-        x, result = found.x, quotient.result
-        if problem := _problem(quotient, found):
-            rewriter.reject(result, problem)
-            return
-        nodes = [*found.nodes, *quotient.nodes, *([] if gain is None else [quotient.numerator])]
-        dtype = quotient.operand.dtype
-        # The fused ops work in float32 themselves, so casts up to it and back again can go.
-        narrow = x["input"] if _is_upcast(x) and not x["input"].is_written else x
-        last = result.users[0] if len(result.users) == 1 else result
-        if gain is None and is_cast(last) and last.dtype == narrow.dtype and dtype == torch.float32:
-            x, result, dtype = narrow, last, narrow.dtype
-            nodes.append(last)
-        axes = reduced_axes(quotient.reduction)
-        shape, is_last = [x.shape[axis] for axis in axes], axes[-1] == x.ndim - 1
-
-        def fused(*inputs: Value) -> Any:
-            operand = x.to(dtype) if is_last else x.to(dtype).movedim(axes[0], -1)
-            norm = type(self).fused(operand, shape, eps=quotient.eps)
-            norm = norm if is_last else norm.movedim(-1, axes[0])
-            return norm if gain is None else norm * gain
-
-        rewriter.replace(SubgraphBoundary(nodes, outputs=[result]), fused)
-
-
-def _is_upcast(value: Value) -> bool:
-    widens = is_cast(value) and value.dtype == torch.float32 and value["input"].element_size() == 2
-    return widens and not value.is_written
-
-
-def _problem(quotient: Quotient, found: Normalised) -> str | None:
-    axes, rank = reduced_axes(quotient.reduction), found.x.ndim
-    reductions = [quotient.reduction, *found.reductions]
-    if quotient.eps_is_outside:
-        return "epsilon is added outside the root"
-    if quotient.of_variance and number(quotient.reduction["correction"]) != 0:
-        return "the variance is unbiased, and a norm's is not"
-    if any(reduced_axes(reduction) != axes for reduction in reductions):
-        return "the mean and the variance are over different axes"
-    if not axes or (len(axes) > 1 and axes != list(range(rank - len(axes), rank))):
-        return "the statistics are over neither one axis nor the last axes"
-    if len(axes) < rank and not all(reduction["keepdim"] for reduction in reductions):
-        return "without keepdim the statistics broadcast along other axes"
-    return None
-
-
-def _centred(value: Value) -> Normalised | None:
-    """Reads ``x - mean(x)``."""
-    if not is_call(value, "sub") or number(value["alpha"]) != 1 or not (mean := average(value["other"])):
-        return None
-    x = value["input"]
-    return Normalised(x, [*mean.nodes, value], [mean.reduction]) if mean.operand is x else None
+    def replacement(self, match: Match) -> Any:
+        x, axes = match["x" if "cast" in match else "wide"], _axes(_reductions(match)[0])
+        shape, eps = [x.shape[axis] for axis in axes], number(match.get("eps", 0))
+        if axes[-1] == x.ndim - 1:
+            norm = type(self).fused(x, shape, eps=eps)
+        else:
+            norm = type(self).fused(x.movedim(axes[0], -1), shape, eps=eps).movedim(-1, axes[0])
+        return norm * match["gain"] if "gain" in match else norm
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.LayerNorm")
@@ -120,20 +121,16 @@ class LayerNorm(_Norm):
 
     fused = F.layer_norm
 
-    def normalised(self, numerator: Value, quotient: Quotient) -> Normalised | None:
-        if (top := _centred(numerator)) is None:
-            return None
-        if quotient.of_variance and quotient.operand is top.x:
-            return top
-        if (bottom := _centred(quotient.operand)) is None or bottom.x is not top.x:
-            return None
-        twins = [
-            factor
-            for node in quotient.nodes
-            for factor in node.inputs
-            if factor.call_key == numerator.call_key
-        ]
-        return Normalised(top.x, [*top.nodes, *bottom.nodes, *twins], top.reductions + bottom.reductions)
+    @pattern
+    def layer_norm(self, x: Tensor, gain: Tensor | float, eps: Tensor | float) -> Any:
+        x = _widened(x)
+        top, first, second = (x - _mean(x) for _ in range(3))  # a model may centre x anew for each use
+        variance = one_of(
+            _mean(one_of(first**2, first * second)),
+            capture("variance", call("var", x)),
+            capture("variance", call("var_mean", x))[0],
+        )
+        return _normalised(top, gain, variance, eps)
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.RMSNorm")
@@ -147,12 +144,10 @@ class RMSNorm(_Norm):
 
     fused = F.rms_norm
 
-    def normalised(self, numerator: Value, quotient: Quotient) -> Normalised | None:
-        operand = quotient.operand
-        upcast = _is_upcast(operand) and operand["input"] is numerator and not numerator.is_written
-        if quotient.of_variance or not (operand is numerator or upcast):
-            return None
-        return Normalised(numerator, [], [])
+    @pattern
+    def rms_norm(self, x: Tensor, gain: Tensor | float, eps: Tensor | float) -> Any:
+        wide = _widened(x)
+        return _normalised(one_of(wide, x), gain, _mean(one_of(wide**2, wide * wide)), eps)
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.NormAffine")
@@ -166,35 +161,25 @@ class NormAffine(PatternFusionPass):
     recursive = True  # first the gain, then the shift
 
     @pattern
-    def layer_norm_gain(self, x: Tensor, shape: list[int], eps: float, gain: Tensor) -> Any:
-        return capture("norm", torch.layer_norm(x, shape, None, None, eps)) * gain
+    def gain(self, x: Tensor, operand: Tensor) -> Any:
+        plain = one_of(call("layer_norm", x, weight=None, bias=None), call("rms_norm", x, weight=None))
+        return capture("norm", plain) * operand
 
     @pattern
-    def layer_norm_shift(
-        self, x: Tensor, shape: list[int], weight: Tensor | None, eps: float, shift: Tensor
-    ) -> Any:
-        return capture("norm", torch.layer_norm(x, shape, weight, None, eps)) + shift
-
-    @pattern
-    def rms_norm_gain(self, x: Tensor, shape: list[int], eps: float | None, gain: Tensor) -> Any:
-        return capture("norm", torch.rms_norm(x, shape, None, eps)) * gain
+    def shift(self, x: Tensor, operand: Tensor) -> Any:
+        return capture("norm", call("layer_norm", x, bias=None)) + operand
 
     def meet_requirements(self, match: Match) -> Any:
-        x, shape, operand = match["x"], match["shape"], match.get("gain", match.get("shift"))
+        operand, shape = match["operand"], match["norm"]["normalized_shape"]
         if not same_shape(operand.shape, (*[1] * (operand.ndim - len(shape)), *shape)):
             return Reject("the gain or shift does not have one element for each normalised position")
-        return all(value.dtype == x.dtype for value in match.inputs) or Reject(
-            "the gain or shift has another dtype than the norm's input"
-        )
+        if any(value.dtype != match["x"].dtype for value in match.inputs):
+            return Reject("the gain or shift has another dtype than the norm's input")
+        return True
 
     def replacement(self, match: Match) -> Any:
-        x, shape, eps, operand = (
-            match["x"],
-            match["shape"],
-            match["eps"],
-            match.get("gain", match.get("shift")),
-        )
+        norm, operand, shape = match["norm"], match["operand"], match["norm"]["normalized_shape"]
         operand = operand if operand.ndim == len(shape) else operand.reshape(shape)
-        if "shift" in match:
-            return F.layer_norm(x, shape, match["weight"], operand, eps)
-        return (F.rms_norm if match["norm"].op == "rms_norm" else F.layer_norm)(x, shape, operand, eps=eps)
+        return (
+            norm.with_args(weight=operand) if match.outputs[0].op == "mul" else norm.with_args(bias=operand)
+        )

@@ -40,8 +40,8 @@ def is_cast(operand: Any) -> bool:
     return source.device == operand.device and source.is_floating_point() and operand.is_floating_point()
 
 
-def both_orders(node: Value) -> list[tuple[Any, Any]]:
-    return [(node["input"], node["other"]), (node["other"], node["input"])]
+def on_four_axes(value: Any) -> Any:
+    return value[(None,) * (4 - value.ndim)] if value.ndim < 4 else value
 
 
 def has_dense_rows(value: Value) -> bool:

@@ -1,72 +1,100 @@
-"""matmul, baddbmm and einsum in one form: two operands with a label on each axis."""
+"""Attention's two products, whatever the order of their operands and axes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
-from fxfusion import Value, same_shape
-from fxfusion.builtin.transformer.operands import is_call
+from fxfusion import Value, ops, same_shape
+from fxfusion.builtin.products import Labelled, Labels, labelled_product
+from fxfusion.builtin.transformer.operands import is_call, number
 
-Labels = list[str]
-
-
-@dataclass
-class Factor:
-    value: Value
-    labels: Labels
-
-    def size(self, label: str) -> Any:
-        return self.value.shape[self.labels.index(label)]
-
-    def swapped(self, value: Value) -> Factor:
-        """The same factor, read from a value whose last two axes are the other way round."""
-        return Factor(value, [*self.labels[:-2], self.labels[-1], self.labels[-2]])
+# The kernel scales after the product. A smaller scale may be what keeps that product from overflowing.
+_MIN_SCALE = 2.0**-20
 
 
-@dataclass
-class Product:
-    """``node`` sums ``left * right`` over the one label ``inner``."""
+class Product(NamedTuple):
+    """``result`` sums ``first * second`` over the one label ``inner``."""
 
-    node: Value
-    left: Factor
-    right: Factor
-    labels: Labels
-    inner: str
+    first: Labelled
+    second: Labelled
+    result: Labelled
+    inner: Hashable
 
 
-def read_product(node: Value) -> Product | None:
-    """Of baddbmm, it reads only the product."""
-    if is_call(node, "einsum"):
-        operands, equation = node["tensors"], node["equation"].replace(" ", "")
-    elif is_call(node, "matmul"):
-        operands, equation = [node["input"], node["other"]], "...ik,...kj->...ij"
-    elif is_call(node, "baddbmm"):
-        operands, equation = [node["batch1"], node["batch2"]], "bik,bkj->bij"
-    else:
-        return None
-    if len(operands) != 2 or "->" not in equation or any(operand.ndim < 2 for operand in operands):
-        return None
-    terms = equation.replace("->", ",").split(",")
-    first, second, labels = (_labels(term, value.ndim) for term, value in zip(terms, (*operands, node)))
-    summed = {*first, *second} - {*labels}
-    if len(summed) != 1 or any(len(set(each)) < len(each) for each in (first, second)):
-        return None
-    left, right, inner = Factor(operands[0], first), Factor(operands[1], second), summed.pop()
-    if inner not in first or inner not in second or not same_shape([left.size(inner)], [right.size(inner)]):
-        return None
-    return Product(node, left, right, labels, inner)
+def _both_ways(node: Value) -> Iterator[Product]:
+    if (parts := labelled_product(node)) is None:
+        return
+    left, right, result = parts
+    summed = {*left.labels, *right.labels} - {*result.labels}
+    sizes = [
+        size for value, labels in (left, right) for size, label in zip(value.shape, labels) if label in summed
+    ]
+    if len(summed) == 1 and same_shape(sizes[:1], sizes[1:]) and min(left.value.ndim, right.value.ndim) > 1:
+        yield Product(left, right, result, *summed)
+        yield Product(right, left, result, *summed)
 
 
-def _labels(term: str, rank: int) -> Labels:
-    before, _, after = term.partition("...")
-    # Broadcast axes line up from the end.
-    hidden = [str(place) for place in range(rank - len(before) - len(after), 0, -1)]
-    return [*before, *hidden, *after]
+def queries_by_keys(node: Value) -> Product | None:
+    """The queries, which alone have the rows of the result, and the keys, which alone have its columns."""
+    for product in _both_ways(node) if node.ndim > 1 else ():
+        *_, row, column = product.result.labels
+        if row not in product.second.labels and column not in product.first.labels:
+            return product
+    return None
 
 
-def arranged(value: Any, labels: Sequence[str], wanted: Sequence[str]) -> Any:
+def weights_by_values(node: Value, weights: Value, transposed: bool) -> Product | None:
+    """The weights, labelled as the softmax gave them, and the values, which have their columns but no rows."""
+    for product in _both_ways(node):
+        labels = _swapped(product.first.labels) if transposed else product.first.labels
+        fits = labels[-1] == product.inner and labels[-2] not in product.second.labels
+        if fits and product.first.value is weights and product.second.value is not weights:
+            return product._replace(first=Labelled(weights, labels))
+    return None
+
+
+def _swapped(labels: Labels) -> Labels:
+    return [*labels[:-2], labels[-1], labels[-2]]
+
+
+def swaps_last_axes(node: Value) -> bool:
+    if not is_call(node, *ops.TRANSPOSE) or (rank := node.ndim) < 2:
+        return False
+    if node.op == "transpose":
+        return {node["dim0"] % rank, node["dim1"] % rank} == {rank - 2, rank - 1}
+    if node.op == "permute":
+        return [axis % rank for axis in node["dims"]] == _swapped(list(range(rank)))
+    return node.op == "mT" or (rank == 2 and node.op != "movedim")
+
+
+def unscaled(value: Value, labels: Labels) -> tuple[Labelled, float]:
+    """An operand as it was before it was transposed or multiplied by a positive number, and that number."""
+    scale = 1.0
+    while not any(source.is_written for source in (value, *value.inputs)):
+        if swaps_last_axes(value):
+            value, labels = value["input"], _swapped(labels)
+        elif (found := _multiple(value)) and _MIN_SCALE < scale * found[1] < 1 / _MIN_SCALE:
+            value, scale = found[0], scale * found[1]
+        else:
+            break
+    return Labelled(value, labels), scale
+
+
+def _multiple(value: Value) -> tuple[Value, float] | None:
+    """``x`` and ``s`` if the value is ``x * s`` for a positive number ``s``."""
+    readings = [value.args, value.args[::-1]] if is_call(value, "mul") else []
+    if is_call(value, "div") and value["rounding_mode"] is None:
+        readings = [value.args]
+    for source, other in readings:
+        alike = isinstance(source, Value) and (source.dtype, source.ndim) == (value.dtype, value.ndim)
+        if alike and (known := number(other)) is not None and 0 < known < math.inf:
+            return source, known if value.op == "mul" else 1 / known
+    return None
+
+
+def arranged(value: Any, labels: Labels, wanted: Labels) -> Any:
     """The value with its axes in the wanted order, and an axis of size 1 for each label that it lacks."""
     order = [labels.index(label) for label in wanted if label in labels]
     if order != sorted(order):
@@ -75,13 +103,3 @@ def arranged(value: Any, labels: Sequence[str], wanted: Sequence[str]) -> Any:
         if label not in labels:
             value = value.unsqueeze(axis)
     return value
-
-
-def swaps_last_axes(node: Value) -> bool:
-    if not is_call(node, "transpose", "permute", "mT", "t", "numpy_T") or (rank := node.ndim) < 2:
-        return False
-    if node.op == "transpose":
-        return {node["dim0"] % rank, node["dim1"] % rank} == {rank - 2, rank - 1}
-    if node.op == "permute":
-        return [axis % rank for axis in node["dims"]] == [*range(rank - 2), rank - 1, rank - 2]
-    return node.op == "mT" or rank == 2

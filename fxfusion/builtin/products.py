@@ -1,0 +1,46 @@
+"""matmul, baddbmm and einsum in one form: two operands and a result, with a label on each axis."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from fxfusion import Value
+
+Labels = list[Hashable]
+
+
+class Labelled(NamedTuple):
+    value: Value
+    labels: Labels
+
+
+def labelled_product(node: Value) -> list[Labelled] | None:
+    """The two operands, then the result. The labels that it lacks are summed over. baddbmm's addend is left out."""
+    operands = node["tensors"] if node.op == "einsum" else node.args[-2:]
+    if len(operands) != 2:
+        return None
+    values, labelled = [*operands, node], []
+    terms = _einsum_terms(node["equation"]) if node.op == "einsum" else _matmul_terms(*operands)
+    for value, term in zip(values, terms):
+        front, _, back = term.partition("...")
+        labelled.append(Labelled(value, [*front, *from_end(value.ndim - len(front + back)), *back]))
+    has_diagonal = any(len(set(labels)) < len(labels) for _, labels in labelled)
+    return None if has_diagonal else labelled
+
+
+def from_end(count: int) -> Labels:
+    """Labels for axes that broadcast, and so line up from the end."""
+    return list(range(-count, 0))
+
+
+def _matmul_terms(left: Value, right: Value) -> list[str]:
+    row, column = "i" * (left.ndim > 1), "j" * (right.ndim > 1)
+    return [f"...{row}k", f"...k{column}", f"...{row}{column}"]
+
+
+def _einsum_terms(equation: str) -> list[str]:
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    return [*given.split(","), result]
