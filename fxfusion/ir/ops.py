@@ -175,7 +175,8 @@ def arguments(node: fx.Node) -> Arguments:
         bound |= rest
         bound |= node.kwargs
     if "unbiased" in bound:
-        bound["correction"] = int(bound.pop("unbiased"))
+        unbiased = bound.pop("unbiased")
+        bound["correction"] = unbiased if isinstance(unbiased, fx.Node) else int(unbiased)
     elif bound.get("correction", 0) is None:
         bound["correction"] = 1
     elif target is aten.slice.Tensor:

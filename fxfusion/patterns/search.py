@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from torch import fx
 
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
-from fxfusion.patterns.forms import Chain
+from fxfusion.patterns.forms import Chain, Either, OpenCall, Same
 from fxfusion.patterns.match import Match
 from fxfusion.patterns.state import MAX_BINDINGS, Miss, PatternMatcherConfig, State, TooManyBindings
-from fxfusion.patterns.tree import Parameter, Pattern
+from fxfusion.patterns.tree import Op, Parameter, Pattern
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 
@@ -66,6 +66,21 @@ class CompiledPattern:
     def candidates(self, graph: Graph) -> list[fx.Node]:
         """The nodes at which a match can be rooted."""
         return _calls(self._root_ops, graph)
+
+    def is_ruled_out(self, graph: Graph) -> bool:
+        """True if the graph lacks an op that every match has, so that no root is worth trying."""
+
+        @cache
+        def possible(part: Pattern) -> bool:
+            if isinstance(part, Either):
+                return any(map(possible, part.options))
+            if isinstance(part, Chain):
+                return possible(part.start) and (not part.at_least or possible(part.step))
+            if type(part) in (Op, OpenCall):  # their subclasses also match other spellings, or nothing
+                return any(map(graph.calls, part.root_ops() or ())) and all(map(possible, part.children()))
+            return not isinstance(part, Same) or possible(part.part)
+
+        return not all(map(possible, self.outputs))
 
     def matches(
         self, graph: Graph, root: fx.Node, config: PatternMatcherConfig, misses: list[Miss] | None = None

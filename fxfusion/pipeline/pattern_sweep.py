@@ -32,9 +32,13 @@ class PatternSweep:
 
     def run(self) -> None:
         roots = self.pattern.candidates(self.graph)
+        if not roots or self.pattern.is_ruled_out(self.graph):
+            return None
         if self.pattern.has_siblings:
             return self._merge_siblings(sorted(roots))
-        if self.pattern.longest_first and not self._try_each(self._longest_first(roots)):
+        if self.pattern.longest_first and (
+            not self._try_each(self._longest_first(roots)) or self.pattern.is_ruled_out(self.graph)
+        ):
             return None
         # From the front, so that a rewrite can make way for the next one within the same turn.
         self._try_each(

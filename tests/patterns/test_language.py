@@ -305,3 +305,14 @@ def test_a_custom_op_can_join_a_family(monkeypatch):
     assert found() == []
     ops.declare(squash, ops.ACTIVATION)
     assert [each["ops"] for each in found()] == [["fxfusion_tests::squash"]]
+
+
+def test_no_root_is_tried_in_a_graph_that_lacks_an_op_of_every_arm():
+    tried = []
+
+    def matching(self, x, y):
+        return only_if(y, lambda y: not tried.append(y)) - chain(one_of(x.sin(), x.cos()), torch.exp)
+
+    assert not matches(matching, lambda self, x: x - x.tan().exp())
+    assert not tried
+    assert len(matches(matching, lambda self, x: x - x.cos())) == 1

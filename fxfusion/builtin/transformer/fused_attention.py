@@ -98,8 +98,8 @@ class GroupedQueryAttention(PatternFusionPass):
     optional = True
 
     @pattern
-    def repeated(self, query: Tensor, key: Tensor, value: Tensor) -> Any:
-        attention = call(_ATTENTION, query, _repeated_heads(key), _repeated_heads(value), dropout_p=0.0)
+    def repeated(self, key: Tensor, value: Tensor) -> Any:
+        attention = call(_ATTENTION, key=_repeated_heads(key), value=_repeated_heads(value), dropout_p=0.0)
         return only_if(attention, lambda attention: all(attention[name].ndim == 4 for name in _OPERANDS))
 
     def meet_requirements(self, match: Match) -> Any:

@@ -125,12 +125,8 @@ class LayerNorm(_Norm):
     def layer_norm(self, x: Tensor, gain: Tensor | float, eps: Tensor | float) -> Any:
         x = _widened(x)
         top, first, second = (x - _mean(x) for _ in range(3))  # a model may centre x anew for each use
-        variance = one_of(
-            _mean(one_of(first**2, first * second)),
-            capture("variance", call("var", x)),
-            capture("variance", call("var_mean", x))[0],
-        )
-        return _normalised(top, gain, variance, eps)
+        var, var_mean = (capture("variance", call(op, one_of(x, first))) for op in ("var", "var_mean"))
+        return _normalised(top, gain, one_of(_mean(one_of(first**2, first * second)), var, var_mean[0]), eps)
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.RMSNorm")

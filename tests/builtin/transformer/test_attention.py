@@ -71,6 +71,7 @@ SPELLINGS = {
     "einsum, one key head": lambda q, k, v: torch.einsum(
         "bhij,bjd->bhid", torch.einsum("bhid,bjd->bhij", q, k[0]).softmax(-1), v[0]
     ),
+    "einsum, no arrow": lambda q, k, v: torch.einsum("...id,...jd", q, k).softmax(-1) @ v,
     "einsum, ellipsis": lambda q, k, v: torch.einsum("...id,...jd->...ij", q, k).softmax(-1) @ v,
 }
 
@@ -216,6 +217,7 @@ REFUSALS = {
     "not negative enough": lambda q, k, v: (q @ k.mT).masked_fill(v > 0, -5.0).softmax(-1) @ v,
     "may not be positive": lambda q, k, v: ((q @ k.mT).masked_fill(v > 0, -1e9) * -1).softmax(-1) @ v,
     "highest of a row": lambda q, k, v: ((q @ k.mT).masked_fill(v > 0, -1e4) + q).softmax(-1) @ v,
+    "not a known number": lambda q, k, v: torch.where(v > 0, q @ k.mT, k).softmax(-1) @ v,
     "swamp": lambda q, k, v: (q @ k.mT - 1e20).softmax(-1) @ v,
     "batch axes": lambda q, k, v: (q[0] @ k[0].mT).softmax(-1) @ v,
     "mutation": lambda q, k, v: (q @ k.mT).softmax(-1) @ (k.add_(1) + v),
@@ -252,6 +254,7 @@ def test_a_write_after_the_queries_are_scaled():
         lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
         lambda q, k, v: v @ (q @ k.mT).softmax(-1),
         lambda q, k, v: torch.tanh(q @ k.mT).softmax(-1) @ v,
+        lambda q, k, v: (q[0] @ k[0].mT + v).softmax(-1) @ v,
         lambda q, k, v: (v - q @ k.mT).softmax(-1) @ v,
         lambda q, k, v: (q @ k.mT).view(N, N, 2, 2 * N).softmax(-1).view(N, N, N, N) @ v,
         lambda q, k, v: ((q @ k.mT).softmax(-1) * q) @ v,

@@ -113,6 +113,15 @@ def test_heads_repeated_in_another_order_stay(repeat):
     assert_fires("builtin.GroupedQueryAttention", repeating(repeat, repeat), operands(2), times=0)
 
 
+def test_repeated_heads_that_others_read_stay_for_them():
+    def forward(self, q, k, v):
+        keys = expanded(k)
+        return F.scaled_dot_product_attention(keys, keys, interleaved(v)), keys
+
+    module = assert_fires("builtin.GroupedQueryAttention", Fn(forward), operands(2)).module
+    assert (ops(module)["expand"], ops(module)["repeat_interleave"]) == (1, 0)
+
+
 def test_unequal_groups_are_refused():
     model = repeating(expanded, lambda v: expanded(v[:, :1], 4))
     assert_refused("builtin.GroupedQueryAttention", model, operands(2), "not repeated equally")

@@ -44,6 +44,15 @@ def sums(self, x):
     return self.shift + (x - centre) * (1 / (variance + EPS).sqrt()) * self.gain.view(1, 1, -1)
 
 
+def centred_anew(self, x):
+    return (x - mean(x)) / (mean((x - mean(x)) * (x - mean(x))) + EPS).sqrt() * self.gain + self.shift
+
+
+def variance_of_centred(self, x):
+    centred = x - mean(x)
+    return centred / (centred.var(-1, False, True) + EPS).sqrt() * self.gain + self.shift
+
+
 def upcast(self, x):
     wide = x.float()
     centred = wide - mean(wide)
@@ -79,7 +88,9 @@ def computing(module):
     return {op: count for op, count in ops(module).items() if op != "reshape"}
 
 
-@pytest.mark.parametrize("forward", [bert, gain_first, var_mean, sums, upcast])
+@pytest.mark.parametrize(
+    "forward", [bert, gain_first, var_mean, sums, centred_anew, variance_of_centred, upcast]
+)
 def test_layer_norm_spellings(forward):
     result = assert_fires(LAYER_NORM, norm(forward), example(), gradients=True)
     assert computing(result.module) == {"layer_norm": 1}
@@ -102,6 +113,15 @@ def test_other_dtypes(dtype):
 def test_upcasts_go_and_large_values_do_not_overflow(passes, forward, dtype):
     result = assert_fires(passes, norm(forward, dtype), (1000 * example(dtype)[0],))
     assert sum(ops(result.module).values()) == 1
+
+
+def test_an_upcast_that_others_read_stays_for_them():
+    def forward(self, x):
+        wide = x.float()
+        return (wide * torch.rsqrt(mean(wide**2) + EPS)).to(x.dtype), wide
+
+    result = assert_fires(RMS_NORM, Fn(forward), example(torch.bfloat16))
+    assert ops(result.module) == {"to": 1, "rms_norm": 1}
 
 
 def test_a_cast_down_from_float64_stays():
