@@ -111,9 +111,14 @@ def _longest_first(matches: Iterator[Match]) -> Iterator[Match]:
     try:
         found.extend(matches)
     except TooManyBindings:
-        yield from sorted(found, key=length, reverse=True)
+        yield from sorted(found, key=_rank)
         raise
-    yield from sorted(found, key=length, reverse=True)
+    yield from sorted(found, key=_rank)
+
+
+def _rank(match: Match) -> tuple[int, fx.Node]:
+    """Of equally long matches the one that starts first, so that the order of ``a + b`` does not decide."""
+    return -length(match), min(match.state.nodes)
 
 
 def length(match: Match) -> int:

@@ -6,53 +6,43 @@ from typing import Any
 
 import torch
 
-from fxfusion import (
-    REG_FUSION_PASS,
-    CustomPassStage,
-    FusionBasePass,
-    Graph,
-    Reject,
-    SubgraphBoundary,
-    SubgraphRewriter,
-    Value,
-)
+from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Graph, Reject, Value
+from fxfusion.ir.traits import Family
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+# A family, since that may name an op which this build of torch lacks.
+_CONVS = Family("oneDNN convs", "mkldnn::_convolution_pointwise")
 
 
-@REG_FUSION_PASS(stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.ChannelsLast")
-class ChannelsLast(FusionBasePass):
+@REG_DECOMPOSE_PASS([_CONVS], stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.ChannelsLast")
+class ChannelsLast(DecomposePass):
     """An image that enters a oneDNN conv is made channels-last, once for all the convs that read it. From there
     the layout travels through pooling, concatenation and element-wise ops to the next conv.
 
     The engine puts the old layout back wherever it could be observed.
     """
 
-    def run(self, graph: Graph) -> Reject | None:
-        if not torch.backends.mkldnn.is_available():
-            return Reject("oneDNN is not available in this build of torch")
-        rewriter = SubgraphRewriter(graph)
-        for conv in graph.find("mkldnn::_convolution_pointwise"):
-            images = conv["X"], conv.arguments.get("other")
-            stray = {x for x in images if x is not None and not _is_channels_last(x)}
-            if stray:
+    def applies_to(self, graph: Graph) -> Any:
+        return torch.backends.mkldnn.is_available() or Reject(
+            "oneDNN is not available in this build of torch"
+        )
 
-                def converted(*inputs: Value, conv: Any = conv, stray: set[Value] = stray) -> Any:
-                    layout = _FORMATS[conv.ndim]
-                    moved = {x: x.contiguous(memory_format=layout) for x in conv.inputs if x in stray}
-                    return conv.node.target(
-                        *(moved.get(x, x) if isinstance(x, Value) else x for x in conv.args)
-                    )
+    def meet_requirements(self, conv: Value) -> Any:
+        return bool(_stray_images(conv)) or SKIP
 
-                rewriter.replace(SubgraphBoundary([conv], outputs=[conv]), converted)
-        return None
+    def replacement(self, conv: Value) -> Any:
+        layout = _FORMATS[conv.ndim]
+        return conv.with_args(
+            **{name: conv[name].contiguous(memory_format=layout) for name in _stray_images(conv)}
+        )
 
 
-def _is_channels_last(image: Value) -> bool:
-    return image.desc.memory_format in _FORMATS.values() or _is_both(image)
+def _stray_images(conv: Value) -> list[str]:
+    return [
+        name for name in ("X", "other") if name in conv.arguments and not _is_channels_last(conv[name].desc)
+    ]
 
 
-def _is_both(image: Value) -> bool:
+def _is_channels_last(image: Any) -> bool:
     """With one channel or one pixel, the two layouts are the same."""
-    shape = image.desc.shape
-    return shape[1] == 1 or set(shape[2:]) == {1}
+    return image.memory_format in _FORMATS.values() or image.shape[1] == 1 or set(image.shape[2:]) == {1}

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-from fxfusion import (
-    REG_FUSION_PASS,
-    CustomPassStage,
-    FusionBasePass,
-    Graph,
-    SubgraphBoundary,
-    SubgraphRewriter,
-    Value,
-)
+from fxfusion import REG_FUSION_PASS, SKIP, CustomPassStage, Match, PatternFusionPass, Value, call, pattern
 from fxfusion.builtin.calls import example_shape
 from fxfusion.ir.windows import pads_beyond_kernel, total_padding
-from fxfusion.targets.native.support import Epilogue, epilogue_of, mkldnn, unsupported
+from fxfusion.targets.native.support import dense, mkldnn, post_op, refusal, unsupported, with_epilogue
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.OneDnnConv")
-class OneDnnConv(FusionBasePass):
+class OneDnnConv(PatternFusionPass):
     """A 2-D or 3-D conv becomes a oneDNN call on a packed weight, with the activation after it, or the residual
     add and (in float32) ReLU after it, inside. Its result is channels-last.
 
@@ -31,18 +22,31 @@ class OneDnnConv(FusionBasePass):
 
     optional = True
 
-    def run(self, graph: Graph) -> None:
-        rewriter = SubgraphRewriter(graph)
-        for conv in graph.find("conv2d", "conv3d"):
-            if problem := unsupported(conv, conv["weight"], conv["bias"]) or _unfit(conv):
-                rewriter.reject(conv, problem)
-                continue
+    @pattern
+    def conv(self, x: Value, residual: Value) -> Any:
+        return with_epilogue(call(["conv2d", "conv3d"], x), residual)
+
+    def meet_requirements(self, match: Match) -> Any:
+        conv = match["layer"]
+        if problem := unsupported(conv, conv["weight"], conv["bias"]) or _unfit(conv):
+            return refusal(match, problem)
+        if "residual" in match and "activation" in match:
             # For some shapes the kernel falls back to add_relu, which has no 16-bit form.
-            whole = epilogue_of(conv, relu_after_residual=conv.element_size() == 4)
-            for epilogue in [whole, Epilogue([conv])][: len(whole.nodes)]:
-                boundary = SubgraphBoundary(epilogue.nodes, outputs=epilogue.nodes[-1:])
-                if rewriter.replace(boundary, partial(_lowered, conv, epilogue)):
-                    break
+            return (match["activation"].op == "relu" and conv.element_size() == 4) or SKIP
+        return True
+
+    def replacement(self, match: Match) -> Any:
+        x, conv, activation = match["x"], match["layer"], match.get("activation")
+        padding = [total // 2 for total in total_padding(conv.node)]
+        window = padding, conv["stride"], conv["dilation"], conv["groups"]
+        weight = mkldnn._reorder_convolution_weight(conv["weight"], *window, example_shape(x))
+        layer = weight, dense(conv["bias"]), *window
+        if "residual" not in match:
+            return mkldnn._convolution_pointwise.default(x, *layer, *post_op(activation))
+        after = None if activation is None else "relu"
+        return mkldnn._convolution_pointwise.binary(
+            x, match["residual"], *layer, "add", None, after, [], None
+        )
 
 
 def _unfit(conv: Value) -> str | None:
@@ -51,22 +55,3 @@ def _unfit(conv: Value) -> str | None:
     if pads_beyond_kernel(conv.node):
         return "its padding reaches beyond its kernel, where oneDNN can crash"
     return "its padding is uneven" if any(total % 2 for total in total_padding(conv.node)) else None
-
-
-def _lowered(conv: Value, epilogue: Epilogue, *inputs: Value) -> Any:
-    x, bias = conv["input"], conv["bias"]
-    window = (
-        [total // 2 for total in total_padding(conv.node)],
-        conv["stride"],
-        conv["dilation"],
-        conv["groups"],
-    )
-    weight = mkldnn._reorder_convolution_weight(conv["weight"], *window, example_shape(x))
-    if bias is not None and not bias.constant.is_contiguous():
-        bias = bias.constant.contiguous()
-    if epilogue.residual is None:
-        return mkldnn._convolution_pointwise.default(x, weight, bias, *window, *epilogue.activation)
-    after = "relu" if epilogue.activation[0] == "relu" else None
-    return mkldnn._convolution_pointwise.binary(
-        x, epilogue.residual, weight, bias, *window, "add", None, after, [], None
-    )

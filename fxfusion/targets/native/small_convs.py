@@ -6,21 +6,12 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from fxfusion import (
-    REG_FUSION_PASS,
-    CustomPassStage,
-    FusionBasePass,
-    Graph,
-    SubgraphBoundary,
-    SubgraphRewriter,
-    Value,
-    same_shape,
-)
+from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Reject, Value, same_shape
 from fxfusion.ir.windows import total_padding
 
 
-@REG_FUSION_PASS(stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.OnePixelConv")
-class OnePixelConv(FusionBasePass):
+@REG_DECOMPOSE_PASS(["conv2d"], stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, name="builtin.OnePixelConv")
+class OnePixelConv(DecomposePass):
     """A 1x1 conv on a single pixel, as in a squeeze-and-excitation block, becomes a linear, which costs a tenth
     as much to call.
 
@@ -29,19 +20,15 @@ class OnePixelConv(FusionBasePass):
 
     optional = True
 
-    def run(self, graph: Graph) -> None:
-        rewriter = SubgraphRewriter(graph)
-        for conv in graph.find("conv2d"):
-            values = conv, conv["input"], conv["weight"]
-            if not all(value.is_tensor and same_shape(value.shape[2:], (1, 1)) for value in values):
-                continue
-            if any(total_padding(conv.node)):
-                rewriter.reject(conv, "it is padded, so its one window may miss the pixel")
-            elif conv["groups"] == 1 and conv.device.type == "cpu" and conv["weight"].constant is not None:
+    def meet_requirements(self, conv: Value) -> Any:
+        values = conv, conv["input"], conv["weight"]
+        if not all(value.is_tensor and same_shape(value.shape[2:], (1, 1)) for value in values):
+            return SKIP
+        if any(total_padding(conv.node)):
+            return Reject("it is padded, so its one window may miss the pixel")
+        return (
+            conv["groups"] == 1 and conv.device.type == "cpu" and conv["weight"].constant is not None
+        ) or SKIP
 
-                def as_linear(*inputs: Value, conv: Value = conv) -> Any:
-                    return F.linear(
-                        conv["input"].flatten(1), conv["weight"].flatten(1), conv["bias"]
-                    ).reshape(conv.shape)
-
-                rewriter.replace(SubgraphBoundary([conv], outputs=[conv]), as_linear)
+    def replacement(self, conv: Value) -> Any:
+        return F.linear(conv["input"].flatten(1), conv["weight"].flatten(1), conv["bias"]).reshape(conv.shape)

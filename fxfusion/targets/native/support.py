@@ -2,31 +2,58 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fxfusion import Value, same_shape
-from fxfusion.builtin.calls import example_shape, only_user
+from fxfusion import SKIP, Match, Reject, Value, call, capture, maybe, only_if, same_shape
+from fxfusion.builtin.calls import example_shape, is_typed
 from fxfusion.ir.observers import nan_is_observed, zero_sign_is_observed
 from fxfusion.targets.native.kernels import has_kernels_for
 
 mkldnn = torch.ops.mkldnn
 
-_PLAIN_ACTIVATIONS = {
-    "relu": "relu",
-    "sigmoid": "sigmoid",
-    "tanh": "tanh",
-    "silu": "swish",
-    "hardswish": "hardswish",
-    "hardsigmoid": "hardsigmoid",
-}
+# These multiply x by something, as torch's own do. The others may turn NaN into a number, or give -0.0.
+_FAITHFUL = ["silu", "gelu", "hardswish"]
+_SCALARS = {"leaky_relu": ["negative_slope"], "hardtanh": ["min_val", "max_val"], "clamp": ["min", "max"]}
+_ACTIVATIONS = [*_FAITHFUL, *_SCALARS, "relu", "sigmoid", "tanh", "hardsigmoid"]
+
+
+def with_epilogue(layer: Any, residual: Any) -> Any:
+    """The pattern activation(layer + residual), in which either step may be missing."""
+    y = maybe(capture("layer", layer), lambda y: only_if(_read_once(y) + residual, _adds_alike))
+    return maybe(y, lambda y: capture("activation", only_if(call(_ACTIVATIONS, _read_once(y)), _goes_inside)))
+
+
+def _read_once(y: Any) -> Any:
+    return only_if(y, lambda value: len(value.node.users) == 1)
+
+
+def _adds_alike(add: Value) -> bool:
+    return is_typed(add) and all(x.dtype == add.dtype and same_shape(x.shape, add.shape) for x in add.inputs)
+
+
+def _goes_inside(activation: Value) -> bool:
+    scalars = [activation[name] for name in _SCALARS.get(activation.op, ())]
+    if not all(type(x) in (int, float) for x in scalars) or (scalars[1:] and not scalars[0] < scalars[1]):
+        return False
+    return activation.op in _FAITHFUL or not (
+        nan_is_observed(activation) or zero_sign_is_observed(activation)
+    )
+
+
+def post_op(activation: Value | None) -> tuple[str, list[float], str]:
+    """oneDNN's name, scalars and algorithm for an activation."""
+    if activation is None:
+        return "none", [], ""
+    name = {"silu": "swish", "clamp": "hardtanh"}.get(activation.op, activation.op)
+    scalars = [float(activation[each]) for each in _SCALARS.get(activation.op, ())]
+    return name, scalars, activation.arguments.get("approximate", "")
 
 
 def unsupported(layer: Value, weight: Value, bias: Value | None) -> str | None:
     """Why oneDNN cannot run this layer, or None if it can."""
-    if not all(value.is_tensor for value in (layer, *layer.inputs)):
+    if not is_typed(layer):
         return "its shapes are not known"
     if layer.device.type != "cpu":
         return f"oneDNN runs on the CPU, and this is on {layer.device}"
@@ -43,57 +70,10 @@ def unsupported(layer: Value, weight: Value, bias: Value | None) -> str | None:
     return None
 
 
-@dataclass
-class Epilogue:
-    """The calls after a layer that its kernel can take in."""
-
-    nodes: list[Value]  # the layer, and those calls
-    residual: Value | None = None
-    activation: tuple[str, list[float], str] = ("none", [], "")  # oneDNN's name, scalars and algorithm
+def refusal(match: Match, problem: str) -> Any:
+    """A layer's problem is reported once, and not again for each step of its epilogue."""
+    return Reject(problem) if match["layer"] is match.outputs[0] else SKIP
 
 
-def _may_go_inside(activation: Value) -> bool:
-    """Some of oneDNN's activations turn NaN into a number, and its ReLU may give -0.0."""
-    # These multiply x by something, as torch's own do.
-    if activation.op in ("silu", "gelu", "hardswish"):
-        return True
-    return not (nan_is_observed(activation) or zero_sign_is_observed(activation))
-
-
-def epilogue_of(layer: Value, relu_after_residual: bool) -> Epilogue:
-    epilogue = Epilogue([layer])
-    user = only_user(layer)
-    if user is not None and (residual := _residual(layer, user)) is not None:
-        epilogue = Epilogue([layer, user], residual)
-        user = only_user(user)
-        if user is None or user.op != "relu" or not relu_after_residual:
-            return epilogue
-    if user is not None and (activation := _activation(user)) and _may_go_inside(user):
-        epilogue.nodes.append(user)
-        epilogue.activation = activation
-    return epilogue
-
-
-def _residual(layer: Value, add: Value) -> Value | None:
-    if add.op != "add" or add["alpha"] != 1:
-        return None
-    other = add["other"] if add["input"] is layer else add["input"]
-    fits = isinstance(other, Value) and other is not layer and other.is_tensor and other.dtype == layer.dtype
-    return other if fits and same_shape(other.shape, layer.shape) else None
-
-
-def _activation(node: Value) -> tuple[str, list[float], str] | None:
-    def numbers(*names: str) -> Any:
-        given = [node[name] for name in names]
-        return [float(x) for x in given] if all(type(x) in (int, float) for x in given) else None
-
-    if node.op in _PLAIN_ACTIVATIONS:
-        return _PLAIN_ACTIVATIONS[node.op], [], ""
-    if node.op == "gelu":
-        return "gelu", [], node["approximate"]
-    if node.op == "leaky_relu" and (slope := numbers("negative_slope")):
-        return "leaky_relu", slope, ""
-    if node.op in ("hardtanh", "clamp"):
-        bounds = numbers("min_val", "max_val") if node.op == "hardtanh" else numbers("min", "max")
-        return ("hardtanh", bounds, "") if bounds and bounds[0] < bounds[1] else None
-    return None
+def dense(bias: Any) -> Any:
+    return bias if bias is None or bias.constant.is_contiguous() else bias.constant.contiguous()
