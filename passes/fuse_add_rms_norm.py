@@ -17,6 +17,7 @@ from fxfusion import (
     PatternFusionPass,
     Reject,
     capture,
+    one_of,
     pattern,
     same_shape,
 )
@@ -48,20 +49,19 @@ if not hasattr(torch.ops.fxfusion_examples, "add_rms_norm"):
 @REG_FUSION_PASS(stage=CustomPassStage.AFTER_INFER_SHAPE, default=False)
 class FuseAddRMSNorm(PatternFusionPass):
     @pattern
-    def single_op(
-        self, x: Tensor, residual: Tensor, weight: Tensor, shape: list[int], eps: float | None
-    ) -> tuple[Tensor, Tensor]:
-        total = capture("total", x + residual)
-        return F.rms_norm(total, shape, weight, eps), total
-
-    @pattern
-    def written_out(
-        self, x: Tensor, residual: Tensor, weight: Tensor, wide: torch.dtype, eps: float
+    def add_norm(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        shape: list[int],
+        wide: torch.dtype,
+        eps: float | None,
     ) -> tuple[Tensor, Tensor]:
         total = capture("total", x + residual)
         upcast = total.to(wide)  # a cast in a pattern also matches where the model has none
         normed = upcast * torch.rsqrt(upcast.pow(2).mean(-1, keepdim=True) + eps)
-        return weight * normed.to(total.dtype), total
+        return one_of(F.rms_norm(total, shape, weight, eps), weight * normed.to(total.dtype)), total
 
     def meet_requirements(self, match: Match) -> Any:
         total = match["total"]

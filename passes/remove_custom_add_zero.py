@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, Match, PatternFusionPass, Reject, pattern
+from fxfusion import REG_FUSION_PASS, CustomPassStage, Match, PatternFusionPass, Reject, one_of, pattern
 
 # An op lasts as long as the process, and load_passes runs a file again once it has changed.
 if not hasattr(torch.ops.fxfusion_examples, "add"):
@@ -24,14 +24,10 @@ if not hasattr(torch.ops.fxfusion_examples, "add"):
 
 @REG_FUSION_PASS(stage=CustomPassStage.AFTER_INFER_SHAPE, default=False)
 class RemoveCustomAddZero(PatternFusionPass):
-    # The matcher cannot know that a custom op commutes, so each order is a pattern.
     @pattern
-    def zero_last(self, x: Tensor, zero: Tensor) -> Tensor:
-        return torch.ops.fxfusion_examples.add(x, zero)
-
-    @pattern
-    def zero_first(self, x: Tensor, zero: Tensor) -> Tensor:
-        return torch.ops.fxfusion_examples.add(zero, x)
+    def add_zero(self, x: Tensor, zero: Tensor) -> Tensor:
+        add = torch.ops.fxfusion_examples.add
+        return one_of(add(x, zero), add(zero, x))  # the matcher cannot know that a custom op commutes
 
     def meet_requirements(self, match: Match) -> Any:
         known = match["zero"].constant

@@ -16,10 +16,12 @@ from fxfusion.patterns.state import TooManyBindings
 from fxfusion.rewriting.boundary import SubgraphBoundary, boundary_of
 from fxfusion.rewriting.session import Session, SubgraphRewriter
 from fxfusion.support.errors import Refused
+from fxfusion.support.reject import Reject
 
 if TYPE_CHECKING:
     from fxfusion.pipeline.passes import PatternFusionPass
 
+_UNLIKE = "no sibling is enough like it to be merged with"
 _ADVICE = "make the pattern more specific, or set PatternMatcherConfig(commutative=False)"
 
 
@@ -103,13 +105,13 @@ class PatternSweep:
 
     def _merge(self, siblings: list[Match]) -> None:
         place = {match: index for index, match in enumerate(siblings)}
-        groups = [sorted(group, key=place.__getitem__) for group in self.owner.group_siblings(list(siblings))]
+        chosen = list(self.owner.group_siblings(list(siblings)))
+        why = next((item.reason for item in chosen if isinstance(item, Reject)), _UNLIKE)
+        groups = [sorted(group, key=place.__getitem__) for group in chosen if not isinstance(group, Reject)]
         grouped = {match for group in groups if len(group) > 1 for match in group}
         for match in siblings:
             if match not in grouped:
-                self.rewriter.reject(
-                    self.graph.value(match.root), "no sibling is enough like it to be merged with"
-                )
+                self.rewriter.reject(self.graph.value(match.root), why)
         for group in groups:
             for together in self.rewriter.groups(group, _boundary):
                 self._try(SiblingsMatch(together))

@@ -10,9 +10,18 @@ from typing import Any
 
 import torch
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, Reject, SubgraphBoundary, Value
+from fxfusion import (
+    REG_FUSION_PASS,
+    CustomPassStage,
+    FusionBasePass,
+    Graph,
+    Reject,
+    SubgraphBoundary,
+    SubgraphRewriter,
+    Value,
+)
 from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
-from fxfusion.builtin.horizontal.siblings import Siblings
+from fxfusion.builtin.horizontal.shared_input import grouped, owns_weights
 from fxfusion.builtin.horizontal.side_by_side import are_neighbours, cut_of, lanes_of
 from fxfusion.pipeline.target_registry import traits_of
 
@@ -35,35 +44,36 @@ class BatchLinears(FusionBasePass):
     optional = True
 
     def run(self, graph: Graph) -> None:
-        siblings = Siblings(graph)
-        shapes = defaultdict(list)
-        for layer in graph.find("linear"):
-            if layer.users and is_typed(layer) and layer["weight"].ndim == 2:
-                shapes[repr((layer.shape, layer["weight"].shape, layer.dtype, layer.device))].append(layer)
+        rewriter = SubgraphRewriter(graph)
+        layers = [layer for layer in graph.find("linear") if layer.users and is_typed(layer)]
         kinds: dict[Value, str] = {}
-        for kind, layers in shapes.items():
-            if len(layers) > 1 and (reason := _too_large(layers[0])):
-                for layer in layers:
-                    siblings.rewriter.reject(layer, reason)
-            elif len(layers) > 1 and len(usable := siblings.with_own_weights(layers)) > 1:
-                kinds |= dict.fromkeys(usable, kind)
+        for alike in (alike for alike in grouped(layers, _kind) if len(alike) > 1):
+            usable = []
+            for layer in alike:
+                if verdict := _is_small(layer) and owns_weights(layer):
+                    usable.append(layer)
+                else:
+                    rewriter.reject(layer, verdict.reason)
+            kinds |= dict.fromkeys(usable, _kind(alike[0])) if len(usable) > 1 else {}
         for level in _levels(graph, kinds) if kinds else ():
             if len(level) == 1:
-                siblings.rewriter.reject(
-                    level[0], "the other linears of its shape depend on it, or it on them"
-                )
+                rewriter.reject(level[0], "the other linears of its shape depend on it, or it on them")
             elif len(level) == 2 and not traits_of(self.context).batches_pairs:
-                siblings.rewriter.reject(level[0], "the target runs a pair faster apart, on packed weights")
+                rewriter.reject(level[0], "the target runs a pair faster apart, on packed weights")
             elif len({layer["input"] for layer in level}) > 1:
-                for group in map(_in_order_of_inputs, siblings.groups(level)):
-                    siblings.rewriter.replace(SubgraphBoundary(group), partial(_batched, group))
+                for group in map(_in_order_of_inputs, rewriter.groups(level, SubgraphBoundary)):
+                    rewriter.replace(SubgraphBoundary(group), partial(_batched, group))
 
 
-def _too_large(layer: Value) -> str | None:
+def _kind(layer: Value) -> str:
+    return repr((layer.shape, layer["weight"].shape, layer.dtype, layer.device))
+
+
+def _is_small(layer: Value) -> Any:
     weights, rows = layer["weight"].numel(), math.prod(example_shape(layer)[:-1])
     if weights <= MAX_WEIGHT_ELEMENTS and rows <= MAX_ROWS and rows * weights <= MAX_MULTIPLIES:
-        return None
-    return f"with {rows} rows and {weights} weights it is too large to gain more than stacking would cost"
+        return True
+    return Reject(f"with {rows} rows and {weights} weights it is too large to gain from stacking")
 
 
 def _levels(graph: Graph, kinds: dict[Value, str]) -> list[list[Value]]:

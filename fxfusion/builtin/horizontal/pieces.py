@@ -20,7 +20,7 @@ from fxfusion import (
 from fxfusion.builtin.calls import call_like, is_activation, is_typed
 from fxfusion.builtin.horizontal.products import batched_product, product_at
 from fxfusion.builtin.horizontal.rules import VIEWS, rule_for
-from fxfusion.builtin.horizontal.side_by_side import CUTS, cut_of, joined, lanes_of
+from fxfusion.builtin.horizontal.side_by_side import cut_of, joined, lanes_of
 
 # Some of the pieces cost a slice, the op and a split, so it takes this many to save a call.
 MIN_PARTIAL_RUN = 4
@@ -42,7 +42,7 @@ class BatchPieces(FusionBasePass):
 
     def run(self, graph: Graph) -> None:
         rewriter = SubgraphRewriter(graph)
-        pending = graph.find(*CUTS)[::-1]
+        pending = graph.find(ops.SPLIT)[::-1]
         while pending:
             cut = pending.pop()
             if cut.erased:

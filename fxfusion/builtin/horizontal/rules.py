@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from fxfusion import Value, ops, same_shape
 from fxfusion.builtin.calls import call_like, is_pointwise
 from fxfusion.builtin.horizontal.side_by_side import Lanes, with_shape
+from fxfusion.builtin.layout.axes import order_of
 
 Rule = Callable[[Any, list[Any]], Lanes]
 
-VIEWS = (*ops.RESHAPE, *ops.TRANSPOSE, "select", "slice")
+VIEWS = ops.RESHAPE | ops.TRANSPOSE | ["select", "slice"]
 
 
 def rule_for(node: Value) -> Rule | None:
@@ -29,7 +30,7 @@ def rule_for(node: Value) -> Rule | None:
         return _reshape if node.op in ops.RESHAPE else _transpose if node.op in ops.TRANSPOSE else _along_axis
     if node.op in ("softmax", "log_softmax"):
         return _along_axis if node.ndim else None
-    if node.op in ("sum", "mean", "amax", "amin"):
+    if node.op in ops.REDUCTION:
         return _reduction if node["dim"] and node["input"].ndim else None
     if node.op == "prelu":
         return _prelu
@@ -64,26 +65,20 @@ def _reshape(node: Value, args: list[Any]) -> Lanes:
 
 
 def _transpose(node: Value, args: list[Any]) -> Lanes:
-    lanes, *options = args
-    # On an empty tensor whose sizes number its axes, the result's shape is the permutation.
-    order = [
-        lanes.axis_for(dim) for dim in call_like(node, torch.empty(list(range(node.ndim))), *options).shape
-    ]
-    return Lanes(lanes.tensor.permute([lanes.axis, *order]), 0)
+    lanes = args[0]
+    return Lanes(lanes.tensor.permute([lanes.axis, *map(lanes.axis_for, order_of(node) or ())]), 0)
 
 
 def _along_axis(node: Value, args: list[Any]) -> Lanes:
-    lanes, dim, *options = args
-    axis = lanes.axis_for(dim)
+    lanes, axis = args[0], args[0].axis_for(node["dim"])
     removed = node.op == "select" and axis < lanes.axis
-    return Lanes(call_like(node, lanes.tensor, axis, *options), lanes.axis - removed)
+    return Lanes(node.with_args(input=lanes.tensor, dim=axis), lanes.axis - removed)
 
 
 def _reduction(node: Value, args: list[Any]) -> Lanes:
-    lanes, dims, keepdim = args
-    axes = [lanes.axis_for(dim) for dim in dims]
-    removed = 0 if keepdim else sum(axis < lanes.axis for axis in axes)
-    return Lanes(call_like(node, lanes.tensor, axes, keepdim), lanes.axis - removed)
+    lanes, axes = args[0], [args[0].axis_for(dim) for dim in node["dim"]]
+    removed = 0 if node["keepdim"] else sum(axis < lanes.axis for axis in axes)
+    return Lanes(node.with_args(input=lanes.tensor, dim=axes), lanes.axis - removed)
 
 
 def _prelu(node: Value, args: list[Any]) -> Lanes:

@@ -4,56 +4,45 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
-from fxfusion import REG_FUSION_PASS, CustomPassStage, FusionBasePass, Graph, SubgraphBoundary, Value, ops
+from fxfusion import (
+    REG_FUSION_PASS,
+    CustomPassStage,
+    Each,
+    Match,
+    PatternFusionPass,
+    Reject,
+    Value,
+    call,
+    only_if,
+    ops,
+    pattern,
+)
 from fxfusion.builtin.calls import bias_of, example_shape, is_activation, is_typed
-from fxfusion.builtin.horizontal.siblings import Siblings
+from fxfusion.ir.sharing import is_read_elsewhere
+from fxfusion.ir.windows import for_each_axis
 from fxfusion.pipeline.target_registry import traits_of
 
 # Up to this many output elements, an activation that runs by itself costs less than a call to a conv.
 MAX_UNFUSED_ELEMENTS = 1 << 16
 
 
-class _MergeLayers(FusionBasePass):
+class _MergeLayers(PatternFusionPass):
     optional = True
-    layers: ClassVar[Any]
+    recursive = True  # other passes may give a merged layer new siblings
 
-    def kind(self, layer: Value) -> Hashable:
-        """Equal for the layers on one input that may be merged. None for a layer that never is."""
-        raise NotImplementedError
-
-    def why_alone(self, layer: Value) -> str:
-        raise NotImplementedError
-
-    def parts(self, layers: list[Value]) -> list[list[Value]]:
-        """Layers of one kind, as the sets that are to be merged."""
-        return [layers]
-
-    def run(self, graph: Graph) -> None:
-        siblings = Siblings(graph)
-        readers = defaultdict(list)
-        for layer in graph.find(*self.layers):
-            if layer.users and is_typed(layer):
-                readers[layer["input"]].append(layer)
-        for layers in readers.values():
-            if len(layers) < 2:
-                continue
-            kinds = defaultdict(list)
-            for layer in (usable := siblings.with_own_weights(layers)):
-                kinds[self.kind(layer)].append(layer)
-            for kind, alike in kinds.items():
-                if kind is not None and len(alike) > 1:
-                    groups = (group for part in self.parts(alike) for group in siblings.groups(part))
-                    for group in map(_alike_together, groups):
-                        siblings.rewriter.replace(SubgraphBoundary(group), partial(_merged, group))
-                elif len(usable) > 1:
-                    for layer in alike:
-                        siblings.rewriter.reject(layer, self.why_alone(layer))
+    def replacement(self, match: Match) -> Any:
+        layers = _alike_together(match.outputs)
+        weights = [layer["weight"].constant for layer in layers]
+        has_bias = any(layer["bias"] is not None for layer in layers)
+        bias = torch.cat([bias_of(layer) for layer in layers]) if has_bias else None
+        merged = layers[0].with_args(weight=torch.cat(weights), bias=bias)
+        pieces = dict(zip(layers, merged.split([len(weight) for weight in weights], 1 - weights[0].ndim)))
+        return [pieces[layer] for layer in match.outputs]
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MergeLinears")
@@ -65,23 +54,17 @@ class MergeLinears(_MergeLayers):
     different activations, are merged apart, so that each activation can go into its kernel.
     """
 
-    layers = ("linear",)
+    @pattern
+    def linears(self, x: Value, weight: Each[Value]) -> Any:
+        return only_if(call("linear", x, weight), owns_weights)
 
-    def kind(self, layer: Value) -> Hashable:
-        return layer.dtype if layer["weight"].ndim == 2 else None
-
-    def parts(self, layers: list[Value]) -> list[list[Value]]:
+    def group_siblings(self, siblings: list[Match]) -> Any:
         if not traits_of(self.context).fuses_activations:
-            return [layers]
-        by_activation = defaultdict(list)
-        for layer in layers:
-            if not _is_merged(layer):
-                by_activation[_activation(layer)].append(layer)
-        parts = list(by_activation.values())
-        return parts if all(len(part) > 1 for part in parts) else [[x for x in layers if not _is_merged(x)]]
-
-    def why_alone(self, layer: Value) -> str:
-        return "no other linear on its input has a weight matrix of its kind"
+            return [siblings]
+        fresh = [sibling for sibling in siblings if not _is_merged(sibling.outputs[0])]
+        parts = grouped(fresh, lambda sibling: _activation(sibling.outputs[0]))
+        why = Reject("merged linears stay apart from others, so that each activation can go into its kernel")
+        return [*(parts if all(len(part) > 1 for part in parts) else [fresh]), why]
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MergeConvs")
@@ -93,21 +76,40 @@ class MergeConvs(_MergeLayers):
     none, because lowering can fuse only one into the merged conv.
     """
 
-    layers = ops.CONV
+    @pattern
+    def convs(self, x: Value, weight: Each[Value]) -> Any:
+        why = Reject("a grouped conv reads different input channels for different outputs")
+        return only_if(
+            call(ops.CONV, x, weight), lambda conv: owns_weights(conv) and (conv["groups"] == 1 or why)
+        )
 
-    def kind(self, layer: Value) -> Hashable:
-        if layer["groups"] != 1:
-            return None
-        rank = layer["weight"].ndim - 2
-        geometry = [layer[name] for name in ("stride", "padding", "dilation")]
-        geometry = [each if isinstance(each, str) else list(each) * (rank // len(each)) for each in geometry]
-        large = math.prod(example_shape(layer)) > MAX_UNFUSED_ELEMENTS
-        return layer["weight"].shape[1:], repr(geometry), _activation(layer) if large else None
+    def group_siblings(self, siblings: list[Match]) -> Any:
+        why = Reject(
+            "no other conv on its input has its kernel size, stride, padding, dilation and activation"
+        )
+        return [*grouped(siblings, lambda sibling: _kind_of_conv(sibling.outputs[0])), why]
 
-    def why_alone(self, layer: Value) -> str:
-        if layer["groups"] != 1:
-            return "a grouped conv reads different input channels for different outputs"
-        return "no other conv on its input has its kernel size, stride, padding, dilation and activation"
+
+def owns_weights(layer: Value) -> Any:
+    """Whether the layer's weights can move into a tensor that it shares with other layers."""
+    weight, bias = layer["weight"], layer["bias"]
+    if not layer.node.users or not is_typed(layer):
+        return False
+    if weight.constant is None or (bias is not None and bias.constant is None):
+        return Reject("the weights are not frozen constants")
+    if weight.ndim < 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return Reject("it does not have one row of weights and one bias for each output")
+    return not is_read_elsewhere(weight) or Reject(
+        "the weight is also used elsewhere, and would be stored twice"
+    )
+
+
+def _kind_of_conv(conv: Value) -> Hashable:
+    rank = conv["weight"].ndim - 2
+    geometry = [conv[name] for name in ("stride", "padding", "dilation")]
+    geometry = [each if isinstance(each, str) else for_each_axis(each, rank) for each in geometry]
+    large = math.prod(example_shape(conv)) > MAX_UNFUSED_ELEMENTS
+    return conv["weight"].shape[1:], repr(geometry), _activation(conv) if large else None
 
 
 def _is_merged(layer: Value) -> bool:
@@ -122,16 +124,16 @@ def _activation(layer: Value) -> str | None:
 
 def _alike_together(layers: list[Value]) -> list[Value]:
     """Only neighbours in the merged result can go on to share their next call."""
-    runs: dict[Hashable, dict[Hashable, list[Value]]] = defaultdict(lambda: defaultdict(list))
-    for layer in layers:
-        runs[_activation(layer)][layer.users[0].op, layer["weight"].shape[0]].append(layer)
-    return [layer for by_width in runs.values() for run in by_width.values() for layer in run]
+    runs = (
+        run
+        for alike in grouped(layers, _activation)
+        for run in grouped(alike, lambda layer: (layer.users[0].op, layer["weight"].shape[0]))
+    )
+    return [layer for run in runs for layer in run]
 
 
-def _merged(layers: list[Value], *inputs: Value) -> Any:
-    first: Any = layers[0]
-    weights = [layer["weight"].constant for layer in layers]
-    has_bias = any(layer["bias"] is not None for layer in layers)
-    bias = torch.cat([bias_of(layer) for layer in layers]) if has_bias else None
-    merged = first.node.target(first["input"], torch.cat(weights), bias, *first.args[3:])
-    return merged.split([len(weight) for weight in weights], 1 - weights[0].ndim)
+def grouped(items: list[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

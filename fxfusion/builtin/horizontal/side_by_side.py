@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from fxfusion import Value, same_shape
-
-CUTS = ("split", "chunk", "unbind")
+from fxfusion import Value, ops, same_shape
+from fxfusion.ir.pieces import piece_of
+from fxfusion.support.errors import Refused
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def cut_of(value: Value) -> Value | None:
     if value.op != "getitem" or not value.is_tensor:
         return None
     cut = value["input"]
-    return cut if cut.op in CUTS and cut["input"].is_tensor else None
+    return cut if cut.op in ops.SPLIT and cut["input"].is_tensor else None
 
 
 def are_neighbours(values: Sequence[Value]) -> bool:
@@ -55,13 +55,10 @@ def are_neighbours(values: Sequence[Value]) -> bool:
 
 def joined(pieces: Sequence[Value]) -> tuple[Any, int]:
     """The view that neighbouring pieces make up, and the axis along which they lie."""
-    cut, first = pieces[0]["input"], pieces[0]["index"]
-    whole = cut["input"]
-    axis = cut["dim"] % whole.ndim
-    lengths = [1 if cut.op == "unbind" else result.shape[axis] for result in cut.node.meta["val"]]
-    if len(pieces) == len(lengths):
-        return whole, axis
-    return torch.ops.aten.slice(whole, axis, sum(lengths[:first]), sum(lengths[: first + len(pieces)])), axis
+    first, last = piece_of(pieces[0]), piece_of(pieces[-1])
+    if first is None or last is None:
+        raise Refused("its pieces are not known to lie side by side")
+    return replace(first, length=last.start + last.length - first.start).view(), first.axis
 
 
 def lanes_of(values: Sequence[Any]) -> Lanes:

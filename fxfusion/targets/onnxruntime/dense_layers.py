@@ -141,7 +141,8 @@ def _fits(layer: Value) -> Any:
 
 
 def _as_conv(layer: Value, image: Any) -> Any:
-    weight, bias = (None if each is None else each.constant for each in _operands(layer)[1:])
+    _, weight, bias = _operands(layer)
+    weight, bias = weight.constant, None if bias is None else bias.constant
     if layer.op == "linear":
         return F.conv2d(image, weight[..., None, None], bias)
     groups, _, width = weight.shape

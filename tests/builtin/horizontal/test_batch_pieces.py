@@ -17,6 +17,7 @@ CALLS = {
     "wider operand": lambda x, y, shared, own: x + shared[:, None],
     "softmax": lambda x, y, shared, own: x.softmax(0).log_softmax(-1),
     "reductions": lambda x, y, shared, own: x.mean(0, keepdim=True).amax(1),
+    "spreads": lambda x, y, shared, own: x.var(0, unbiased=False, keepdim=True).logsumexp(1),
     "views": lambda x, y, shared, own: x.T[1:].reshape(3, 2)[1].exp(),
     "layer norm": lambda x, y, shared, own: F.layer_norm(x, (3,), own, shared[0]),
     "prelu": lambda x, y, shared, own: F.prelu(x, own),
@@ -90,3 +91,11 @@ def test_a_piece_that_is_written_in_between_is_refused():
         return first, b.tanh()
 
     assert_refused(PIECES, Fn(forward), (torch.randn(2, 3),), "mutation")
+
+
+def test_pieces_of_a_tensor_split_are_batched_unless_they_overlap():
+    def pieces(*indices):
+        return Fn(lambda self, x: [piece.tanh() for piece in x.tensor_split(indices)])
+
+    assert ops(assert_fires(PIECES, pieces(1, 4), (torch.randn(6, 3),)).module)["tanh"] == 1
+    assert_refused(PIECES, pieces(4, 1), (torch.randn(6, 3),), "side by side")

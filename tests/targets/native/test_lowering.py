@@ -184,3 +184,38 @@ def test_experts_and_gates_are_merged_apart_so_that_the_activation_goes_inside()
 def test_relu_after_a_residual_in_bfloat16():
     model = Fn(lambda self, x: (self.conv(x) + x).relu(), conv=nn.Conv3d(4, 4, 1, groups=2)).bfloat16()
     assert ops(lowered(model, torch.randn(1, 4, 4, 4, 4, dtype=torch.bfloat16)))["relu"] == 1
+
+
+@pytest.mark.parametrize("add", [lambda a, b: a + b, lambda a, b: b + a])
+def test_of_two_convs_that_are_added_the_earlier_takes_the_add(add):
+    model = Fn(lambda m, x: add(m.a(x), m.b(x)).relu(), a=nn.Conv2d(4, 4, 1), b=nn.Conv2d(4, 4, 3, padding=1))
+    module = assert_fires("builtin.OneDnnConv", model, torch.randn(1, 4, 6, 6), times=2).module
+    (fused,) = [node for node in module.graph.nodes if "add" in node.args]
+    assert [0, 0] in [
+        list(arg) for arg in fused.args if isinstance(arg, (list, tuple))
+    ] and "relu" in fused.args
+
+
+@pytest.mark.parametrize(
+    ("after", "outside"),
+    [
+        (lambda y, x: F.relu6(y), None),
+        (lambda y, x: y.clamp(-1, 0.5), None),
+        (lambda y, x: y.clamp(1, -1), "clamp"),
+        (lambda y, x: y.clamp(max=1), "clamp"),
+        (lambda y, x: y.clamp(x, x + 1), "clamp"),
+        (lambda y, x: (y + x).sigmoid(), "sigmoid"),
+        (lambda y, x: y.tanh() * y, "tanh"),
+    ],
+)
+def test_which_epilogues_go_inside_and_that_the_others_are_no_refusal(after, outside):
+    model = Fn(lambda self, x: after(self.conv(x), x), conv=nn.Conv2d(4, 4, 1))
+    result = assert_fires("builtin.OneDnnConv", model, 4 * torch.randn(1, 4, 6, 6))
+    assert {"hardtanh", "clamp", "sigmoid", "tanh"} & ops(result.module).keys() == {outside} - {None}
+    assert not result.report["builtin.OneDnnConv"].rejections
+
+
+def test_a_layer_that_stays_is_reported_once_whatever_follows_it():
+    model = Fn(lambda self, x: (self.layer(x) + x).relu(), layer=nn.Linear(4, 4))
+    result = assert_refused("builtin.OneDnnLinear", model, torch.ones(2, 4), "too small")
+    assert len(result.report["builtin.OneDnnLinear"].rejections) == 1

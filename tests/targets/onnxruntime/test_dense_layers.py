@@ -77,3 +77,13 @@ def test_an_expert_that_may_get_no_rows_stays():
     model = Fn(lambda m, x: m.expert(x[x[:, 0] > 0]), expert=block())
     module = assert_refused(PASS, model, randn(6, 16), "may be empty").module
     assert module(-torch.ones(6, 16)).shape == (0, 32)
+
+
+def test_any_function_of_each_element_stays_inside_the_chain():
+    model = Fn(lambda m, x: m.b(1 - 2 * m.a(x).exp()) > 0, a=nn.Linear(16, 1040), b=nn.Linear(1040, 16))
+    assert ops(assert_fires(PASS, model, randn(3, 16)).module)["permute"] == 2
+
+
+def test_a_chain_is_judged_whole():
+    model = nn.Sequential(*block(1040), nn.Linear(32, 16)).eval()
+    assert_refused(PASS, model, randn(3, 16), "no faster")

@@ -86,6 +86,7 @@ def test_wide_inputs_and_dynamic_sizes(engine):
         (attention(lambda y: SPLITS["split"](y.transpose(0, 1))), "not views of linears"),
         (attention(lambda y: SPLITS["split"](y[:, 1:])), "not views of linears"),
         (attention(lambda y: [x[:, :, i:] for i, x in zip((1, 0, 0), SPLITS["split"](y))]), "one shape"),
+        (attention(lambda y: SPLITS["split"](y.mT.contiguous().view(2, 5, 24))), "not views of linears"),
         (attention(scale=-1.0), "positive scale"),
         (attention().double(), "only float32"),
     ],
