@@ -189,20 +189,28 @@ class Chain(Pattern):
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         # Depth first with an explicit stack, because a chain can be longer than Python's recursion allows.
-        stack = [(subject, state, site, self._links(subject, state, site))]
+        stack = [(subject, state, site, self._links(subject, state, site), 0)]
         links: list[dict[Pattern, Any]] = []
+        # Many paths can lead to one node. Unless they bind a parameter, what failed there once fails again.
+        dead_ends: set[tuple[Any, int]] = set()
+        count = 0
         while stack:
-            end, reached, place, further = stack[-1]
+            end, reached, place, further, count_before = stack[-1]
             if len(links) < self.at_most and (found := next(further, None)):
                 own, longer = found
-                links.append(own)
                 source = own[self.link]
+                if (source, len(links) + 1) in dead_ends:
+                    continue
+                links.append(own)
                 at = Site(next(node for node in reversed(longer.nodes) if node in source.users), "input")
-                stack.append((source, longer, at, self._links(source, longer, at)))
+                stack.append((source, longer, at, self._links(source, longer, at), count))
                 continue
             if len(links) >= self.at_least:
                 for whole in self.start.match(end, reached, place):
+                    count += 1
                     yield self._with_repeats(whole, links)
+            if links and count == count_before and len(reached.bound) == len(state.bound):
+                dead_ends.add((end, len(links)))
             stack.pop()
             del links[len(stack) - 1 :]
 

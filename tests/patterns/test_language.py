@@ -316,3 +316,17 @@ def test_no_root_is_tried_in_a_graph_that_lacks_an_op_of_every_arm():
     assert not matches(matching, lambda self, x: x - x.tan().exp())
     assert not tried
     assert len(matches(matching, lambda self, x: x - x.cos())) == 1
+
+
+def test_a_chain_gets_past_an_operand_with_very_many_paths():
+    def forward(self, x):
+        a, b = x, x.cos()
+        for _ in range(20):
+            a, b = a + b, a * b
+        return (a + x.sin()).relu()
+
+    def matching(self, x):
+        return chain(x.sin(), lambda y: call(["add", "mul"], y)).relu()
+
+    seen = matches(matching, forward, torch.zeros(4))
+    assert [match["ops"] for match in seen] == [["sin", "add", "relu"]]
