@@ -23,8 +23,9 @@ class Inner(Pattern):
 
     def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
         yield from super().match(subject, state, site)
-        if site.node is not None and self not in state.bound and passes_through(subject):
-            yield from self.match(subject.args[0], state.taking(subject), site)
+        while site.node is not None and self not in state.bound and passes_through(subject):
+            subject, state = subject.args[0], state.taking(subject)
+            yield from super().match(subject, state, site)
 
     @staticmethod
     def exactly(part: Pattern, subject: Any, state: State, site: Site) -> Iterator[State]:

@@ -76,6 +76,7 @@ def on_copies(x, count):
 
 
 WALKS = {
+    "FoldBias": lambda m, x, n: repeated(lambda y: F.dropout(y, training=False), m.layer(x), n) + m.gain,
     "FoldNormAffine": lambda m, x, n: m.layer(
         repeated(lambda y: y.transpose(0, 1), F.layer_norm(x, [4]), n) * m.gain
     ),
