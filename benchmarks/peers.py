@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fxfusion
-from fxfusion.targets.onnxruntime.region import OPSET
+from fxfusion.targets.onnxruntime.translation import OPSET
 
 Call = Callable[[], Any]
 Inputs = tuple[torch.Tensor, ...]

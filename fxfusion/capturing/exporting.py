@@ -15,13 +15,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxfusion.capturing import failures
-from fxfusion.capturing.helper_frames import WITH_HELPER_FRAMES
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.lost_state import LostState
 from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.size_one import declared_inputs, squeezed_sizes
+from fxfusion.capturing.source_lines import OWN_SOURCE_LINES
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.inference import ShapeInference
@@ -59,7 +59,7 @@ def export_module(
                 torch.enable_grad(),
                 quietly(),
                 _counts_from_zero(),
-                WITH_HELPER_FRAMES,
+                OWN_SOURCE_LINES,
                 stand_ins,
                 lost_writes,
             ):

@@ -1,0 +1,45 @@
+"""Has export record the model's own lines, those inside helper functions too.
+
+Left to itself it keeps only the frames named ``forward``, and formats the whole stack for each node to find them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+from typing import Any
+
+import torch.export
+from torch import fx
+from torch.fx.proxy import TracerBase
+
+from fxfusion.ir.provenance import LIBRARIES
+from fxfusion.support.patching import Patches
+
+_create_node = TracerBase.create_node
+_EXPORT = inspect.unwrap(torch.export.export).__code__
+
+
+def _own_frames() -> str | None:
+    """As a traceback lists them, from the call of export inwards."""
+    entries, frame = [], inspect.currentframe()
+    while frame is not None and (code := frame.f_code) is not _EXPORT:
+        if not code.co_filename.startswith(LIBRARIES):
+            line = linecache.getline(code.co_filename, frame.f_lineno, frame.f_globals).strip()
+            entries.append(f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}\n    {line}')
+        frame = frame.f_back
+    return "\n  ".join(reversed(entries)) or None
+
+
+def _create_node_with_lines(tracer: TracerBase, *args: Any, **kwargs: Any) -> fx.Node:
+    wanted, tracer.record_stack_traces = tracer.record_stack_traces, False
+    try:
+        node = _create_node(tracer, *args, **kwargs)
+    finally:
+        tracer.record_stack_traces = wanted
+    if wanted and node.op.startswith("call_") and not node.stack_trace:
+        node.stack_trace = _own_frames()
+    return node
+
+
+OWN_SOURCE_LINES = Patches({(TracerBase, "create_node"): _create_node_with_lines})
