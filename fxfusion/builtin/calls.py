@@ -1,18 +1,10 @@
 """Questions about calls that several families of passes ask."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-from fxfusion import Value
-
-# torch does not tag all of these as pointwise.
-_ACTIVATIONS = frozenset({
-    "celu", "elu", "gelu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_sigmoid",
-    "mish", "selu", "silu", "softplus", "softshrink", "threshold",
-})  # fmt: skip
+from fxfusion import Value, ops
 
 
 def is_typed(node: Value) -> bool:
@@ -20,10 +12,8 @@ def is_typed(node: Value) -> bool:
     return not node.erased and node.is_tensor and all(operand.is_tensor for operand in node.inputs)
 
 
-def is_pointwise(node: Any) -> bool:
-    if not node.is_pure or node.op in ("getitem", "clone"):
-        return False
-    return node.op in _ACTIVATIONS or torch.Tag.pointwise in node.node.target.tags
+def is_pointwise(node: Value) -> bool:
+    return node.op in ops.POINTWISE and node.is_pure
 
 
 def is_activation(node: Value) -> bool:

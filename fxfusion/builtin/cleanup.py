@@ -1,7 +1,5 @@
 """Dead code, constant folding and common subexpressions. In the default pipeline they follow every stage."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from fxfusion import REG_FUSION_PASS, FusionBasePass, Graph, SubgraphBoundary, SubgraphRewriter, Value
@@ -56,12 +54,9 @@ class CommonSubexpressions(FusionBasePass):
         rewriter = SubgraphRewriter(graph)
         earlier: dict[Any, Value] = {}
         for node in graph.nodes:
-            if (
-                node.erased
-                or not node.is_pure
-                or not node.users
-                or any(v.is_written for v in (node, *node.inputs))
-            ):
+            if node.erased or not node.is_pure or not node.users:
+                continue
+            if any(value.is_written for value in (node, *node.inputs)):
                 continue
             first = earlier.setdefault(node.call_key, node)
             if first.erased:

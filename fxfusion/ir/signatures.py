@@ -16,6 +16,7 @@ _ALL_ARGUMENTS: dict[str, dict[str, str]] = {
 _NAMED_ARGUMENTS = {
     "ops.RESHAPE": (),
     "ops.TRANSPOSE": (),
+    "ops.REPEAT": (),
     "ops.SPLIT": ("dim",),
     "ops.REDUCTION": ("dim", "keepdim"),
 }

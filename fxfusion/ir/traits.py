@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from fxfusion.ir.ops import REDUCTIONS, OpType, op_type, overloads_named
@@ -93,7 +93,8 @@ class ops:
         cos tan asin acos atan atan2 sinh cosh asinh acosh atanh deg2rad rad2deg floor ceil round trunc frac copysign
         signbit nextafter clamp clamp_min clamp_max maximum minimum fmax fmin lerp addcmul addcdiv where masked_fill
         nan_to_num isnan isinf isfinite isposinf isneginf eq ne lt le gt ge logical_not logical_and logical_or
-        logical_xor bitwise_not bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift""",
+        logical_xor bitwise_not bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__
+        __rshift__ float_power ldexp heaviside angle rrelu i0 special_erfcx special_log_ndtr special_ndtri""",
         parts=[ACTIVATION],
     )
     COMMUTATIVE = Family(
@@ -103,6 +104,8 @@ class ops:
     # The same elements in the same order, under another shape.
     RESHAPE = Family("ops.RESHAPE", "reshape flatten unflatten squeeze unsqueeze")
     TRANSPOSE = Family("ops.TRANSPOSE", "permute transpose t mT numpy_T movedim")
+    # Its operand, or several copies of it along some axes.
+    REPEAT = Family("ops.REPEAT", "expand broadcast_to repeat tile")
     # Cuts its operand into pieces along one axis.
     SPLIT = Family("ops.SPLIT", "split chunk tensor_split unbind")
     # Over the axes in ``dim``, with ``keepdim``.
@@ -119,13 +122,13 @@ class ops:
     # Each element of the result is an element of an operand, or a fixed number, whatever their values are.
     REARRANGE = Family(
         "ops.REARRANGE",
-        """getitem select slice narrow expand expand_as broadcast_to broadcast_tensors reshape_as unfold
-        diagonal alias detach lift_fresh_copy contiguous clone copy cat stack hstack vstack repeat tile
+        """getitem select slice narrow expand_as broadcast_tensors reshape_as unfold
+        diagonal alias detach lift_fresh_copy contiguous clone copy cat stack hstack vstack
         repeat_interleave flip roll tril triu pad constant_pad_nd reflection_pad1d reflection_pad2d
         replication_pad1d replication_pad2d index index_select gather embedding index_put index_copy
         select_scatter slice_scatter pixel_shuffle pixel_unshuffle channel_shuffle im2col upsample_nearest1d
         upsample_nearest2d upsample_nearest3d""",
-        parts=[RESHAPE, TRANSPOSE, SPLIT],
+        parts=[RESHAPE, TRANSPOSE, REPEAT, SPLIT],
     )
     # Each element of the result is a sum of elements, or of products of elements, of the operands.
     WEIGHTED_SUM = Family(
@@ -189,3 +192,8 @@ class ops:
                     raise ConfigError(f"An op in {family} must {lack}, which {overload._schema} does not")
         for family in families:
             family._names[name] = None
+
+
+def declarations() -> Hashable:
+    """Changes when an op joins a family, for whoever keeps something that was made from the members."""
+    return tuple(tuple(family._names) for family in vars(ops).values() if isinstance(family, Family))

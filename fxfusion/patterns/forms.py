@@ -49,11 +49,14 @@ class OpenCall(Inner):
             self.kinds.setdefault(kind.name, []).append(kind)
         self.operands = operands
         self.keywords = keywords
+        self._inner_calls = [core for core in map(unwrapped, self.children()) if isinstance(core, OpenCall)]
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         name = op_name(subject) if isinstance(subject, fx.Node) else ""
         if not any(kind.accepts(subject) for kind in self.kinds.get(name, ())):
             state.miss(site.node, lambda: f"expected {self} as {place_of(site)}, found {show(subject)}")
+            return
+        if state.misses is None and not all(inner.may_feed(subject) for inner in self._inner_calls):
             return
         found = ordered_arguments(subject)
         listed = dict(zip(found, self.operands)) | self.keywords
@@ -69,6 +72,10 @@ class OpenCall(Inner):
             for bound in match_all(pairs, taken):
                 yield bound.marking(opened=opened) if opened else bound
 
+    def may_feed(self, node: fx.Node) -> bool:
+        """A quick test, which rules out most nodes before their arguments are read."""
+        return any(op_name(source) in self.kinds or passes_through(source) for source in node.all_input_nodes)
+
     def root_ops(self) -> Sequence[str] | None:
         return list(self.kinds)
 
@@ -80,15 +87,19 @@ class OpenCall(Inner):
 
 
 class Either(Inner):
-    varies = True
-
     def __init__(self, *options: Pattern) -> None:
         self.options = options
+        self._calls = [core if isinstance(core, OpenCall) else None for core in map(unwrapped, options)]
+        one_call_each = all(self._calls) and all(_size(option) == 1 for option in options)
+        self.varies = not one_call_each
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         state.effort.spend()
-        for option in self.options:
-            yield from self.exactly(option, subject, state, site)
+        name = op_name(subject) if isinstance(subject, fx.Node) else ""
+        for option, call in zip(self.options, self._calls):
+            # Only explain wants to hear of an arm that starts with another op.
+            if call is None or name in call.kinds or state.misses is not None:
+                yield from self.exactly(option, subject, state, site)
 
     def root_ops(self) -> Sequence[str] | None:
         return _root_ops_of_any(self.options)
@@ -98,6 +109,17 @@ class Either(Inner):
 
     def __str__(self) -> str:
         return " or ".join(map(str, self.options))
+
+
+def unwrapped(part: Pattern) -> Pattern:
+    """The part behind any conditions and marks."""
+    while isinstance(part, Same):
+        part = part.part
+    return part
+
+
+def _size(part: Pattern) -> int:
+    return sum(each.is_op for each in part.walk())
 
 
 def _root_ops_of_any(parts: Sequence[Pattern]) -> list[str] | None:

@@ -11,7 +11,7 @@ from torch import fx
 
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
-from fxfusion.patterns.forms import Chain, Either, OpenCall, Same
+from fxfusion.patterns.forms import Chain, Either, OpenCall, Same, unwrapped
 from fxfusion.patterns.match import Match
 from fxfusion.patterns.state import MAX_BINDINGS, Miss, PatternMatcherConfig, State, TooManyBindings
 from fxfusion.patterns.tree import Op, Parameter, Pattern
@@ -65,7 +65,10 @@ class CompiledPattern:
 
     def candidates(self, graph: Graph) -> list[fx.Node]:
         """The nodes at which a match can be rooted."""
-        return _calls(self._root_ops, graph)
+        root, found = unwrapped(self._search_order[0]), _calls(self._root_ops, graph)
+        # No op of an open call is a better root than another, so they come in the graph's order.
+        unranked = isinstance(root, OpenCall) or (isinstance(root, Either) and not root.varies)
+        return sorted(found) if unranked else found
 
     def is_ruled_out(self, graph: Graph) -> bool:
         """True if the graph lacks an op that every match has, so that no root is worth trying."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import fx
 
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import declarations
 from fxfusion.patterns.search import CompiledPattern
 from fxfusion.pipeline.passes import CustomPassStage, PassContext, PatternFusionPass
 from fxfusion.pipeline.registry import PassInfo
@@ -75,16 +76,17 @@ class ActivePass:
         return made > 0
 
 
-_builtin_patterns: dict[type, list[CompiledPattern]] = {}
+_builtin_patterns: dict[tuple[type, Hashable], list[CompiledPattern]] = {}
 
 
 def _compile_patterns(instance: PatternFusionPass, info: PassInfo) -> None:
     """A user's pattern may depend on the run's options. Ours never read ``self``, so they are traced only once."""
-    if info.cls in _builtin_patterns:
-        instance.compiled_patterns = _builtin_patterns[info.cls]
+    key = info.cls, declarations()
+    if key in _builtin_patterns:
+        instance.compiled_patterns = _builtin_patterns[key]
     compiled = instance.compiled_patterns
     if info.builtin:
-        _builtin_patterns[info.cls] = compiled
+        _builtin_patterns[key] = compiled
 
 
 def run_until_stable(graph: Graph, passes: Sequence[ActivePass], turn: Callable[[ActivePass], bool]) -> None:

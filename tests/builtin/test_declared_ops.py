@@ -5,11 +5,13 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import Fn
 from torch import Tensor, nn
 
 import fxfusion
 from fxfusion import ConfigError, ops
 from fxfusion.ir.traits import Family
+from fxfusion.testing import assert_fires
 
 runs = Counter()
 
@@ -72,6 +74,11 @@ def rows(input: Tensor, width: int) -> Tensor:
 @custom
 def swap(input: Tensor) -> Tensor:
     return input.transpose(-1, -2).clone(memory_format=torch.contiguous_format)
+
+
+@custom
+def copies(input: Tensor, count: int) -> Tensor:
+    return input.repeat(count, 1, 1, 1)
 
 
 @custom
@@ -188,6 +195,7 @@ MEMBERS = [
     ("TRANSPOSE", swap, lambda x, w: swap(x)),
     ("SPLIT", halves, lambda x, w: torch.cat(halves(x, 1), 2).reshape(x.shape)),
     ("SPLIT", halves, with_unused_half),
+    ("REPEAT", copies, lambda x, w: copies(x, 1) * copies(x[:1], len(x))),
     ("REDUCTION", total, lambda x, w: x - total(x, [-1], True)),
     ("DROPOUT", drop, lambda x, w: drop(x, 0.5, False)),
     ("DROPOUT", drop, lambda x, w: drop(x, 1.0, True) + x),
@@ -207,6 +215,13 @@ def test_the_default_pipeline_keeps_the_answer(family, op, step, target):
     fast = fxfusion.optimize(model, x, target=target)
     with torch.no_grad():
         torch.testing.assert_close(fast(-x), model(-x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_built_in_pattern_learns_of_an_op_that_is_declared_after_its_first_run():
+    model, x = Fn(lambda self, x: rows(x.flatten(), 4).sin()), torch.randn(2, 4)
+    assert_fires("builtin.MergeReshapes", model, (x,), times=0)
+    ops.declare(rows, ops.RESHAPE)
+    assert_fires("builtin.MergeReshapes", model, (x,))
 
 
 class Counting(nn.Module):

@@ -45,13 +45,14 @@ _CALLS = {
     erf erfc erfinv lgamma digamma sinc sin cos tan asin acos atan sinh cosh asinh acosh atanh deg2rad rad2deg floor
     ceil round trunc frac signbit nan_to_num isnan isinf isfinite isposinf isneginf logical_not flatten squeeze mT
     numpy_T unbind diagonal alias detach lift_fresh_copy contiguous clone tril triu glu zeros_like ones_like
-    sym_numel all any""": lambda op, x, y: op(x),
+    sym_numel all any angle rrelu i0 special_erfcx special_log_ndtr special_ndtri""": lambda op, x, y: op(x),
     """add sub mul div floor_divide remainder fmod pow logaddexp logaddexp2 xlogy hypot atan2 copysign nextafter
     clamp clamp_min clamp_max maximum minimum fmax fmin eq ne lt le gt ge logical_and logical_or logical_xor matmul
-    expand_as reshape_as copy mse_loss""": lambda op, x, y: op(x, y),
+    expand_as reshape_as copy mse_loss float_power ldexp heaviside""": lambda op, x, y: op(x, y),
     "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift": lambda op, x, y: op(
         x.int(), y.abs().int()
     ),
+    "__lshift__ __rshift__": lambda op, x, y: op(x.int(), 2),
     "bitwise_not": lambda op, x, y: op(x.int()),
     "lerp addcmul addcdiv": lambda op, x, y: op(x, y, y),
     "scaled_dot_product_attention": lambda op, x, y: op(x, y, y),

@@ -1,18 +1,15 @@
 """What a reshape or a transpose does to the axes, however it is spelled."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fxfusion import Value, ops, same_shape
-from fxfusion.builtin.calls import is_typed
+from fxfusion.builtin.calls import call_like, is_typed
+from fxfusion.ir.desc import same_size
 
-
-def same_size(a: Any, b: Any) -> bool:
-    return same_shape([a], [b])
+VIEWS = ops.RESHAPE | ops.TRANSPOSE
 
 
 def long_axes(shape: Sequence[Any]) -> list[int]:
@@ -20,31 +17,19 @@ def long_axes(shape: Sequence[Any]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if not same_size(size, 1)]
 
 
-def order_of(node: Value) -> list[int] | None:
-    """The permutation that a transpose applies, or a reshape that only moves axes of size 1."""
-    if (node.op not in ops.RESHAPE and node.op not in ops.TRANSPOSE) or not is_typed(node):
+def order_of(node: Value) -> Any:
+    """The permutation that a transpose applies, or a reshape that only moves axes of size 1, or None."""
+    if node.op not in VIEWS or not node.is_pure or not is_typed(node):
         return None
     if node.op in ops.TRANSPOSE:
         # Each axis of the probe has a size that tells which one it is. One is 0, so it takes no memory.
-        probe = torch.empty(list(range(node.ndim)))
-        return list(node.node.target(probe, *node.args[1:]).shape)  # type: ignore[operator]
+        return list(call_like(node, torch.empty(list(range(node.ndim))), *node.args[1:]).shape)
     before, after = node["input"].shape, node.shape
     sources, places = long_axes(before), long_axes(after)
     if len(before) != len(after) or not same_shape([before[i] for i in sources], [after[i] for i in places]):
         return None
     long, units = iter(sources), (axis for axis in range(len(before)) if axis not in sources)
     return [next(long if place in places else units) for place in range(len(after))]
-
-
-def keeps_order(node: Value) -> bool:
-    """True for a reshape, and for a transpose that only moves axes of size 1."""
-    if node.op in ops.RESHAPE:
-        return is_typed(node)
-    order = order_of(node)
-    if order is None:
-        return False
-    moved = [order[place] for place in long_axes(node.shape)]
-    return moved == sorted(moved)
 
 
 def reshaped(x: Any, shape: Sequence[Any]) -> Any:

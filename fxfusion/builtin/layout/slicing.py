@@ -1,7 +1,5 @@
 """f(x)[rows] = f(x[rows]) when f treats each row by itself, so rows that are thrown away need not be computed."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 
@@ -15,7 +13,8 @@ from fxfusion import (
     Value,
 )
 from fxfusion.builtin.calls import call_like, is_pointwise, is_typed
-from fxfusion.builtin.layout.axes import same_size
+from fxfusion.builtin.layout.products import is_dense_layer
+from fxfusion.ir.desc import same_size
 from fxfusion.ir.pieces import Piece, piece_of
 
 
@@ -30,7 +29,7 @@ class SliceEarly(FusionBasePass):
     def run(self, graph: Graph) -> None:
         rewriter = SubgraphRewriter(graph)
         for cut in reversed(graph.find("select", "slice", "narrow")):
-            if cut.erased or not cut.users or (piece := piece_of(cut, {})) is None:
+            if cut.erased or not cut.users or (piece := piece_of(cut)) is None:
                 continue
             whole = piece.whole
             if len(whole.users) > 1 or not isinstance(piece.length, int) or piece.length == 0:
@@ -55,7 +54,7 @@ def _operands_with_rows(call: Value, piece: Piece) -> list[Value] | None:
         return long if all(same_size(x.shape[axis], size) for x in long) else None
     if call.op in ("layer_norm", "rms_norm"):
         mixed = len(call["normalized_shape"])
-    elif call.op == "linear" and call["weight"].ndim == 2 and (call["bias"] is None or call["bias"].ndim < 2):
+    elif call.op == "linear" and is_dense_layer(call):
         mixed = 1
     else:
         return None

@@ -1,117 +1,124 @@
 """Chains of reshapes and transposes in fewer calls."""
 
-from __future__ import annotations
-
 import itertools
 import operator
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from fxfusion import (
     REG_FUSION_PASS,
+    SKIP,
     CustomPassStage,
-    FusionBasePass,
-    Graph,
-    SubgraphBoundary,
-    SubgraphRewriter,
+    Match,
+    PatternFusionPass,
     Value,
+    call,
+    capture,
+    may_outlive,
+    only_if,
     ops,
+    pattern,
     same_shape,
 )
-from fxfusion.builtin.layout.axes import (
-    keeps_order,
-    long_axes,
-    order_of,
-    permuted,
-    reshaped,
-    same_size,
-)
-
-_VIEWS = ops.RESHAPE | ops.TRANSPOSE
+from fxfusion.builtin.calls import is_typed
+from fxfusion.builtin.layout.axes import VIEWS, long_axes, order_of, permuted, reshaped
+from fxfusion.ir.desc import same_size
 
 
-class _ChainPass(FusionBasePass):
-    """Looks at each view of a view, from the front of the graph, so that a whole chain goes in one sweep."""
+def _reshape(x: Value) -> Any:
+    return only_if(call(VIEWS, x), _keeps_order)
 
-    recursive = True
 
-    def shortcut(self, inner: Value, outer: Value) -> Callable[[], Any] | None:
-        """What computes ``outer`` without ``inner``, if anything does."""
-        raise NotImplementedError
+def _permutation(x: Value) -> Any:
+    return only_if(call(VIEWS, x), lambda view: order_of(view) is not None)
 
-    def run(self, graph: Graph) -> None:
-        rewriter = SubgraphRewriter(graph)
-        for outer in graph.find(*_VIEWS):
-            if outer.erased or not outer.users or (inner := outer["input"]).op not in _VIEWS:
-                continue
-            if make := self.shortcut(inner, outer):
-                nodes = [inner, outer] if len(inner.node.users) == 1 else [outer]
-                rewriter.replace(SubgraphBoundary(nodes), lambda *inputs, make=make: make())
+
+def _keeps_order(view: Value) -> bool:
+    if view.op in ops.RESHAPE or (order := order_of(view)) is None:
+        return view.op in ops.RESHAPE and is_typed(view)
+    moved = [order[place] for place in long_axes(view.shape)]
+    return moved == sorted(moved)
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MergeReshapes")
-class MergeReshapes(_ChainPass):
+class MergeReshapes(PatternFusionPass):
     """A reshape of a reshape is one reshape, or none if it gives the first shape back.
 
     view, flatten, unflatten, squeeze, unsqueeze and a transpose that only moves axes of size 1 count as
     reshapes. The inner one may copy, so unless the two cancel, it must have no other user.
     """
 
-    def shortcut(self, inner: Value, outer: Value) -> Callable[[], Any] | None:
-        if not (keeps_order(outer) and keeps_order(inner)):
-            return None
-        if len(inner.node.users) > 1 and not same_shape(inner["input"].shape, outer.shape):
-            return None
-        return partial(reshaped, inner["input"], outer.shape)
+    recursive = True
+
+    @pattern
+    def twice(self, x: Value) -> Any:
+        return _reshape(capture("inner", may_outlive(_reshape(x))))
+
+    def meet_requirements(self, match: Match) -> Any:
+        cancel = same_shape(match["x"].shape, match.outputs[0].shape)
+        return cancel or match["inner"] in match.replaced or SKIP
+
+    def replacement(self, match: Match) -> Any:
+        return reshaped(match["x"], match.outputs[0].shape)
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MergeTransposes")
-class MergeTransposes(_ChainPass):
+class MergeTransposes(PatternFusionPass):
     """A permutation of a permutation is one permutation, or none if every axis returns to its place.
 
     permute, transpose, t, T, mT, movedim and a reshape that only moves axes of size 1 count as permutations.
     They are composed by axis and not by size.
     """
 
-    def shortcut(self, inner: Value, outer: Value) -> Callable[[], Any] | None:
-        if (second := order_of(outer)) is None or (first := order_of(inner)) is None:
-            return None
-        return partial(permuted, inner["input"], [first[axis] for axis in second])
+    recursive = True
+
+    @pattern
+    def twice(self, x: Value) -> Any:
+        return _permutation(capture("inner", may_outlive(_permutation(x))))
+
+    def replacement(self, match: Match) -> Any:
+        first, second = order_of(match["inner"]), order_of(match.outputs[0])
+        return permuted(match["x"], [first[axis] for axis in second])
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MergeMixedViews")
-class MergeMixedViews(_ChainPass):
+class MergeMixedViews(PatternFusionPass):
     """A transpose between two reshapes, or a reshape between two transposes, takes two calls and not three.
 
     The middle call must be able to change places with one of the others, which it can if the transpose keeps
     together the axes that the reshape joins or splits. The first two calls have no other user.
     """
 
-    def shortcut(self, inner: Value, outer: Value) -> Callable[[], Any] | None:
-        first = inner["input"]
-        if first.op not in _VIEWS or len(first.node.users) > 1 or len(inner.node.users) > 1:
-            return None
-        x = first["input"]
-        if keeps_order(first) and keeps_order(outer) and (order := order_of(inner)):
-            if moved := _reshape_first(first.shape, order, outer.shape):
-                return partial(_reshape_and_permute, x, *moved)
-            if early := _transpose_first(x.shape, order, inner.shape):
-                return partial(_permute_and_reshape, x, early, outer.shape)
-        if keeps_order(inner) and (before := order_of(first)) and (after := order_of(outer)):
-            if moved := _reshape_first(x.shape, before, inner.shape):
-                return partial(_reshape_and_permute, x, moved[0], [moved[1][axis] for axis in after])
-            if early := _transpose_first(first.shape, after, outer.shape):
-                return partial(_permute_and_reshape, x, [before[axis] for axis in early], outer.shape)
-        return None
+    recursive = True
+
+    @pattern
+    def between_reshapes(self, x: Value) -> Any:
+        return _reshape(capture("transpose", _permutation(_reshape(x))))
+
+    @pattern
+    def between_transposes(self, x: Value) -> Any:
+        return _permutation(capture("reshape", _reshape(capture("first", _permutation(x)))))
+
+    def meet_requirements(self, match: Match) -> Any:
+        return bool(_shape_and_order(match)) or SKIP
+
+    def replacement(self, match: Match) -> Any:
+        shape, order = _shape_and_order(match)
+        return reshaped(permuted(reshaped(match["x"], shape), order), match.outputs[0].shape)
 
 
-def _reshape_and_permute(x: Value, shape: Sequence[Any], order: Sequence[int]) -> Any:
-    return permuted(reshaped(x, shape), order)
-
-
-def _permute_and_reshape(x: Value, order: Sequence[int], shape: Sequence[Any]) -> Any:
-    return reshaped(permuted(x, order), shape)
+def _shape_and_order(match: Match) -> Any:
+    """For ``x.reshape(shape).permute(order).reshape(...)`` with one of the two reshapes idle, or None."""
+    x, last = match["x"], match.outputs[0]
+    if (middle := match.get("transpose")) is not None:
+        order = order_of(middle)
+        early = _transpose_first(x.shape, order, middle.shape)
+        return _reshape_first(middle["input"].shape, order, last.shape) or (early and (x.shape, early))
+    before, after = order_of(match["first"]), order_of(last)
+    if moved := _reshape_first(x.shape, before, match["reshape"].shape):
+        return moved[0], [moved[1][axis] for axis in after]
+    early = _transpose_first(match["first"].shape, after, last.shape)
+    return early and (x.shape, [before[axis] for axis in early])
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

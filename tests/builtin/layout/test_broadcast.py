@@ -46,3 +46,15 @@ def test_a_batch_of_weights_that_differ_in_the_middle_stays():
 )
 def test_a_repeat_that_broadcasting_would_not_make_is_refused(function, reason):
     assert_refused(DROP, Fn(function), (torch.randn(4, 4, 4),), reason)
+
+
+@pytest.mark.parametrize("between", [lambda y: y, torch.Tensor.contiguous])
+@pytest.mark.parametrize("writes_copies", [False, True])
+def test_a_write_between_the_repeat_and_the_product_is_not_lost(between, writes_copies):
+    def forward(self, x):
+        row = x[:1].sin()
+        copies = between(row.repeat(4, 1))
+        (copies if writes_copies else row)[0].zero_()
+        return copies * x
+
+    assert_fires(DROP, Fn(forward), (torch.randn(4, 4),), times=0)

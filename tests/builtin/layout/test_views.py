@@ -111,3 +111,21 @@ def test_random_chains_keep_every_element_in_place():
     torch.testing.assert_close(module(x), forward(None, x), rtol=0, atol=0)
     calls = ops(module)
     assert calls["reshape"] + calls["permute"] + calls["transpose"] < 0.7 * sum(map(len, chains))
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [(RESHAPES, lambda x: x.flatten().contiguous().view(4, 4)), (TRANSPOSES, lambda x: x.T.contiguous().T)],
+)
+def test_a_copy_between_two_views_goes_with_them(name, function):
+    assert views(assert_fires(name, chain(function), (torch.randn(4, 4),), gradients=True)) == 0
+
+
+def test_a_copy_between_two_views_stays_if_it_is_written():
+    def forward(self, x):
+        y = x.sin()
+        copy = y.T.contiguous().T
+        copy[0].zero_()
+        return y, copy
+
+    assert_refused(TRANSPOSES, Fn(forward), (torch.randn(4, 4),), "aliasing")
