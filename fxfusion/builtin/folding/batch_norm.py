@@ -25,6 +25,7 @@ from fxfusion.builtin.folding.copies import Copies
 from fxfusion.builtin.folding.layers import Layer, any_layer
 from fxfusion.builtin.folding.numerics import exact_or, frozen, stored
 from fxfusion.ir.literals import exact_key
+from fxfusion.support.torch_internals import DisableTorchFunction
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldBatchNorm")
@@ -66,7 +67,8 @@ class FoldBatchNorm(PatternFusionPass):
                 _block(other) == block for other in layer.weight.users if block and other is not first
             )
             copied = self.copies.cost([layer.weight], readers=runs)
-            folded = _folded(layer, steps, norm)
+            with DisableTorchFunction():  # arithmetic on real tensors is quicker out of the recorder's sight
+                folded = _folded(layer, steps, norm)
             self.copies.copied_bytes += copied
             if runs > 1:
                 self.repeated[block] = folded
