@@ -53,10 +53,10 @@ class Pattern:
                 yield bound.binding(self, subject) if self.remembers and self not in bound.bound else bound
             return
         earlier = state.bound[self]
-        if agree(state, earlier, subject, site):
+        while not (same := agree(state, earlier, subject, site)) and passes_through(subject):
+            subject, state = subject.args[0], state.taking(subject)
+        if same:
             yield state
-        elif passes_through(subject):
-            yield from self.match(subject.args[0], state.taking(subject), site)
         else:
             state.miss(
                 site.node, lambda: f"expected {self} to be {show(earlier)} here too, found {show(subject)}"
@@ -249,7 +249,9 @@ class Op(Pattern):
         if isinstance(subject, fx.Node) and op_name(subject) == self.name:
             yield from self.bind_arguments(subject, state.taking(subject))
         elif site.node is not None and passes_through(subject):
-            yield from self.match(subject.args[0], state.taking(subject), site)
+            while passes_through(subject) and op_name(subject) != self.name:
+                subject, state = subject.args[0], state.taking(subject)
+            yield from self.match(subject, state, site)
         else:
             state.miss(site.node, lambda: f"expected {self} as {place_of(site)}, found {show(subject)}")
 

@@ -330,3 +330,14 @@ def test_a_chain_gets_past_an_operand_with_very_many_paths():
 
     seen = matches(matching, forward, torch.zeros(4))
     assert [match["ops"] for match in seen] == [["sin", "add", "relu"]]
+
+
+def test_torch_code_is_matched_behind_any_number_of_idle_calls():
+    def idle(x):
+        for _ in range(1200):
+            x = F.dropout(x, training=False)
+        return x
+
+    model = torch.fx.symbolic_trace(Fn(lambda m, x: idle(y := x.exp()) - idle(y)))
+    _, entry = run(make_pass(lambda self, x: (y := x.exp()) - y), model, torch.randn(2))
+    assert entry.match_times == 1
