@@ -128,10 +128,10 @@ class PatternFusionPass(_LocalPass):
         """Override this to match ``fxfusion.dataflow`` patterns instead."""
         return [getattr(self, name) for name in self._pattern_names()]
 
-    def group_siblings(self, siblings: list[Match]) -> Iterable[list[Match] | Reject]:
+    def group_siblings(self, siblings: list[Match]) -> Iterable[Any]:
         """For a pattern with ``Each``: the sets to merge, given one match for each sibling.
 
-        A Reject among them is the reason for the siblings that are left alone.
+        A Reject among them is the reason for the siblings that are left alone, and SKIP leaves them unreported.
         """
         return [siblings]
 

@@ -16,7 +16,7 @@ from fxfusion.patterns.state import TooManyBindings
 from fxfusion.rewriting.boundary import SubgraphBoundary, boundary_of
 from fxfusion.rewriting.session import Session, SubgraphRewriter
 from fxfusion.support.errors import Refused
-from fxfusion.support.reject import Reject
+from fxfusion.support.reject import SKIP, Reject
 
 if TYPE_CHECKING:
     from fxfusion.pipeline.passes import PatternFusionPass
@@ -107,10 +107,10 @@ class PatternSweep:
         place = {match: index for index, match in enumerate(siblings)}
         chosen = list(self.owner.group_siblings(list(siblings)))
         why = next((item.reason for item in chosen if isinstance(item, Reject)), _UNLIKE)
-        groups = [sorted(group, key=place.__getitem__) for group in chosen if not isinstance(group, Reject)]
+        groups = [sorted(group, key=place.__getitem__) for group in chosen if group]
         grouped = {match for group in groups if len(group) > 1 for match in group}
         for match in siblings:
-            if match not in grouped:
+            if match not in grouped and SKIP not in chosen:
                 self.rewriter.reject(self.graph.value(match.root), why)
         for group in groups:
             for together in self.rewriter.groups(group, _boundary):

@@ -11,6 +11,7 @@ import torch
 
 from fxfusion import (
     REG_FUSION_PASS,
+    SKIP,
     CustomPassStage,
     Each,
     Match,
@@ -63,8 +64,7 @@ class MergeLinears(_MergeLayers):
             return [siblings]
         fresh = [sibling for sibling in siblings if not _is_merged(sibling.outputs[0])]
         parts = grouped(fresh, lambda sibling: _activation(sibling.outputs[0]))
-        why = Reject("merged linears stay apart from others, so that each activation can go into its kernel")
-        return [*(parts if all(len(part) > 1 for part in parts) else [fresh]), why]
+        return [*(parts if all(len(part) > 1 for part in parts) else [fresh]), SKIP]
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.MergeConvs")

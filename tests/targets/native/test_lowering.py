@@ -181,6 +181,11 @@ def test_experts_and_gates_are_merged_apart_so_that_the_activation_goes_inside()
     assert sum(ops(module)[op] for op in (LINEAR, "linear", "baddbmm", "matmul")) == 6
 
 
+def test_linears_that_are_merged_apart_are_no_refusal():
+    report = fxfusion.PassRunner().run(*mmoe()).report["builtin.MergeLinears"]
+    assert (report.effect_times, list(report.rejections)) == (2, [])
+
+
 def test_relu_after_a_residual_in_bfloat16():
     model = Fn(lambda self, x: (self.conv(x) + x).relu(), conv=nn.Conv3d(4, 4, 1, groups=2)).bfloat16()
     assert ops(lowered(model, torch.randn(1, 4, 4, 4, 4, dtype=torch.bfloat16)))["relu"] == 1
