@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxfusion.capturing import failures
+from fxfusion.capturing.corrections import Corrections
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.lost_state import LostState
@@ -60,6 +61,7 @@ def export_module(
                 quietly(),
                 _counts_from_zero(),
                 OWN_SOURCE_LINES,
+                Corrections(),
                 stand_ins,
                 lost_writes,
             ):

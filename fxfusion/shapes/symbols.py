@@ -38,6 +38,10 @@ def quietly() -> Iterator[None]:
 class _PythonArithmetic(PythonReferenceAnalysis):
     int_truediv = staticmethod(PythonReferenceAnalysis.truediv)  # torch's own builds a sympy expression
 
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return torch.sym_int(x)  # likewise
+
 
 def evaluate(expression: sympy.Expr, values: Mapping[sympy.Symbol, Any]) -> Any:
     """Computes a size expression from numbers, SymInts or fx proxies."""

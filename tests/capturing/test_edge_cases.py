@@ -118,3 +118,16 @@ def test_a_dynamic_dynamo_graph_with_a_float_attribute() -> None:
     compiled = torch.compile(model, backend=lambda gm, inputs: fxfusion.optimize(gm, inputs), dynamic=True)
     x = torch.randn(2, 8, 4, 4)
     torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_mask_that_broadcasts_its_operand_selects_more_than_that_holds() -> None:
+    x, mask = torch.tensor([1.0, 2.0]), torch.ones(3, 2, dtype=torch.bool)
+    module = fxfusion.optimize(Fn(lambda m, x, mask: x.masked_select(mask=mask)), (x, mask))
+    assert module(x, mask).tolist() == [1.0, 2.0] * 3
+
+
+def test_a_dynamic_size_that_is_scaled_by_a_fraction() -> None:
+    model = nn.Upsample(scale_factor=0.6, recompute_scale_factor=True).eval()
+    module = fxfusion.optimize(model, torch.randn(1, 2, 9), dynamic_shapes=({2: torch.export.Dim.DYNAMIC},))
+    x = torch.randn(1, 2, 14)
+    assert torch.equal(copy.deepcopy(module)(x), model(x))

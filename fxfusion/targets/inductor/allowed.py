@@ -7,21 +7,24 @@ import torch
 from fxfusion import Reject, Value, ops
 from fxfusion.ir import effects
 from fxfusion.ir.literals import leaves
-from fxfusion.ir.observers import nan_is_observed
 from fxfusion.ir.traits import Family
 from fxfusion.ir.windows import pads_beyond_kernel
 from fxfusion.shapes.symbols import example_value
 
-_UNTESTED = Family("untested", "")
-ALLOWED = (
-    Family(
-        "allowed",
-        """to prelu glu softmax log_softmax layer_norm rms_norm batch_norm group_norm linalg_vector_norm linalg_inv
-        scaled_dot_product_attention max min argmax argmin all any arange zeros ones full scalar_tensor zeros_like
-        ones_like full_like new_zeros new_ones new_full""",
-        parts=[ops.POINTWISE, ops.REDUCTION, ops.POOL, ops.REARRANGE, ops.WEIGHTED_SUM],
-    )
-    - _UNTESTED
+ALLOWED = Family(
+    "allowed",
+    """relu gelu silu sigmoid tanh hardtanh hardswish hardsigmoid leaky_relu elu mish softplus prelu glu
+    add sub mul div floor_divide pow neg abs reciprocal sqrt rsqrt exp log erf sin cos floor ceil round addcmul
+    clamp clamp_min clamp_max maximum minimum where masked_fill nan_to_num isnan isinf eq ne lt le gt ge
+    logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or to
+    select slice narrow expand expand_as contiguous clone cat stack repeat flip roll tril triu pad constant_pad_nd
+    index index_select gather embedding pixel_shuffle upsample_nearest2d
+    arange zeros ones full scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full
+    sum mean var amax amin argmax argmin all any cumsum linalg_vector_norm softmax log_softmax
+    linear matmul addmm baddbmm einsum linalg_inv scaled_dot_product_attention
+    layer_norm rms_norm batch_norm group_norm max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d
+    adaptive_avg_pool2d""",
+    parts=[ops.RESHAPE, ops.TRANSPOSE, ops.SPLIT, ops.CONV, ops.CONV_TRANSPOSE],
 )
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 
@@ -37,8 +40,3 @@ def supports(call: Value) -> bool | Reject:
     if call.op in ops.CONV and pads_beyond_kernel(call.node):
         return Reject("its padding reaches beyond its kernel, where oneDNN can crash")
     return True
-
-
-def needs_plain_kernel(call: Value) -> bool:
-    """Inductor moves an activation into oneDNN's kernel for the layer before it, which turns NaN into a number."""
-    return call.op in ops.WEIGHTED_SUM and nan_is_observed(call)

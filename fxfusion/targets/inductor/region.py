@@ -16,14 +16,13 @@ from fxfusion.runtime.module import OptimizedModule
 class InductorRegion(nn.Module):
     """Saved modules refer to this class by its name. After loading, it compiles again on its first call."""
 
-    def __init__(self, region: fx.GraphModule, dynamic: list[list[int]], uses_onednn: bool) -> None:
+    def __init__(self, region: fx.GraphModule, dynamic: list[list[int]]) -> None:
         super().__init__()
         # Not a submodule: its weights are Inductor's now, and must not be cast or moved.
-        self._parts = region, dynamic, uses_onednn
-        options: dict[str, Any] = {"freezing": True, "cpp.weight_prepack": uses_onednn}
+        self._parts = region, dynamic
         # Dynamo compiles anew for each pattern of sizes that are 1. Past its limit, the region runs in torch,
         # where with fullgraph=True it would raise.
-        self._compiled = torch.compile(region.forward, options=options)
+        self._compiled = torch.compile(region.forward, options={"freezing": True})
         self._axes = [(index, axis) for index, axes in enumerate(dynamic) for axis in axes]
         self._patterns: set[tuple[bool, ...]] = set()
 
@@ -43,14 +42,12 @@ class InductorRegion(nn.Module):
             return self._compiled(*inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        region, *settings = self._parts
+        region, dynamic = self._parts
         return _load_region, (
             OptimizedModule(dict(region.named_buffers()), copy.deepcopy(region.graph)),
-            *settings,
+            dynamic,
         )
 
 
-def _load_region(
-    region: fx.GraphModule, dynamic: list[list[int]], uses_onednn: bool = True
-) -> InductorRegion:
-    return InductorRegion(fx.GraphModule(region, region.graph), dynamic, uses_onednn)
+def _load_region(region: fx.GraphModule, dynamic: list[list[int]]) -> InductorRegion:
+    return InductorRegion(fx.GraphModule(region, region.graph), dynamic)

@@ -50,6 +50,13 @@ def _gelu(w: Writer, x: Operand, approximate: str = "none") -> Any:
     return w.Gelu(x, approximate=approximate)
 
 
+@form("tanh")
+def _tanh(w: Writer, x: Operand) -> Any:
+    """Near 0 its kernel is a few ulps from x, which x - tanh(x) would show."""
+    operand = w.cast(x)
+    return w.Where(w.Greater(w.Abs(operand), 1e-4), w.Tanh(operand), operand)
+
+
 def _follows_conv(w: Writer) -> bool:
     return op_name(w.node.all_input_nodes[0]) in ops.CONV
 

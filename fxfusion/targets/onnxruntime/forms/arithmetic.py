@@ -16,7 +16,7 @@ def _direct(op: str, w: Writer, *operands: Any) -> Any:
     return getattr(w, op)(*map(w.cast, operands))
 
 
-for _op in ("Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Cos", "Tanh", "Erf", "Floor", "Ceil", "Round"):
+for _op in ("Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Cos", "Erf", "Floor", "Ceil", "Round"):
     form(_op.lower())(partial(_direct, _op))
 form("neg", NUMBERS)(partial(_direct, "Neg"))
 form("abs", NUMBERS)(partial(_direct, "Abs"))

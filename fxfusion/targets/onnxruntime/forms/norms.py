@@ -39,7 +39,7 @@ def _batch_norm(
     return w.BatchNormalization(x, gain or ones, bias or 0 * ones, mean, variance, epsilon=float(options[1]))
 
 
-@form("group_norm")
+@form("group_norm", loses_nan=True)
 def _group_norm(w: Writer, x: Operand, groups: int, gain: Any, bias: Any, eps: float, cudnn: bool) -> Any:
     """InstanceNormalization would add up a whole image in float32."""
     count = x.shape[1] // groups * math.prod(x.shape[2:])
