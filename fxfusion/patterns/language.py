@@ -14,6 +14,7 @@ from fxfusion.ir.ops import argument_names, overloads_named
 from fxfusion.ir.traits import op_types
 from fxfusion.ir.value import Value, active_recorder
 from fxfusion.support.errors import ConfigError, did_you_mean
+from fxfusion.support.torch_internals import OpOverload
 
 MAX_LINKS = 1000
 
@@ -35,7 +36,7 @@ def call(what: Any, /, *operands: Any, **arguments: Any) -> Any:
         raise ConfigError("call needs an op, a list of ops or a family from fxfusion.ops")
     title = " or ".join(f"`{getattr(each, '__name__', each)}`" for each in choices)
     schemas = [op for kind in kinds for op in overloads_named(kind.name)]
-    _check_arguments(title, [argument_names(op) for op in schemas], len(operands), arguments)
+    schemas = _fitting(title, schemas, len(operands), arguments) if schemas else []
     several = bool(schemas) and all(result_kind(op) == "tensors" for op in schemas)
     meta = {"kind": "tensors" if several else "tensor", "form": (title, kinds)}
     return _record(recorder, call, operands, arguments, meta)
@@ -124,13 +125,13 @@ def _record(recorder: Recorder, word: Any, args: Any, kwargs: Any, meta: dict[st
     return recorder.add("call_function", word, args, kwargs, {"form": None} | meta)
 
 
-def _check_arguments(title: str, signatures: list[list[str]], count: int, given: dict[str, Any]) -> None:
-    """A name that no overload has would make a pattern that silently never matches."""
-    if not signatures:
-        return
-    known = {name for names in signatures for name in names}
-    for name in given:
-        if name not in known:
-            raise ConfigError(f"{title} has no argument {name!r}.{did_you_mean(name, known)}")
-    if not any(count <= len(names) and given.keys() <= set(names[count:]) for names in signatures):
+def _fitting(title: str, schemas: list[OpOverload], count: int, given: dict[str, Any]) -> list[OpOverload]:
+    """The overloads that take these arguments. With none, the pattern would silently never match."""
+    known = {name for op in schemas for name in argument_names(op)}
+    for name in given.keys() - known:
+        raise ConfigError(f"{title} has no argument {name!r}.{did_you_mean(name, known)}")
+    signatures = [(op, argument_names(op)) for op in schemas]
+    fitting = [op for op, names in signatures if count <= len(names) and given.keys() <= set(names[count:])]
+    if not fitting:
         raise ConfigError(f"no form of {title} takes {count} operands and then ({', '.join(given)})")
+    return fitting

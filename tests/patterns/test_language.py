@@ -75,6 +75,8 @@ def test_a_call_to_a_commutative_op_finds_its_operand_on_either_side():
 def test_a_call_with_several_results_can_be_indexed():
     found = matches(lambda self, x: call(ops.SPLIT, x)[1].exp(), lambda m, x: x.unbind()[1].exp())
     assert [each["ops"] for each in found] == [["unbind", "getitem", "exp"]]
+    found = matches(lambda self, x: call("max", x, dim=1)[0].exp(), lambda m, x: x.max(1).values.exp())
+    assert [each["ops"] for each in found] == [["max", "getitem", "exp"]]
 
 
 def test_what_an_arm_that_was_not_taken_names_is_absent():
