@@ -197,7 +197,8 @@ def _made_later(run: _WatchedRun, examples: tuple[Any, ...], settings: dict[str,
     """Names the built-in passes of later stages that would create an op that the pass waits for."""
     if not run.awaited:
         return []
-    later = PassRunner(**settings | {"verify": False, "tune": False, "dump_dir": None, "max_rewrites": None})
+    plain = {key: item for key, item in settings.items() if key not in ("verify", "dump_dir", "max_rewrites")}
+    later = PassRunner(**plain)
     report = later.rewrite(capture_model(*examples, freeze=later.freeze))  # type: ignore[misc]
     notes = {}
     for rewrite in report.rewrites:

@@ -44,8 +44,8 @@ def miscapture(monkeypatch):
     """Makes export see another forward than the model's."""
 
     def plant(forward):
-        export = exporting.export_module
-        monkeypatch.setattr(size_one, "symbols_that_cannot_be_one", lambda *_: set())
+        export, lowest = exporting.export_module, size_one.lowest_sizes
+        monkeypatch.setattr(size_one, "lowest_sizes", lambda _, program: lowest(None, program))
         monkeypatch.setattr(
             exporting, "export_module", lambda model, *rest: export(Fn(forward, **model._buffers), *rest)
         )
@@ -153,7 +153,7 @@ def test_the_backend_trains_under_autocast_as_it_would_unverified():
 @pytest.mark.parametrize("target", ["portable", "native", "onnxruntime", "auto"])
 def test_every_target_is_compared(target, miscapture, monkeypatch):
     pytest.importorskip("onnxruntime")
-    monkeypatch.setattr(auto, "_why_unavailable", lambda name: "slow" if name == "inductor" else None)
+    monkeypatch.setattr(auto, "_why_unavailable", lambda name, _: "slow" if name == "inductor" else None)
     for name in ("SECONDS_FOR_EACH_TARGET", "SECONDS_FOR_EACH_CLOSE_TARGET"):
         monkeypatch.setattr(auto, name, 0.01)
     model, x = Fn(lambda s, x: x.sin()), torch.randn(3, 4)
