@@ -177,6 +177,13 @@ def infer_leaves(
             sizes[symbol] = inference.symbols.declare(_size_name(leaf, axis), hint, low, high)
         return evaluate(expression, sizes)
 
+    # A size may be the product of others that only later inputs have.
+    for leaf, val in zip(found, declared):
+        for axis, (size, example) in enumerate(
+            zip(getattr(val, "shape", ()), getattr(leaf.example, "shape", ()))
+        ):
+            if isinstance(size, SYMBOLIC) and solve_linear(size.node.expr):
+                own(size, example, leaf, axis)
     for leaf, val in zip(found, declared):
         if isinstance(val, torch.Tensor):
             if not isinstance(leaf.example, torch.Tensor) or leaf.example.ndim != val.ndim:

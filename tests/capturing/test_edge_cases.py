@@ -131,3 +131,11 @@ def test_a_dynamic_size_that_is_scaled_by_a_fraction() -> None:
     module = fxfusion.optimize(model, torch.randn(1, 2, 9), dynamic_shapes=({2: torch.export.Dim.DYNAMIC},))
     x = torch.randn(1, 2, 14)
     assert torch.equal(copy.deepcopy(module)(x), model(x))
+
+
+def test_a_dynamic_size_that_is_the_product_of_later_ones() -> None:
+    model, auto = Fn(lambda m, x, y: x + y.flatten()), torch.export.Dim.AUTO
+    module = fxfusion.optimize(
+        model, (torch.ones(6), torch.ones(2, 3)), dynamic_shapes=([auto], [auto, auto])
+    )
+    assert module(torch.ones(12), torch.ones(4, 3)).tolist() == [2.0] * 12

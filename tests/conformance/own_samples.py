@@ -83,6 +83,21 @@ _SAMPLES = {
             aten.to.dtype_layout(x > 0, dtype=torch.int64),
         )
     ),
+    "pieces": Own(
+        lambda x: [
+            piece.sin() for piece in (*x.split(3, 1), *x.split([1, 2]), *x.unbind(0), x[0].expand_as(x))
+        ]
+    ),
+    "whole factors": Own(
+        lambda x: [
+            F.interpolate(x, scale_factor=3),
+            *(
+                F.interpolate(x, (12, 18), mode="bilinear", align_corners=corners)
+                for corners in (False, True)
+            ),
+        ],
+        (IMAGE,),
+    ),
     "operators": _on_truth_values(lambda x, y: (x & y, x | y, ~x)),
 }
 OWN_SAMPLES = {f"own: {name}": sample for name, sample in _SAMPLES.items()}

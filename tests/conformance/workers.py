@@ -7,6 +7,7 @@ import signal
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from .cases import cases_of
 from .judging import judge
 from .tally import Tally
 
@@ -27,6 +28,7 @@ def _work(places, targets):
 
 def judge_in_children(cases, targets, batch_size, progress):
     _cases[:] = cases
+    judge(cases_of("neg", seed=0, most=1), ["portable"])  # so that no child has to load export anew
     gc.freeze()  # or each child's collector would walk all the samples, again and again
     places, tally, child = range(len(cases)), Tally(), None
     pending = [places[start : start + batch_size] for start in places[::batch_size]][::-1]

@@ -37,6 +37,8 @@ def supports(call: Value) -> bool | Reject:
             return Reject(f"it is not tested in {val.dtype}")
         if example_value(val.numel()) == 0:
             return Reject("a tensor is empty")
+    if call.op in ops.WEIGHTED_SUM and call.op != "cumsum" and not call.dtype.is_floating_point:
+        return Reject("Inductor cannot pack a weight of integers")
     if call.op in ops.CONV and pads_beyond_kernel(call.node):
         return Reject("its padding reaches beyond its kernel, where oneDNN can crash")
     return True

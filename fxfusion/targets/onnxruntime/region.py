@@ -12,11 +12,11 @@ import onnxruntime
 import torch
 from torch import nn
 
-from fxfusion.support.errors import ConfigError, InputError, first_line
+from fxfusion.support.errors import InputError, first_line
 from fxfusion.support.torch_internals import is_jit_tracing
 from fxfusion.targets.onnxruntime.gates import block_gates
+from fxfusion.targets.onnxruntime.version import check_version
 
-OLDEST_VERSION = (1, 22)
 # ONNX Runtime takes only a list of rewrites to leave out. These stay, and tests/conformance covers them: constant
 # folding, the moving of transposes, the blocked layout, and the joining of a bias, a residual or an activation to the
 # product or conv before it.
@@ -34,15 +34,6 @@ _DISABLED_REWRITES = [
     # On the CPU their kernel takes longer than the Add and the LayerNormalization that it stands for.
     "SkipLayerNormFusion", "BiasSkipLayerNormFusion",
 ]  # fmt: skip
-
-
-def check_version() -> None:
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < OLDEST_VERSION:
-        oldest = ".".join(map(str, OLDEST_VERSION))
-        raise ConfigError(
-            f"ONNX Runtime {onnxruntime.__version__} is too old: before {oldest}, masked attention gives wrong "
-            f"answers. Run: pip install 'onnxruntime>={oldest}'"
-        )
 
 
 def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.InferenceSession:

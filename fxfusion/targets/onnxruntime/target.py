@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from fxfusion import REG_TARGET, Target, TensorDesc, Value
 from fxfusion.targets.onnxruntime import forms
+from fxfusion.targets.onnxruntime.version import check_version
 
 
 @REG_TARGET("onnxruntime")
@@ -20,8 +21,6 @@ class OnnxRuntime(Target):
     guarded = False
 
     def __init__(self) -> None:
-        from fxfusion.targets.onnxruntime.region import check_version
-
         check_version()
 
     def supports(self, node: Value) -> Any:

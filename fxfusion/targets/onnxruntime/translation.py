@@ -26,7 +26,8 @@ MAX_WEIGHT_BYTES = 2_000_000_000
 
 def to_onnx(region: fx.GraphModule) -> onnx.ModelProto:
     """Raises Refused if a call has no form, or if the weights are too large."""
-    writer, inputs = Writer(), []
+    writer = Writer()
+    inputs: list[str] = []
     operands: dict[fx.Node, Any] = {}
     fakes: dict[str, torch.Tensor] = {}
 

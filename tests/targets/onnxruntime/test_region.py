@@ -78,7 +78,7 @@ def test_an_old_version_is_refused_and_auto_leaves_it_out(monkeypatch):
     module = in_engine(model, x)
     monkeypatch.setattr("onnxruntime.__version__", "1.21.1")
     for use in (lambda: fxfusion.optimize(model, x, target="onnxruntime"), lambda: copy.deepcopy(module)):
-        with pytest.raises(fxfusion.ConfigError, match=r"1\.21\.1 is too old.*onnxruntime>=1\.22"):
+        with pytest.raises(fxfusion.ConfigError, match=r"1\.21 is too old.*onnxruntime>=1\.22"):
             use()
     monkeypatch.setattr("fxfusion.targets.inductor.target.Inductor.tried_by_auto", False)
     monkeypatch.setattr("fxfusion.targets.auto.SECONDS_FOR_EACH_TARGET", 0.01)

@@ -9,6 +9,7 @@ import torch
 
 from fxfusion.targets.onnxruntime.forms.reductions import total
 from fxfusion.targets.onnxruntime.forms.table import form
+from fxfusion.targets.onnxruntime.version import has_stable_layer_norm
 from fxfusion.targets.onnxruntime.writer import Operand, Writer, require
 
 
@@ -16,6 +17,8 @@ from fxfusion.targets.onnxruntime.writer import Operand, Writer, require
 def _layer_norm(
     w: Writer, x: Operand, shape: list[int], gain: Any, bias: Any, eps: float, cudnn: bool
 ) -> Any:
+    if not has_stable_layer_norm():
+        x = w.Sub(x, w.ReduceMean(x, list(range(-len(shape), 0))))
     return w.LayerNormalization(x, gain or _ones(shape), bias, axis=-len(shape), epsilon=float(eps))
 
 

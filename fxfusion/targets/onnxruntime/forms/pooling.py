@@ -53,7 +53,7 @@ def _max_pool(
 ) -> Any:
     windows, steps = _windows(rank, kernel, stride, padding, dilation, ceil_mode), per_axis(dilation, rank)
     is_plain = set(steps) == {1}
-    pool = partial(batched, w, "MaxPool", rank, dilations=steps, **windows)
+    pool: Any = partial(batched, w, "MaxPool", rank, dilations=steps, **windows)
     if all(op_name(user) == "relu" for user in w.node.users) or (
         is_plain and _is_never_minus_infinity(w.node.all_input_nodes[0])
     ):
