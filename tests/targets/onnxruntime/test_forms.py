@@ -94,7 +94,7 @@ def test_sizes_that_follow_from_a_dynamic_image():
 
     module, reasons = build(function, randn(2, 2, 24, 20), dict.fromkeys((0, 2, 3), Dim.DYNAMIC))
     assert not reasons
-    for x in (randn(3, 2, 37, 18), randn(2, 2, 15, 26)):
+    for x in (randn(3, 2, 39, 19), randn(2, 2, 15, 28)):
         assert difference(function(x), module(x)) is None
 
 
