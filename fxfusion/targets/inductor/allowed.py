@@ -39,6 +39,8 @@ def supports(call: Value) -> bool | Reject:
             return Reject("a tensor is empty")
     if call.op in ops.WEIGHTED_SUM and call.op != "cumsum" and not call.dtype.is_floating_point:
         return Reject("Inductor cannot pack a weight of integers")
+    if call.op in ops.CONV | ops.CONV_TRANSPOSE and not all(isinstance(n, int) for n in call["weight"].shape):
+        return Reject("its weight has a dynamic size")
     if call.op in ops.CONV and pads_beyond_kernel(call.node):
         return Reject("its padding reaches beyond its kernel, where oneDNN can crash")
     return True
