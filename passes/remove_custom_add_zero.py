@@ -1,6 +1,6 @@
 """add(x, 0) = x, where add is an op of your own, defined with torch.library.
 
-It holds where the other operand is a constant of zeros. The engine itself refuses the rewrite if the zeros
+It holds where the other operand is a constant of zeros. The rewriter itself refuses it if the zeros
 widen the shape or dtype, or if the sum was a copy that someone may write to.
 """
 

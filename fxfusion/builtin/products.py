@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fxfusion import Value
 
@@ -44,3 +44,14 @@ def _einsum_terms(equation: str) -> list[str]:
     if not arrow:
         result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
     return [*given.split(","), result]
+
+
+def arranged(value: Any, labels: Labels, wanted: Labels) -> Any:
+    """The value with its axes in the wanted order, and an axis of size 1 for each label that it lacks."""
+    order = [labels.index(label) for label in wanted if label in labels]
+    if order != sorted(order):
+        value = value.permute(order)
+    for axis, label in enumerate(wanted):
+        if label not in labels:
+            value = value.unsqueeze(axis)
+    return value

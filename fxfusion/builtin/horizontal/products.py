@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from fxfusion import Value, same_shape
-from fxfusion.builtin.horizontal.side_by_side import Lanes, with_shape
-from fxfusion.builtin.products import Labelled, Labels, from_end, labelled_product
+from fxfusion.builtin.axes import reshaped
+from fxfusion.builtin.horizontal.side_by_side import Lanes
+from fxfusion.builtin.products import Labelled, Labels, arranged, from_end, labelled_product
 
 _LANE = "lane"
 
@@ -74,21 +75,17 @@ def batched_product(product: Product, operands: list[Any]) -> Lanes:
     columns = [label for label in kept if label not in in_a]
     inner = [label for label in in_a if label is not None and label not in kept]
 
-    def arranged(x: Any, labels: Labels, *groups: Labels) -> Any:
-        present = [label for label in labels if label is not None]
-        x = with_shape(x, [sizes[label] for label in present])
-        order = [present.index(label) for group in groups for label in group]
-        return x if order == sorted(order) else x.permute(order)
-
     def matrices(x: Any, labels: Labels, down: Labels, across: Labels) -> Any:
         groups = [batch, down, across] if batch else [down, across]
         shape = [math.prod(sizes[label] for label in group) for group in groups]
-        return with_shape(arranged(x, labels, *groups), shape)
+        present = [label for label in labels if label is not None]
+        x = reshaped(x, [sizes[label] for label in present])
+        return reshaped(arranged(x, present, [*batch, *down, *across]), shape)
 
     multiply = torch.bmm if batch else torch.mm
     made = [*batch, *rows, *columns]
     result = multiply(matrices(a, in_a, rows, inner), matrices(b, in_b, inner, columns))
-    result, shape = with_shape(result, [sizes[label] for label in made]), product.nodes[-1].shape
+    result, shape = reshaped(result, [sizes[label] for label in made]), product.nodes[-1].shape
     if [label for label in made if label != _LANE] == list(product.result_labels):
         return Lanes(result, made.index(_LANE))
-    return Lanes(with_shape(arranged(result, made, kept), [sizes[_LANE], *shape]), 0)
+    return Lanes(reshaped(arranged(result, made, kept), [sizes[_LANE], *shape]), 0)

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from fxfusion import Value, ops, same_shape
+from fxfusion.builtin.axes import order_of, reshaped
 from fxfusion.builtin.calls import call_like, is_pointwise
-from fxfusion.builtin.horizontal.side_by_side import Lanes, with_shape
-from fxfusion.builtin.layout.axes import order_of
+from fxfusion.builtin.horizontal.side_by_side import Lanes
 
 Rule = Callable[[Any, list[Any]], Lanes]
 
@@ -41,7 +41,7 @@ def _aligned(operand: Any, rank: int, axis: int) -> Any:
     """An operand that broadcasts against lanes of this rank on this axis."""
     if isinstance(operand, Lanes):
         missing = rank + 1 - operand.tensor.ndim
-        padded = with_shape(operand.tensor, [*[1] * missing, *operand.tensor.shape])
+        padded = reshaped(operand.tensor, [*[1] * missing, *operand.tensor.shape])
         return Lanes(padded, operand.axis + missing).at(axis)
     if isinstance(operand, Value) and operand.ndim > rank - axis:
         return operand.unsqueeze(axis - rank - 1)
@@ -61,7 +61,7 @@ def _reshape(node: Value, args: list[Any]) -> Lanes:
     places = [place for place in range(len(shape) + 1) if same_shape([math.prod(shape[:place])], [outer])]
     tensor, axis = (lanes.tensor, places[0]) if places else (lanes.at(0), 0)
     shape.insert(axis, lanes.tensor.shape[lanes.axis])
-    return Lanes(with_shape(tensor, shape), axis)
+    return Lanes(reshaped(tensor, shape), axis)
 
 
 def _transpose(node: Value, args: list[Any]) -> Lanes:

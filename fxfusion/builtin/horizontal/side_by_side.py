@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fxfusion import Value, ops, same_shape
+from fxfusion import Value, ops
+from fxfusion.builtin.axes import moved
 from fxfusion.ir.pieces import piece_of
 from fxfusion.support.errors import Refused
 
@@ -22,11 +23,7 @@ class Lanes:
 
     def at(self, axis: int) -> Any:
         """The tensor with its lanes on another axis."""
-        if axis == self.axis:
-            return self.tensor
-        if abs(axis - self.axis) == 1:
-            return self.tensor.transpose(self.axis, axis)
-        return self.tensor.movedim(self.axis, axis)
+        return moved(self.tensor, self.axis, axis)
 
     def axis_for(self, dim: int) -> int:
         """The tensor's axis for an axis of the values."""
@@ -70,7 +67,3 @@ def lanes_of(values: Sequence[Any]) -> Lanes:
     if tensor.ndim == values[0].ndim:
         tensor = tensor.unflatten(axis, (len(values), values[0].shape[axis]))
     return Lanes(tensor, axis)
-
-
-def with_shape(x: Any, shape: Sequence[Any]) -> Any:
-    return x if same_shape(x.shape, shape) else x.reshape(list(shape))

@@ -21,8 +21,8 @@ from fxfusion import (
     pattern,
     same_shape,
 )
+from fxfusion.builtin.axes import moved, reshaped
 from fxfusion.builtin.calls import is_typed
-from fxfusion.builtin.layout.axes import permuted, reshaped
 from fxfusion.ir.pieces import Piece, piece_of
 
 
@@ -70,9 +70,7 @@ class JoinPieces(DecomposePass):
         if len(runs) > 1 or not all(same_shape(part.shape, shape) for part in parts):
             return Reject("its operands are not one run of equal pieces of one tensor")
         stacked = reshaped(piece.view(), [*shape[: piece.axis], len(parts), *shape[piece.axis :]])
-        order = [axis for axis in range(stacked.ndim) if axis != piece.axis]
-        order.insert(dim, piece.axis)
-        return reshaped(permuted(stacked, order), join.shape)
+        return reshaped(moved(stacked, piece.axis, dim), join.shape)
 
 
 def _runs(values: list[Value]) -> list[tuple[list[Value], Any]]:

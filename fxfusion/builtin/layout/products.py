@@ -22,8 +22,8 @@ from fxfusion import (
     pattern,
     same_shape,
 )
+from fxfusion.builtin.axes import order_of, reshaped
 from fxfusion.builtin.calls import is_typed
-from fxfusion.builtin.layout.axes import order_of, reshaped
 from fxfusion.ir.desc import same_size
 
 

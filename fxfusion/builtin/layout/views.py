@@ -20,8 +20,8 @@ from fxfusion import (
     pattern,
     same_shape,
 )
+from fxfusion.builtin.axes import VIEWS, long_axes, order_of, permuted, reshaped
 from fxfusion.builtin.calls import is_typed
-from fxfusion.builtin.layout.axes import VIEWS, long_axes, order_of, permuted, reshaped
 from fxfusion.ir.desc import same_size
 
 

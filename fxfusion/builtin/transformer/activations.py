@@ -56,7 +56,7 @@ class _GatedActivation(FusionBasePass):
         rewriter = SubgraphRewriter(graph)
         for form in self.forms:
             for gate in graph.find(*form.gates):
-                if not gate.erased and is_call(gate, *form.gates) and _bounds(gate) == form.bounds:
+                if is_call(gate, *form.gates) and _bounds(gate) == form.bounds:
                     _fuse(rewriter, form, gate)
 
 

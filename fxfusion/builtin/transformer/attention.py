@@ -28,11 +28,11 @@ from fxfusion import (
     pattern,
     same_shape,
 )
-from fxfusion.builtin.products import Labelled, Labels
+from fxfusion.builtin.axes import reshaped
+from fxfusion.builtin.products import Labelled, Labels, arranged
 from fxfusion.builtin.transformer.masks import Terms
 from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, dense, is_cast, is_one, on_four_axes
 from fxfusion.builtin.transformer.products import (
-    arranged,
     queries_by_keys,
     swaps_last_axes,
     unscaled,
@@ -148,8 +148,7 @@ class Attention(PatternFusionPass):
         (channel,) = set(result.labels) - {*heads, row}
         v = operand(values, [*heads, column, channel], weights)
         mixed = F.scaled_dot_product_attention(dense(q), dense(k), dense(v), mask, scale=terms.scale)
-        shape = (*weights.shape[:-2], *mixed.shape[-2:])
-        mixed = mixed if same_shape(mixed.shape, shape) else mixed.reshape(shape)
+        mixed = reshaped(mixed, (*weights.shape[:-2], *mixed.shape[-2:]))
         return arranged(mixed, [*heads, row, channel], result.labels).to(result.value.dtype)
 
 

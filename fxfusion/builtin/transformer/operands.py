@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fxfusion import Value, same_shape
+from fxfusion.builtin.calls import is_typed
 from fxfusion.shapes.layouts import has_own_rows
 
 NAN_IS_OBSERVED = "a later op may tell a NaN from a number, and the fused kernel can give zeros for one"
@@ -25,11 +26,7 @@ def is_one(size: Any) -> bool:
 
 def is_call(operand: Any, *ops: str) -> bool:
     """True for a call to one of these ops that takes and gives tensors of known shape."""
-    return (
-        isinstance(operand, Value)
-        and operand.op in ops
-        and all(value.is_tensor for value in (operand, *operand.inputs))
-    )
+    return isinstance(operand, Value) and operand.op in ops and is_typed(operand)
 
 
 def is_cast(operand: Any) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fxfusion import Value, ops, same_shape
+from fxfusion.builtin.axes import order_of
 from fxfusion.builtin.products import Labelled, Labels, labelled_product
 from fxfusion.builtin.transformer.operands import is_call, number
 
@@ -60,13 +61,8 @@ def _swapped(labels: Labels) -> Labels:
 
 
 def swaps_last_axes(node: Value) -> bool:
-    if not is_call(node, *ops.TRANSPOSE) or (rank := node.ndim) < 2:
-        return False
-    if node.op == "transpose":
-        return {node["dim0"] % rank, node["dim1"] % rank} == {rank - 2, rank - 1}
-    if node.op == "permute":
-        return [axis % rank for axis in node["dims"]] == _swapped(list(range(rank)))
-    return node.op == "mT" or (rank == 2 and node.op != "movedim")
+    order = order_of(node) if node.op in ops.TRANSPOSE else None
+    return order is not None and len(order) > 1 and order == _swapped(sorted(order))
 
 
 def unscaled(value: Value, labels: Labels) -> tuple[Labelled, float]:
@@ -92,14 +88,3 @@ def _multiple(value: Value) -> tuple[Value, float] | None:
         if alike and (known := number(other)) is not None and 0 < known < math.inf:
             return source, known if value.op == "mul" else 1 / known
     return None
-
-
-def arranged(value: Any, labels: Labels, wanted: Labels) -> Any:
-    """The value with its axes in the wanted order, and an axis of size 1 for each label that it lacks."""
-    order = [labels.index(label) for label in wanted if label in labels]
-    if order != sorted(order):
-        value = value.permute(order)
-    for axis, label in enumerate(wanted):
-        if label not in labels:
-            value = value.unsqueeze(axis)
-    return value

@@ -19,7 +19,7 @@ class ChannelsLast(DecomposePass):
     """An image that enters a oneDNN conv is made channels-last, once for all the convs that read it. From there
     the layout travels through pooling, concatenation and element-wise ops to the next conv.
 
-    The engine puts the old layout back wherever it could be observed.
+    The old layout is put back wherever it could be observed.
     """
 
     def applies_to(self, graph: Graph) -> Any:

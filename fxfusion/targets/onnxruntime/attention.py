@@ -23,8 +23,8 @@ from fxfusion import (
     pattern,
     same_shape,
 )
+from fxfusion.builtin.axes import long_axes
 from fxfusion.builtin.calls import bias_of, is_typed
-from fxfusion.builtin.layout.axes import long_axes
 from fxfusion.ir.desc import same_size
 from fxfusion.ir.pieces import piece_of
 from fxfusion.patterns.tree import passes_through

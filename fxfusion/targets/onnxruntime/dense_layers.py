@@ -24,8 +24,8 @@ from fxfusion import (
     pattern,
     same_shape,
 )
+from fxfusion.builtin.axes import order_of, reshaped
 from fxfusion.builtin.calls import call_like, is_activation, is_typed, only_user
-from fxfusion.builtin.layout.axes import order_of, reshaped
 from fxfusion.targets.onnxruntime.support import BLOCK, CONFLICTING_WIDTH, unfit
 
 # Between two layers that are narrower than this, the convs do not win back the cost of changing the layout.

@@ -44,7 +44,13 @@ def reshaped(x: Any, shape: Sequence[Any]) -> Any:
 
 def permuted(x: Any, order: Sequence[int]) -> Any:
     """``x.permute(order)``, in the cheapest call."""
-    moved = [place for place, axis in enumerate(order) if place != axis]
-    if not moved:
+    changed = [place for place, axis in enumerate(order) if place != axis]
+    if not changed:
         return x
-    return x.transpose(*moved) if len(moved) == 2 else x.permute(list(order))
+    return x.transpose(*changed) if len(changed) == 2 else x.permute(list(order))
+
+
+def moved(x: Any, axis: int, place: int) -> Any:
+    """``x.movedim(axis, place)``, in the cheapest call."""
+    others = [each for each in range(x.ndim) if each != axis]
+    return permuted(x, [*others[:place], axis, *others[place:]])
