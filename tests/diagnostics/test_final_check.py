@@ -222,7 +222,10 @@ def test_rounding_is_told_from_a_fault(tamper):
         verified(model, x, passes=[rule])
 
 
-def test_another_path_under_noise_is_not_taken_for_rounding():
+def test_another_path_under_noise_is_not_taken_for_rounding(monkeypatch):
+    monkeypatch.setattr(
+        ops.NOT_AT_BUILD_TIME, "_names", {}
+    )  # with members, the model always runs under a mode
     model = Fn(lambda s, x: x.sin() if torch.overrides.has_torch_function_unary(x) else x.cos())
     with pytest.raises(PassError, match=DIFFERS):
         verified(model, torch.randn(3))

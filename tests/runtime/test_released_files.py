@@ -19,7 +19,6 @@ FOLDER = Path(__file__).with_name("released")
 def load(kind):
     if kind == "onnxruntime":
         pytest.importorskip("onnxruntime")
-        pytest.importorskip("onnxscript")
     return torch.load(FOLDER / f"{kind}.pt", weights_only=False)
 
 

@@ -32,4 +32,6 @@ class OnnxRuntime(Target):
         from fxfusion.targets.onnxruntime.translation import to_onnx
 
         model = to_onnx(region)
-        return OnnxRuntimeRegion(model.SerializeToString(), region.meta["alone"], find_gates(model.graph))
+        gates, serialised = find_gates(model.graph), model.SerializeToString()
+        del model  # it holds a copy of the weights, and the session is about to make more
+        return OnnxRuntimeRegion(serialised, region.meta["alone"], gates)
