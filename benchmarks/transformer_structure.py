@@ -57,15 +57,21 @@ def structure_of(module: fx.GraphModule) -> Structure:
     gelus = [node for op, node in calls if op in ("erf", "tanh") and "add" in map(op_name, node.users)]
     return Structure(
         attentions=len(attentions),
-        merged_qkv=sum(len(_nearest_matmuls(node.all_input_nodes[:3])) == 1 for node in attentions),
+        merged_qkv=sum(map(_has_one_projection, attentions)),
         softmaxes=sum(op == "softmax" for op, _ in calls),
         norm_parts=sum(op in _NORM_PARTS for op, _ in calls),
         gelu_parts=len(gelus),
     )
 
 
-def _nearest_matmuls(nodes: list[fx.Node]) -> set[fx.Node]:
-    seen, pending = set(), list(nodes)
+def _has_one_projection(attention: fx.Node) -> bool:
+    """Queries and keys may read another matmul too: the one that gives the angles of a rotary embedding."""
+    queries, keys, values = map(_nearest_matmuls, attention.args[:3])
+    return len(values) == 1 and values <= queries & keys
+
+
+def _nearest_matmuls(start: Any) -> set[fx.Node]:
+    seen, pending = set(), [start]
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

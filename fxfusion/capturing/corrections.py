@@ -1,14 +1,25 @@
-"""Calls that export records wrongly, in a spelling that it records rightly."""
+"""What export records wrongly, or in a form that no pass could read."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
+from fxfusion.shapes.symbols import quietly
+from fxfusion.support.module_copies import TRACING_LOCK
+from fxfusion.support.torch_internals import FakeImplCtx, prims
 
-class Corrections(TorchFunctionMode):
+
+class _Respelling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.masked_select or func is torch.Tensor.masked_select:
@@ -17,3 +28,39 @@ class Corrections(TorchFunctionMode):
             given["input"], _ = torch.broadcast_tensors(given["input"], given["mask"])
             return torch.masked_select(**given)
         return func(*args, **kwargs)
+
+
+def _smaller(a: Any, b: Any) -> Any:
+    return a if statically_known_true(a <= b) else b if statically_known_true(b <= a) else min(a, b)
+
+
+@contextmanager
+def corrections() -> Iterator[None]:
+    """Goes around an export."""
+    with (
+        # Ops such as torchvision's nms declare their result's size by an old call, which takes it for 2 or more.
+        patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
+        # For the strides of a reshape, torch 2.11 cannot tell that min(2 * n, 4 * n) is 2 * n.
+        patch.object(prims, "min", _smaller, create=True),
+        _Respelling(),
+    ):
+        yield
+
+
+def without_vmap(program: ExportedProgram, has_gradients: bool) -> ExportedProgram:
+    """Export records ``torch.vmap`` as calls that set a global state, after which no value would have a shape.
+
+    A second trace leaves the batched ops. It also forgets ``no_grad`` and moves writes to inputs and buffers to the
+    end, so a model in which either could show stays as it is.
+    """
+    graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    called = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
+    stops_gradients = has_gradients and not called.isdisjoint(
+        {"wrap_with_set_grad_enabled", "detach.default"}
+    )
+    if "_vmap_increment_nesting" not in called or stops_gradients:
+        return program
+    with TRACING_LOCK, torch.inference_mode(False), quietly(), corrections():
+        plain = program.run_decompositions({})
+    only_results = all(spec.kind == OutputKind.USER_OUTPUT for spec in plain.graph_signature.output_specs)
+    return plain if only_results else program

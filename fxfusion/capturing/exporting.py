@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import io
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxfusion.capturing import failures
-from fxfusion.capturing.corrections import Corrections
+from fxfusion.capturing.corrections import corrections, without_vmap
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.lost_state import LostState
@@ -30,7 +29,7 @@ from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
 from fxfusion.support.errors import CaptureError, InputError, first_line
 from fxfusion.support.module_copies import TRACING_LOCK, isolated_copy, named_tensors
 from fxfusion.support.signatures import signature_of
-from fxfusion.support.torch_internals import FakeImplCtx, pytree, storage_id
+from fxfusion.support.torch_internals import pytree, storage_id
 
 
 def export_module(
@@ -59,9 +58,8 @@ def export_module(
                 contextlib.redirect_stderr(printed),
                 torch.enable_grad(),
                 quietly(),
-                _counts_from_zero(),
                 OWN_SOURCE_LINES,
-                Corrections(),
+                corrections(),
                 stand_ins,
                 lost_writes,
             ):
@@ -77,7 +75,8 @@ def export_module(
         program.constants[path] = stand_ins.original(held)
     _keep_replaced_buffers(program.graph)
     lost_state.check(model, program)
-    return program
+    tensors = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
+    return without_vmap(program, not frozen or any(x.is_floating_point() or x.is_complex() for x in tensors))
 
 
 def _hide_annotations(twin: nn.Module) -> None:
@@ -88,17 +87,6 @@ def _hide_annotations(twin: nn.Module) -> None:
     except NameError:
         twin.forward = lambda *args, **kwargs: forward(*args, **kwargs)
         twin.forward.__signature__ = signature_of(forward)  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def _counts_from_zero() -> Iterator[None]:
-    """Ops such as torchvision's nms declare their result's size by an old call, which takes it for 2 or more."""
-    old_call = FakeImplCtx.create_unbacked_symint
-    FakeImplCtx.create_unbacked_symint = FakeImplCtx.new_dynamic_size  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        FakeImplCtx.create_unbacked_symint = old_call  # type: ignore[method-assign]
 
 
 def _keep_replaced_buffers(graph: torch.fx.Graph) -> None:

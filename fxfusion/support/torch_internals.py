@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch._prims as prims
 import torch.fx.experimental._config as shape_config
 import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
@@ -65,6 +66,7 @@ __all__ = [
     "is_functorch_wrapped",
     "is_jit_tracing",
     "new_guards",
+    "prims",
     "pytree",
     "shape_config",
     "side_effectful_functions",
