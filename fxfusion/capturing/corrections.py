@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -16,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxfusion.shapes.symbols import quietly
 from fxfusion.support.module_copies import TRACING_LOCK
+from fxfusion.support.patching import Patches
 from fxfusion.support.torch_internals import FakeImplCtx, prims
 
 
@@ -30,20 +30,28 @@ class _Respelling(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _smaller(a: Any, b: Any) -> Any:
-    return a if statically_known_true(a <= b) else b if statically_known_true(b <= a) else min(a, b)
+def _min(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 2 and not kwargs and any(isinstance(arg, torch.SymInt) for arg in args):
+        for smaller, larger in (args, args[::-1]):
+            if statically_known_true(smaller <= larger):
+                return smaller
+    return min(*args, **kwargs)
+
+
+_PATCHES = Patches(
+    {
+        # Ops such as torchvision's nms declare their result's size by an old call, which takes it for 2 or more.
+        (FakeImplCtx, "create_unbacked_symint"): FakeImplCtx.new_dynamic_size,
+        # For the strides of a reshape, torch 2.11 cannot tell that min(2 * n, 4 * n) is 2 * n.
+        (prims, "min"): _min,
+    }
+)
 
 
 @contextmanager
 def corrections() -> Iterator[None]:
     """Goes around an export."""
-    with (
-        # Ops such as torchvision's nms declare their result's size by an old call, which takes it for 2 or more.
-        patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
-        # For the strides of a reshape, torch 2.11 cannot tell that min(2 * n, 4 * n) is 2 * n.
-        patch.object(prims, "min", _smaller, create=True),
-        _Respelling(),
-    ):
+    with _PATCHES, _Respelling():
         yield
 
 

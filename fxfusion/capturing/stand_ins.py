@@ -74,7 +74,7 @@ class StandIns(TorchFunctionMode):
             if is_fake(tensor) or id(tensor) in self._originals:
                 return tensor
             with without_dispatch_modes(), DisableTorchFunction():
-                if is_functorch_wrapped(tensor):
+                if is_functorch_wrapped(tensor) or tensor.is_meta:  # torch makes its fakes of meta tensors
                     return tensor
                 clone = self._stand_ins[id(tensor)] = tensor.detach().clone()
             self._originals[id(clone)] = tensor

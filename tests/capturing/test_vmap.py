@@ -1,3 +1,4 @@
+import pytest
 import torch
 from helpers import Fn
 from torch import nn
@@ -13,9 +14,10 @@ def gated(x):
     return x * x.sigmoid()
 
 
-def test_what_follows_a_vmap_is_rewritten():
+@pytest.mark.parametrize("dims", [None, ({0: torch.export.Dim("batch")},)])
+def test_what_follows_a_vmap_is_rewritten(dims):
     model = Fn(lambda s, x: gated(outer_products(x)))
-    assert_fires("builtin.SiLU", model, (torch.randn(3, 4),), times=1, gradients=True)
+    assert_fires("builtin.SiLU", model, (torch.randn(3, 4),), times=1, dynamic_shapes=dims, gradients=True)
 
 
 def test_a_part_without_gradients_still_has_none():
