@@ -19,6 +19,7 @@ from fxfusion.patterns.agreement import agree, val_of
 from fxfusion.patterns.state import PatternMatcherConfig, Site, State
 from fxfusion.patterns.tree import show
 from fxfusion.rewriting.replacement import Rewrite
+from fxfusion.support.nests import named_leaves
 from fxfusion.support.torch_internals import pytree
 
 _EXACT = PatternMatcherConfig(rtol=0)
@@ -83,8 +84,7 @@ def _dynamic_sizes(vals: list[Any]) -> int:
 
 
 def _outputs(source: Source) -> dict[str, Any]:
-    paths, _ = pytree.tree_flatten_with_path(source.module.graph.process_outputs(source.result))
-    return {f"output{pytree.keystr(path)}": leaf for path, leaf in paths}
+    return dict(named_leaves("output", source.module.graph.process_outputs(source.result)))
 
 
 def _compare_graphs(left: Graph, right: Graph, outputs: Iterable[tuple[str, Any, Any]]) -> None:

@@ -16,6 +16,7 @@ from fxfusion.ir.constants import has_data
 from fxfusion.ir.desc import has_order, same_strides
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.support.module_copies import named_tensors
+from fxfusion.support.nests import named_leaves
 from fxfusion.support.torch_internals import pytree, storage_id
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the positional and the keyword arguments
@@ -79,7 +80,7 @@ def copied(nest: Any) -> Any:
 
 
 def leaves_in(prefix: str, nest: Any) -> dict[str, Any]:
-    return {prefix + pytree.keystr(path): item for path, item in pytree.tree_flatten_with_path(nest)[0]}
+    return dict(named_leaves(prefix, nest))
 
 
 def tensors_in(prefix: str, nest: Any) -> dict[str, torch.Tensor]:

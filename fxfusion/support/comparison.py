@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxfusion.support.torch_internals import pytree
+from fxfusion.support.nests import named_leaves
 
 # The error allowed, as a share of the largest finite reference magnitude. Integers must be equal.
 TOLERANCES = {
@@ -30,15 +30,14 @@ def difference(expected: Any, actual: Any, tolerance: float | None = None) -> st
 
     Both are tensors, plain values or nests of them. ``tolerance`` widens that of each tensor's dtype.
     """
-    wanted, found = (pytree.tree_flatten_with_path(result)[0] for result in (expected, actual))
+    wanted, found = named_leaves("output", expected), named_leaves("output", actual)
     if len(wanted) != len(found):
         return f"there are {len(found)} outputs, not {len(wanted)}"
-    for (path, reference), (other_path, result) in zip(wanted, found):
-        place, other_place = pytree.keystr(path), pytree.keystr(other_path)
+    for (place, reference), (other_place, result) in zip(wanted, found):
         if place != other_place:
-            return f"found output{other_place} in place of output{place}"
+            return f"found {other_place} in place of {place}"
         if problem := _leaf_difference(reference, result, tolerance):
-            return f"output{place}: {problem}" if len(wanted) > 1 else problem
+            return f"{place}: {problem}" if len(wanted) > 1 else problem
     return None
 
 

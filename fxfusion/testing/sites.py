@@ -28,6 +28,7 @@ from fxfusion.ir.literals import leaves
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Ledger, Session
 from fxfusion.support.errors import ConfigError, InputError, PassError, first_line
+from fxfusion.support.nests import named_leaves
 from fxfusion.support.torch_internals import pytree
 from fxfusion.testing.assertions import account
 from fxfusion.testing.cases import Case
@@ -206,11 +207,9 @@ class _BuiltCase(Case):
 
 
 def _of_model(title: str, model: nn.Module, inputs: Any, result: RunResult, random: Random) -> ValueSearch:
-    paths, spec = pytree.tree_flatten_with_path(inputs)
+    spec = pytree.tree_structure(inputs)
 
     def make(values: list[Any]) -> Case:
         return _BuiltCase(model, pytree.tree_unflatten(values, spec), [], result=result)
 
-    return ValueSearch(
-        title, {f"input{pytree.keystr(path)}": item for path, item in paths}, make, random, False
-    )
+    return ValueSearch(title, dict(named_leaves("input", inputs)), make, random, False)

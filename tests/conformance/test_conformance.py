@@ -34,7 +34,7 @@ from tests.conformance.__main__ import main
 FAULTS = {
     "sin": lambda x: x.cos(),
     "cos": lambda x: x.cos().nan_to_num(),
-    "tan": lambda x: x.tan() if x.ndim else os.kill(os.getpid(), signal.SIGSEGV),
+    "tan": lambda x: x.tan() if x.isfinite().all() else os.kill(os.getpid(), signal.SIGSEGV),
     "exp": lambda x: x.exp() if x.isfinite().all() else 1 / 0,
 }
 

@@ -14,6 +14,8 @@ from fxfusion.diagnostics.other_inputs import FreshValues
 from fxfusion.front import runner
 from fxfusion.runtime.packing import Packing
 from fxfusion.shapes import layouts
+from fxfusion.support.comparison import difference
+from fxfusion.support.torch_internals import pytree
 from fxfusion.targets import auto
 
 BATCH = ({0: Dim("batch")},)
@@ -229,6 +231,17 @@ def test_another_path_under_noise_is_not_taken_for_rounding(monkeypatch):
     model = Fn(lambda s, x: x.sin() if torch.overrides.has_torch_function_unary(x) else x.cos())
     with pytest.raises(PassError, match=DIFFERS):
         verified(model, torch.randn(3))
+
+
+def test_a_result_whose_container_has_no_keys():
+    class Pair:
+        def __init__(self, first, second):
+            self.parts = [first, second]
+
+    pytree.register_pytree_node(Pair, lambda pair: (pair.parts, None), lambda parts, _: Pair(*parts))
+    model, x = Fn(lambda s, x: Pair(x.sin(), x.cos())), torch.randn(3)
+    assert "Compared the finished module" in summary(verified(model, x))
+    assert difference(Pair(x, x), Pair(x, -x)).startswith("output leaf 1: ")
 
 
 def test_results_that_are_drawn_in_another_way_are_left_out_alone(tamper):

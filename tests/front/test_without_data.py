@@ -11,7 +11,7 @@ import fxfusion
 
 
 def test_a_llama_on_the_meta_device_gets_the_structural_passes():
-    pytest.importorskip("transformers")
+    pytest.importorskip("transformers", "5.0")  # an older Llama cannot run on the meta device
     from benchmarks.large_model import meta_llama, rewrite
 
     model = meta_llama(layers=2)
