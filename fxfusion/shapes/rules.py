@@ -1,4 +1,4 @@
-"""Where torch's fake kernels are missing, give other strides than the real kernels, or accept what those reject."""
+"""Where torch's fake kernels are missing or slow, or differ from the real ones in strides or in what they accept."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxfusion.ir.desc import same_size
+from fxfusion.ir.desc import same_shape, same_size
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.support.torch_internals import OpOverload, storage_id, suggest_memory_format
@@ -120,7 +120,19 @@ def _group_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
     return result.contiguous(memory_format=layout)
 
 
+def _batch_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
+    """The fake kernel works through the formula, which takes a tenth of the time that a CNN takes to prepare."""
+    (*per_channel, training), result = options[:5], x.new_empty(x.shape)
+    fit = all(
+        each is not None and each.is_cpu and same_shape(each.shape, x.shape[1:2]) for each in per_channel
+    )
+    if fit and not training and x.is_cpu and x.ndim > 1 and same_shape(x.stride(), result.stride()):
+        return result
+    return torch.ops.aten.batch_norm.default(x, *options)
+
+
 _KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "aten::batch_norm": _batch_norm,
     "aten::group_norm": _group_norm,
     "aten::log_sigmoid": lambda x: x.new_empty(x.shape) if x.is_cpu else torch.empty_like(x),
     "aten::reshape": _reshape,
