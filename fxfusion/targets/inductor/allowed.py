@@ -41,6 +41,8 @@ def supports(call: Value) -> bool | Reject:
         return Reject("Inductor cannot pack a weight of integers")
     if call.op in ops.CONV | ops.CONV_TRANSPOSE and not all(isinstance(n, int) for n in call["weight"].shape):
         return Reject("its weight has a dynamic size")
+    if call.op in ops.CONV | ops.CONV_TRANSPOSE and call.dtype == torch.float64:
+        return Reject("Inductor cannot pack a conv's weight in float64")
     if call.op in ops.CONV and pads_beyond_kernel(call.node):
         return Reject("its padding reaches beyond its kernel, where oneDNN can crash")
     return True

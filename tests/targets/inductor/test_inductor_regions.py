@@ -46,3 +46,10 @@ def test_a_nan_that_the_model_looks_for_survives_a_conv_and_its_activation():
     x[0, 0, 0, 0] = torch.nan
     assert not reasons
     assert module(x).sum() == 4
+
+
+def test_a_conv_in_float64_stays_in_torch_with_the_reason():
+    model, x = torch.nn.Conv2d(4, 4, 3, groups=4).double().eval(), randn(2, 4, 6, 6).double()
+    module, reasons = build(model, x)
+    assert reasons == ["Inductor cannot pack a conv's weight in float64"]
+    assert difference(model(x), module(x)) is None
