@@ -29,6 +29,7 @@ from fxfusion.support.errors import first_line
 TARGETS = ("portable", "native")
 EXAMPLE_BATCH = 2
 OTHER_BATCHES = (1, 5)
+NEVER_IN_A_REGION = ("it has a side effect", "it is a view of memory that is mutated or shared")
 
 
 @dataclass
@@ -80,8 +81,9 @@ def _check(outcome: Outcome, architecture: Architecture, model: nn.Module, examp
     result = fxfusion.PassRunner(target=outcome.target).run(model, (), example, dims)
     outcome.nodes = f"{result.report.nodes_before} -> {result.report.nodes_after}"
     for name, entry in result.report.items():
-        if name.startswith("engine.") and entry.rejections:
-            return entry.rejections[0].reason  # what stays in torch would agree, and so hide the failure
+        for rejection in entry.rejections if name.startswith("engine.") else ():
+            if rejection.reason not in NEVER_IN_A_REGION:
+                return rejection.reason  # what stays in torch would agree, and so hide the failure
     for batch in (EXAMPLE_BATCH, *(OTHER_BATCHES if dims else ())):
         # New inputs, so that a result that has the example baked in fails.
         error, problem = disagreement(model, result.module, architecture.inputs(batch))
