@@ -13,7 +13,7 @@ from fxfusion.ir import effects
 from fxfusion.ir.ops import op_name, ordered_arguments
 from fxfusion.patterns.forms import Inner
 from fxfusion.patterns.state import Site, State
-from fxfusion.patterns.tree import Op, Pattern, passes_through, show
+from fxfusion.patterns.tree import Op, Pattern, Wrapper, passes_through, show
 
 Test = Callable[[State, Any], bool]
 
@@ -118,11 +118,11 @@ class Call(Inner, Op):
         return str(self.callee)
 
 
-class Such(Inner):
+class Such(Inner, Wrapper):
     """What ``part`` matches, if it also passes a test."""
 
     def __init__(self, part: Pattern, condition: str, test: Test) -> None:
-        self.part = part
+        super().__init__(part)
         self.condition = condition
         self.test = test
 
@@ -133,34 +133,16 @@ class Such(Inner):
                 return
             yield bound
 
-    def root_ops(self) -> Sequence[str] | None:
-        return self.part.root_ops()
-
-    def children(self) -> Sequence[Pattern]:
-        return [self.part]
-
     def __str__(self) -> str:
         return f"{self.part} with {self.condition}"
 
 
-class Rooted(Pattern):
+class Rooted(Wrapper):
     """A whole pattern. The node that it matches is part of the match even if only a wildcard bound it."""
-
-    def __init__(self, part: Pattern) -> None:
-        self.part = part
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         for bound in self.part.match(subject, state, site):
             yield bound if subject in bound.nodes else bound.taking(subject)
-
-    def root_ops(self) -> Sequence[str] | None:
-        return self.part.root_ops()
-
-    def children(self) -> Sequence[Pattern]:
-        return [self.part]
-
-    def __str__(self) -> str:
-        return str(self.part)
 
 
 class Dominates(Inner):

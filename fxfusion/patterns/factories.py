@@ -11,7 +11,7 @@ from torch import fx
 from fxfusion.ir.constants import constant_of
 from fxfusion.patterns.agreement import val_of
 from fxfusion.patterns.state import Site, State
-from fxfusion.patterns.tree import Constant, Literal, Op, Pattern, match_all, mismatch, show
+from fxfusion.patterns.tree import Constant, Literal, Op, Pattern, Wrapper, match_all, mismatch, show
 
 _TYPE = ("dtype", "device")
 
@@ -45,20 +45,20 @@ class Factory(Op):
             yield from super().bind_arguments(node, bound, _TYPE)
 
 
-class Made(Pattern):
+class Made(Wrapper):
     """A tensor that is computed from sizes alone. Layers may share it, and it may have been folded to a constant.
 
     ``compute`` gives it for the bound sizes: as a fake tensor, or with ``real`` as a real one.
     """
 
     def __init__(self, calls: Pattern, compute: Callable[[State, bool], torch.Tensor]) -> None:
-        self.calls = calls
+        super().__init__(calls)
         self.compute = compute
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         stored = isinstance(subject, fx.Node) and subject.op == "get_attr"
         if not stored or not torch.is_tensor(known := constant_of(state.graph, subject)):
-            for bound in self.calls.match(subject, state, site):
+            for bound in self.part.match(subject, state, site):
                 yield bound.marking(outliving=bound.nodes[len(state.nodes) :])
             return
 
@@ -69,12 +69,3 @@ class Made(Pattern):
             )
 
         yield state.checking(check)
-
-    def root_ops(self) -> Sequence[str] | None:
-        return self.calls.root_ops()
-
-    def children(self) -> Sequence[Pattern]:
-        return [self.calls]
-
-    def __str__(self) -> str:
-        return str(self.calls)

@@ -12,7 +12,16 @@ from torch import fx
 from fxfusion.ir import effects
 from fxfusion.ir.ops import OpType, op_name, ordered_arguments
 from fxfusion.patterns.state import Check, Site, State
-from fxfusion.patterns.tree import NOWHERE, Pattern, match_all, operand_orders, passes_through, place_of, show
+from fxfusion.patterns.tree import (
+    NOWHERE,
+    Pattern,
+    Wrapper,
+    match_all,
+    operand_orders,
+    passes_through,
+    place_of,
+    show,
+)
 from fxfusion.support.errors import Refused
 from fxfusion.support.reject import Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
@@ -127,23 +136,11 @@ def _root_ops_of_any(parts: Sequence[Pattern]) -> list[str] | None:
     return None if None in each else list({name: None for names in each for name in names or ()})
 
 
-class Same(Inner):
+class Same(Inner, Wrapper):
     """What ``part`` matches, as one use of it."""
-
-    def __init__(self, part: Pattern) -> None:
-        self.part = part
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         return self.exactly(self.part, subject, state, site)
-
-    def root_ops(self) -> Sequence[str] | None:
-        return self.part.root_ops()
-
-    def children(self) -> Sequence[Pattern]:
-        return [self.part]
-
-    def __str__(self) -> str:
-        return str(self.part)
 
 
 class Outliving(Same):

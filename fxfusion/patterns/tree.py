@@ -83,6 +83,22 @@ class Pattern:
         return list(found)
 
 
+class Wrapper(Pattern):
+    """Stands for ``part`` in the tree, and differs from it only in how it binds."""
+
+    def __init__(self, part: Pattern) -> None:
+        self.part = part
+
+    def root_ops(self) -> Sequence[str] | None:
+        return self.part.root_ops()
+
+    def children(self) -> Sequence[Pattern]:
+        return [self.part]
+
+    def __str__(self) -> str:
+        return str(self.part)
+
+
 def match_all(pairs: Sequence[tuple[Pattern, Any, Site]], state: State) -> Iterator[State]:
     """Every way to match each pattern with its subject."""
     if not pairs:
