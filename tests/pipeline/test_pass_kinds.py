@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import Fn, ops, weight
+from readme_pass import MatMulAdd
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -12,23 +13,7 @@ from fxfusion import (
     REG_FUSION_PASS,
     CustomPassStage,
     DecomposePass,
-    PatternFusionPass,
-    Reject,
-    pattern,
 )
-
-
-@REG_FUSION_PASS(stage=CustomPassStage.AFTER_INFER_SHAPE)
-class MatMulAdd(PatternFusionPass):
-    @pattern
-    def matmul_add(self, a, b, c):
-        return a @ b + c
-
-    def meet_requirements(self, match):
-        return match["a"].ndim == match["b"].ndim == 2 or Reject("addmm takes matrices")
-
-    def replacement(self, match):
-        return torch.addmm(match["c"], match["a"], match["b"])
 
 
 @REG_DECOMPOSE_PASS(["conv2d"], stage=CustomPassStage.AFTER_INFER_SHAPE)

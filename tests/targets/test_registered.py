@@ -4,24 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Fn, ops, randomized
+from patterns.whole_passes import FoldConvNorm
 from torch import nn
 
 import fxfusion
 from fxfusion import (
     REG_DECOMPOSE_PASS,
-    REG_FUSION_PASS,
     REG_TARGET,
     ConfigError,
-    Const,
     CustomPassStage,
     DecomposePass,
     PassRunner,
-    PatternFusionPass,
     Reject,
     Target,
-    call,
-    capture,
-    pattern,
 )
 from fxfusion.pipeline import loading
 from fxfusion.pipeline.registry import registered_passes
@@ -81,21 +76,6 @@ def test_a_listed_pass_runs_for_its_target_alone_and_obeys_options_and_switches(
 
 
 def test_a_pattern_pass_feeds_the_engine():
-    @REG_FUSION_PASS(default=False)
-    class FoldConvNorm(PatternFusionPass):
-        @pattern
-        def conv_norm(self, x, weight: Const):
-            conv = capture("conv", call("conv2d", x, weight))
-            return capture("norm", call("batch_norm", conv, training=False))
-
-        def replacement(self, match):
-            conv, norm = match["conv"], match["norm"]
-            scale = norm["weight"] / (norm["running_var"] + norm["eps"]).sqrt()
-            bias = norm["bias"] + scale * (
-                (0 if conv["bias"] is None else conv["bias"]) - norm["running_mean"]
-            )
-            return conv.with_args(weight=match["weight"] * scale.view(-1, 1, 1, 1), bias=bias)
-
     @REG_TARGET("acme")
     class Acme(Target):
         passes = [FoldConvNorm]
