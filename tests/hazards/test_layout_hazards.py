@@ -10,7 +10,7 @@ import fxfusion
 from fxfusion.support.comparison import difference
 
 NORMS = {
-    "group_norm": lambda y: F.group_norm(y, 8),
+    "group_norm": lambda y: F.group_norm(-y, 8),  # directly in front of one, this conv is not lowered
     "instance_norm": F.instance_norm,
     "batch_norm on the batch's statistics": lambda y: F.batch_norm(y, None, None, training=True),
     "vector_norm": lambda y: torch.linalg.vector_norm(y, dim=(2, 3)),

@@ -177,7 +177,7 @@ class TestStrides:
         pipeline.agrees(Fn(lambda m, x: m.a(x.mT.reshape(1, 4, 2, 4)), a=conv()), randn(1, 8, 4))
 
     def test_a_channels_last_result_goes_through_an_op_whose_fake_kernel_forgets_that(self, pipeline):
-        model = Fn(lambda m, x: m.norm(m.a(x)), a=conv(), norm=nn.GroupNorm(2, 4))
+        model = Fn(lambda m, x: m.norm(-m.a(x)), a=conv(), norm=nn.GroupNorm(2, 4))
         pipeline.agrees(model, randn(1, 4, 4, 4))
         pipeline.agrees(model, randn(2, 4, 4, 4).contiguous(memory_format=torch.channels_last))
 

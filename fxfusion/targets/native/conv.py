@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from fxfusion import REG_FUSION_PASS, SKIP, CustomPassStage, Match, PatternFusionPass, Value, call, pattern
 from fxfusion.builtin.calls import example_shape
+from fxfusion.ir.desc import is_contiguous
 from fxfusion.ir.windows import pads_beyond_kernel, total_padding
 from fxfusion.targets.native.support import dense, mkldnn, post_op, refusal, unsupported, with_epilogue
 
@@ -17,7 +19,7 @@ class OneDnnConv(PatternFusionPass):
 
     The conv is on the CPU, batched, and padded evenly and by less than its dilated kernel's size, with frozen
     weights, in float32 or in a 16-bit dtype that the CPU supports. An activation that may lose a NaN stays outside
-    unless every later op is known to hand a NaN on.
+    unless every later op is known to hand a NaN on. In front of a group norm, the weight is larger than the images.
     """
 
     optional = True
@@ -54,4 +56,13 @@ def _unfit(conv: Value) -> str | None:
         return "its input has no batch axis"
     if pads_beyond_kernel(conv.node):
         return "its padding reaches beyond its kernel, where oneDNN can crash"
+    if _copies_cost_more(conv):
+        return "a group norm needs the old layout back, and copying the images costs more than packing saves"
     return "its padding is uneven" if any(total % 2 for total in total_padding(conv.node)) else None
+
+
+def _copies_cost_more(conv: Value) -> bool:
+    """Packing saves one copy of the weight. Between group norms it costs one of the image and one of the result."""
+    if {user.op for user in conv.users} != {"group_norm"} or not is_contiguous(conv.fake()):
+        return False
+    return sum(math.prod(example_shape(image)) for image in (conv["input"], conv)) > conv["weight"].numel()

@@ -155,6 +155,14 @@ def test_the_report_says_why_a_layer_stays_portable(name, model, x, reason):
     assert_refused(name, model.eval(), x, reason)
 
 
+def test_a_conv_in_front_of_a_group_norm_is_lowered_only_if_packing_outweighs_the_copies():
+    model, large = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8)), torch.randn(1, 8, 9, 9)
+    assert_refused("builtin.OneDnnConv", model.eval(), large, "group norm")
+    assert ops(lowered(model, large)) == {"conv2d": 1, "group_norm": 1}
+    assert ops(lowered(model, torch.randn(1, 8, 3, 3)))[CONV] == 1
+    assert ops(lowered(model, large.contiguous(memory_format=torch.channels_last)))[CONV] == 1
+
+
 def test_without_onednn_the_portable_ops_stay(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     assert_refused("builtin.OneDnnConv", nn.Conv2d(2, 2, 1).eval(), torch.ones(1, 2, 3, 3), "not available")
