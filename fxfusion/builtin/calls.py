@@ -41,3 +41,16 @@ def example_shape(value: Value) -> list[int]:
 def bias_of(layer: Value) -> torch.Tensor:
     weight = layer["weight"].constant
     return weight.new_zeros(len(weight)) if layer["bias"] is None else layer["bias"].constant
+
+
+def why_unpackable(layer: Value, *weights: Value | None) -> str | None:
+    """Why no CPU kernel can be given a form of these weights that is made once, or None if one can."""
+    if not is_typed(layer):
+        return "its shapes are not known"
+    if layer.device.type != "cpu":
+        return f"the kernel runs on the CPU, and this is on {layer.device}"
+    if layer.graph.parent is not None:
+        return "it is inside a branch or a region, where its weight is an operand and cannot be packed once"
+    if any(weight is not None and weight.constant is None for weight in weights):
+        return "its weights are not frozen constants"
+    return None

@@ -16,6 +16,7 @@ from fxfusion import (
     pattern,
     same_shape,
 )
+from fxfusion.builtin.axes import order_of
 from fxfusion.builtin.calls import is_typed
 from fxfusion.ir.observers import zero_sign_is_observed
 
@@ -44,7 +45,7 @@ class RemoveNoOps(PatternFusionPass):
             call("cat", [x]),
             only_if(call(ops.DROPOUT, x), lambda y: y["train"] is False or _is_all(0, y["p"])),
             only_if(call(["pad", "constant_pad_nd"], x), lambda y: all(_is_all(0, n) for n in y["pad"])),
-            only_if(call(["permute", "transpose"], x), _moves_no_axis),
+            only_if(call(ops.TRANSPOSE, x), lambda y: y.is_tensor and order_of(y) == list(range(y.ndim))),
             only_if(call(ops.RESHAPE | ops.REPEAT | {"slice", "to", "clone"}, x), _keeps_type_and_format),
         )
         return only_if(idle, is_typed)
@@ -74,11 +75,6 @@ def _may_lose_the_sign_of_zero(y: Value) -> Any:
     return not (has_sign and zero_sign_is_observed(y)) or Reject(
         "a later op tells -0.0 from 0.0, or may do so"
     )
-
-
-def _moves_no_axis(y: Value) -> bool:
-    moves = enumerate(y["dims"]) if y.op == "permute" else [(y["dim0"], y["dim1"])]
-    return all((place - axis) % max(y.ndim, 1) == 0 for place, axis in moves)
 
 
 def _keeps_type_and_format(y: Value) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from fxfusion import Value
+from fxfusion.builtin.axes import permuted
 
 Labels = list[Hashable]
 
@@ -48,9 +49,7 @@ def _einsum_terms(equation: str) -> list[str]:
 
 def arranged(value: Any, labels: Labels, wanted: Labels) -> Any:
     """The value with its axes in the wanted order, and an axis of size 1 for each label that it lacks."""
-    order = [labels.index(label) for label in wanted if label in labels]
-    if order != sorted(order):
-        value = value.permute(order)
+    value = permuted(value, [labels.index(label) for label in wanted if label in labels])
     for axis, label in enumerate(wanted):
         if label not in labels:
             value = value.unsqueeze(axis)

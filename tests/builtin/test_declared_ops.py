@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import fxfusion
 from fxfusion import ConfigError, ops
 from fxfusion.ir.traits import Family
-from fxfusion.testing import assert_fires
+from fxfusion.testing import assert_fires, assert_refused
 
 runs = Counter()
 
@@ -215,6 +215,12 @@ def test_the_default_pipeline_keeps_the_answer(family, op, step, target):
     fast = fxfusion.optimize(model, x, target=target)
     with torch.no_grad():
         torch.testing.assert_close(fast(-x), model(-x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_per_channel_scale_stays_behind_a_transpose_whose_order_is_not_known():
+    ops.declare(swap, ops.TRANSPOSE)
+    model = Fn(lambda self, x: swap(self.layer(x)) * self.s, layer=nn.Linear(4, 4), s=torch.randn(4, 1))
+    assert_refused("builtin.FoldScale", model, (torch.randn(4, 4),), "does not keep the axis")
 
 
 def test_a_built_in_pattern_learns_of_an_op_that_is_declared_after_its_first_run():

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fxfusion import Value, ops, same_shape
+from fxfusion.builtin.axes import order_of
 from fxfusion.builtin.folding.channels import on_axis
 from fxfusion.patterns.tree import passes_through
 from fxfusion.support.errors import Refused
@@ -16,7 +17,7 @@ from fxfusion.support.errors import Refused
 _POOLED_AXES = {op: rank for op in ops.POOL for rank in (1, 2, 3) if f"_pool{rank}d" in op and "::" not in op}
 _MAX_POOLS = {op for op in _POOLED_AXES if "max_pool" in op}
 # Without contiguous() and idle dropout, which a pattern need not mention.
-MOVES = ops.RESHAPE | {"permute", "transpose", "select", "slice", "clone"}
+MOVES = ops.RESHAPE | ops.TRANSPOSE | {"select", "slice", "clone"}
 _REDUCTIONS = {"mean", "sum", "amax"}
 _KEEP_SIGN = {"relu", "leaky_relu", "prelu", "amax", *_MAX_POOLS}
 PADS = ("pad", "constant_pad_nd")
@@ -66,13 +67,10 @@ def _source_axes(node: Value) -> list[Any]:
     """For each axis of the result, the operand's axis that it is, or None if indices mix or move."""
     op, given = node.op, node.arguments
     axes: list[Any] = list(range(-given["input"].ndim, 0))
-    if op == "permute":
-        return [axes[dim] for dim in given["dims"]]
     if not axes:
         return axes
-    if op == "transpose":
-        axes[given["dim0"]], axes[given["dim1"]] = axes[given["dim1"]], axes[given["dim0"]]
-        return axes
+    if op in ops.TRANSPOSE:
+        return [axes[axis] for axis in order_of(node) or ()]
     if op in _POOLED_AXES:
         changed = axes[-_POOLED_AXES[op] :]
     elif op in PADS:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Graph, Reject, Value
+from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Value
 from fxfusion.ir.traits import Family
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -21,11 +21,6 @@ class ChannelsLast(DecomposePass):
 
     The old layout is put back wherever it could be observed.
     """
-
-    def applies_to(self, graph: Graph) -> Any:
-        return torch.backends.mkldnn.is_available() or Reject(
-            "oneDNN is not available in this build of torch"
-        )
 
     def meet_requirements(self, conv: Value) -> Any:
         return bool(_stray_images(conv)) or SKIP

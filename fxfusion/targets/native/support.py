@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxfusion import SKIP, Match, Reject, Value, call, capture, maybe, only_if, same_shape
-from fxfusion.builtin.calls import example_shape, is_typed
+from fxfusion.builtin.calls import example_shape, is_typed, why_unpackable
 from fxfusion.ir.observers import nan_is_observed, zero_sign_is_observed
 from fxfusion.targets.native.kernels import has_kernels_for
 
@@ -53,18 +53,12 @@ def post_op(activation: Value | None) -> tuple[str, list[float], str]:
 
 def unsupported(layer: Value, weight: Value, bias: Value | None) -> str | None:
     """Why oneDNN cannot run this layer, or None if it can."""
-    if not is_typed(layer):
-        return "its shapes are not known"
-    if layer.device.type != "cpu":
-        return f"oneDNN runs on the CPU, and this is on {layer.device}"
+    if problem := why_unpackable(layer, weight, bias):
+        return problem
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return "oneDNN is not available, or is disabled, in this build of torch"
     if not has_kernels_for(layer.dtype):
         return f"oneDNN does not support {layer.dtype} on this CPU"
-    if layer.graph.parent is not None:
-        return "it is inside a branch or a region, where its weight is an operand and cannot be packed once"
-    if weight.constant is None or (bias is not None and bias.constant is None):
-        return "its weights are not frozen constants"
     if any(0 in example_shape(value) for value in (layer, *layer.inputs)):
         return "it has an empty operand"
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fxfusion import Value
-from fxfusion.builtin.calls import is_typed
+from fxfusion.builtin.calls import why_unpackable
 
 # Rows that lie a multiple of 4 KB apart compete for one set of the L1 cache, which slows a matmul by a quarter.
 CONFLICTING_WIDTH = 1024
@@ -15,16 +15,10 @@ BLOCK = 16
 
 def unfit(layer: Value, x: Value, *weights: Value | None) -> str | None:
     """Why this layer cannot be given other weights, or None if it can."""
-    if not is_typed(layer):
-        return "its shapes are not known"
-    if (
-        layer.graph.parent is not None
-        or layer.device.type != "cpu"
-        or {layer.dtype, x.dtype} != {torch.float32}
-    ):
-        return "ONNX Runtime takes only float32 on the CPU, outside branches and autocast regions"
-    if any(weight is not None and weight.constant is None for weight in weights):
-        return "its weights are not frozen constants"
+    if problem := why_unpackable(layer, *weights):
+        return problem
+    if {layer.dtype, x.dtype} != {torch.float32}:
+        return "ONNX Runtime takes only float32"
     # A size that depends on the data has no hint.
     if not all(size if isinstance(size, int) else size.node.hint for size in (*layer.shape, *x.shape)):
         return "an operand may be empty"

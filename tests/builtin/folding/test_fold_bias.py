@@ -32,6 +32,7 @@ def layers(forward):
         lambda m, x: m.up(x) + 1.5,
         lambda m, x: torch.add(m.conv(x), m.c, alpha=3),
         lambda m, x: m.conv(x).permute(0, 2, 3, 1) + m.row,
+        lambda m, x: m.linear(x).mT.movedim(2, 1) + m.c,
         lambda m, x: torch.dropout(m.conv(x).transpose(1, 3).contiguous().view(-1, 4), 0.5, False) + m.row,
         lambda m, x: m.conv(x)[:, :, 1:, 0].clone() + True,
         lambda m, x: torch.addmm(m.row, x.view(-1, 4), m.linear.weight).view(x.shape) + m.c.flatten(),

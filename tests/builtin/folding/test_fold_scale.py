@@ -83,6 +83,8 @@ PATHS = {
     "mean over the batch": lambda m, x: m.a(x).mean(0) * m.s,
     "permute": lambda m, x: m.a(x).permute(0, 2, 3, 1) * m.s.flatten(),
     "transpose": lambda m, x: m.a(x).transpose(1, 3) * m.s.flatten(),
+    "movedim": lambda m, x: m.a(x).movedim(1, -1) * m.s.flatten(),
+    "mT": lambda m, x: m.a(x).flatten(2).mT * m.s.flatten(),
     "residual": lambda m, x: F.relu(F.relu(m.a(x)) + m.b(x)) * m.s,
     "residual of its own": lambda m, x: (m.b(y := F.relu(m.a(x))) + y) * m.s,
     "alpha": lambda m, x: torch.sub(torch.add(m.a(x), m.c, alpha=3), m.b(x), alpha=2) * m.s,
