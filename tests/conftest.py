@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,12 @@ from fxfusion.pipeline import loading, registry, target_registry
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 BUILTIN_TARGETS = target_registry.registered_targets()
+
+
+def pytest_collection_finish():
+    """Every trace pays for each subclass of Module, dead ones too. With the imports frozen, those go sooner."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

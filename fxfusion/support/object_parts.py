@@ -27,7 +27,8 @@ _MADE_WHOLE = (
 )  # fmt: skip
 _RECORDS = (argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 _TORCH_RECORDS = ("torch.nn.", "torch.distributions.", "torch.ao.")
-_per_class: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(maxsize=1024)
+# It keeps classes alive, and each GraphModule has its own. Every trace pays for each subclass of Module that lives.
+_per_class: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(maxsize=128)
 
 
 @dataclass(eq=False)

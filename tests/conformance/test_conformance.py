@@ -1,28 +1,21 @@
 """Importing op_db changes torch's global settings, so the suite runs in a process of its own."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from processes import python
 
 pytest.importorskip("expecttest")
 
 
-def run(*arguments):
-    root = Path(__file__).parents[2]
-    return subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True, check=False)
-
-
 def test_a_slice_agrees_with_eager():
-    done = run("-m", "tests.conformance")
+    done = python("-m", "tests.conformance")
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
     assert int(re.search(r"^native +\d+ +(\d+)", done.stdout, re.MULTILINE)[1]) > 100
 
 
 def test_every_op_on_an_allow_list_has_a_sample():
-    done = run("-m", "tests.conformance.coverage")
+    done = python("-m", "tests.conformance.coverage")
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
 
 
@@ -54,7 +47,7 @@ main(["--target", "faulty", "--most", "3", "^(sin|cos|tan|exp|neg)$"])
 
 
 def test_a_new_target_joins_by_name_and_each_kind_of_fault_is_found():
-    done = run("-c", FAULTY)
+    done = python("-c", FAULTY)
     assert done.returncode == 1
     for failure in ("sin .*largest error", "cos .*watched", "tan .*crashed", "exp .*a raw"):
         assert re.search(f"^faulty: {failure}", done.stdout, re.MULTILINE), done.stdout + done.stderr[-2000:]

@@ -1,6 +1,5 @@
 """Tries many programs. One that fails, or that takes its process down, does not stop the rest."""
 
-import multiprocessing
 import random
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -8,6 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 from unittest import mock
 
 from fuzz.oracle import Tally, check
+from processes import WITH_TORCH
 
 from fxfusion.front.tuning import Tuner
 from fxfusion.testing.programs import FRAGMENTS, HAZARDS, build
@@ -63,7 +63,7 @@ def fuzz_in_child(seed, numbers, targets, attempt=try_program):
     """Gives a tally for each program. After a crash, a new process takes the rest."""
     pending = iter(numbers)
     while True:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        with ProcessPoolExecutor(1, WITH_TORCH) as child:
             for number in pending:
                 try:
                     yield child.submit(attempt, seed, number, targets).result()

@@ -1,13 +1,12 @@
 """Files that version 0.1.0 wrote. Each .pt holds a module, an input and the original model's output for it."""
 
 import copy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import ops
+from processes import python
 from torch import nn
 from torch.testing import assert_close
 
@@ -34,11 +33,12 @@ def test_a_module_gives_its_answer(kind):
 def test_a_target_s_ops_and_packing_need_no_import(kind):
     code = """
 import sys, torch
+assert "fxfusion" not in sys.modules
 module, x, expected = torch.load(sys.argv[1], weights_only=False)
 assert module.packed or "self_attention" in module.code
 torch.testing.assert_close(module(x), expected)
 """
-    done = subprocess.run([sys.executable, "-c", code, FOLDER / f"{kind}.pt"], capture_output=True, text=True)
+    done = python("-c", code, FOLDER / f"{kind}.pt")
     assert done.returncode == 0, done.stderr
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import Fn, ops, randomized, weight
+from processes import python
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
@@ -39,10 +40,8 @@ def call(module, given):
     return module(*given[0], **given[1])
 
 
-def in_new_process(code, folder, **variables):
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=folder, env=os.environ | variables, capture_output=True, text=True
-    )
+def in_new_process(code, folder):
+    done = python("-c", code, cwd=folder)
     assert done.returncode == 0, done.stderr
 
 
@@ -124,7 +123,8 @@ for name in ("conv", "tied"):
     with pytest.raises(fxfusion.ConfigError, match="bfloat16, which this CPU does not have"):
         torch.load(name + ".pt", weights_only=False)
 """
-    in_new_process(code, tmp_path, ONEDNN_MAX_CPU_ISA="AVX2")
+    older_cpu = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=older_cpu, check=True)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])

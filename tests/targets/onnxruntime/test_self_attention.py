@@ -1,11 +1,10 @@
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Fn, ops
+from processes import python
 from torch import nn, randn
 
 import fxfusion
@@ -112,4 +111,5 @@ def test_a_module_that_calls_the_op_loads_in_a_new_process(tmp_path):
     model, x = attention(), randn(2, 5, 8)
     torch.save((fxfusion.optimize(model, x, passes=[PASS]), x, model(x).detach()), tmp_path / "saved.pt")
     code = "import torch; m, x, y = torch.load('saved.pt', weights_only=False); torch.testing.assert_close(m(x), y)"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    done = python("-c", code, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
