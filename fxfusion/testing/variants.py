@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from fxfusion.capturing.binding import bind
+from fxfusion.capturing.binding import bind, result_kind
 from fxfusion.ir import effects, ops
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import map_leaves
@@ -147,7 +147,8 @@ class Variant:
             fits = len(operands) <= len(names) and given.keys() <= set(names)
             if fits and (call := self._with_open_arguments(overload, given)):
                 made = self._add("call_function", *call)
-                made.meta["kind"] = node.meta["kind"]
+                # Of a family, only some ops may give a list, and no op that wants a tensor can follow those.
+                made.meta["kind"] = "tensors" if result_kind(overload) == "tensors" else node.meta["kind"]
                 return made
         raise NoVariant
 

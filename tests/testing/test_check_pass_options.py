@@ -69,7 +69,7 @@ def test_a_pass_that_looks_round_its_site_is_tried_in_the_model():
     with pytest.raises(
         AssertionError, match=r"(?s)Swap is wrong.*the model of example 0.*input\[0\] is float32"
     ):
-        check_pass(swap("clamp", lambda n: n["input"].clamp(max=1e6), after_exp), examples=model)
+        check_pass(swap("clamp", lambda n: n["input"].clamp(max=1e6), after_exp), examples=model, cases=9)
     assert (
         check_pass(
             swap("clamp", lambda n: n["input"].abs().clamp(min=1e-3), after_exp), examples=model, cases=9
