@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,3 +63,18 @@ def piece_of(value: Value, cuts: dict[Value, list[Piece]] | None = None) -> Piec
         start = start + shape[axis]
     length = 1 if value.op == "select" else value.node.meta["val"].shape[axis]
     return Piece(whole, axis, start, length) if statically_known_true(start >= 0) else None
+
+
+def runs_of(values: Sequence[Value]) -> list[tuple[list[Value], Any]]:
+    """Groups the values that lie side by side in one tensor, each group with the piece that it makes up."""
+    cuts: dict[Value, list[Piece]] = {}
+    runs: list[tuple[list[Value], Any]] = []
+    for value in values:
+        piece = piece_of(value, cuts)
+        members, last = runs[-1] if runs else ([], None)
+        if piece and last and last.is_followed_by(piece):
+            members.append(value)
+            runs[-1] = members, replace(last, length=last.length + piece.length)
+        else:
+            runs.append(([value], piece))
+    return runs

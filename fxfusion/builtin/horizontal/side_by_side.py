@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fxfusion import Value, ops
 from fxfusion.builtin.axes import moved
-from fxfusion.ir.pieces import piece_of
+from fxfusion.ir.pieces import runs_of
 from fxfusion.support.errors import Refused
 
 
@@ -43,19 +43,15 @@ def cut_of(value: Value) -> Value | None:
 
 
 def are_neighbours(values: Sequence[Value]) -> bool:
-    cut = cut_of(values[0])
-    return cut is not None and all(
-        cut_of(value) is cut and value["index"] == values[0]["index"] + offset
-        for offset, value in enumerate(values)
-    )
+    return len(runs_of(values)) == 1
 
 
 def joined(pieces: Sequence[Value]) -> tuple[Any, int]:
     """The view that neighbouring pieces make up, and the axis along which they lie."""
-    first, last = piece_of(pieces[0]), piece_of(pieces[-1])
-    if first is None or last is None:
+    (_, piece), *others = runs_of(pieces)
+    if others:
         raise Refused("its pieces are not known to lie side by side")
-    return replace(first, length=last.start + last.length - first.start).view(), first.axis
+    return piece.view(), piece.axis
 
 
 def lanes_of(values: Sequence[Any]) -> Lanes:

@@ -1,6 +1,5 @@
 """Cutting a tensor up and joining the pieces again gives a view of it."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from fxfusion import (
 )
 from fxfusion.builtin.axes import moved, reshaped
 from fxfusion.builtin.calls import is_typed
-from fxfusion.ir.pieces import Piece, piece_of
+from fxfusion.ir.pieces import Piece, piece_of, runs_of
 
 
 @REG_DECOMPOSE_PASS("cat", stage=CustomPassStage.BUILTIN_FUSION, name="builtin.StackUnsqueezed")
@@ -58,11 +57,11 @@ class JoinPieces(DecomposePass):
     recursive = True
 
     def meet_requirements(self, join: Value) -> Any:
-        return (is_typed(join) and len(_runs(join["tensors"])) < len(join["tensors"])) or SKIP
+        return (is_typed(join) and len(runs_of(join["tensors"])) < len(join["tensors"])) or SKIP
 
     def replacement(self, join: Value) -> Any:
         parts, dim = join["tensors"], join["dim"] % join.ndim
-        runs = _runs(parts)
+        runs = runs_of(parts)
         fewer = [part for run in runs for part in _as_one_slice(*run, dim)] if join.op == "cat" else parts
         if len(fewer) < len(parts):
             return fewer[0] if len(fewer) == 1 else torch.cat(fewer, dim)
@@ -71,21 +70,6 @@ class JoinPieces(DecomposePass):
             return Reject("its operands are not one run of equal pieces of one tensor")
         stacked = reshaped(piece.view(), [*shape[: piece.axis], len(parts), *shape[piece.axis :]])
         return reshaped(moved(stacked, piece.axis, dim), join.shape)
-
-
-def _runs(values: list[Value]) -> list[tuple[list[Value], Any]]:
-    """Groups the values that lie side by side in one tensor, each group with the piece that it makes up."""
-    cuts: dict[Value, list[Piece]] = {}
-    runs: list[tuple[list[Value], Any]] = []
-    for value in values:
-        piece = piece_of(value, cuts)
-        members, last = runs[-1] if runs else ([], None)
-        if piece and last and last.is_followed_by(piece):
-            members.append(value)
-            runs[-1] = members, replace(last, length=last.length + piece.length)
-        else:
-            runs.append(([value], piece))
-    return runs
 
 
 def _as_one_slice(members: list[Value], piece: Piece, dim: int) -> list[Any]:
