@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from fxfusion.pipeline import loading, registry, target_registry
 # Several workers with several threads each would spend their time waiting for one another.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Compiled kernels stay out of the user's own cache, and are shared by workers and by runs.
+os.environ.setdefault("FXFUSION_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernels"))
 BUILTIN_TARGETS = target_registry.registered_targets()
 
 

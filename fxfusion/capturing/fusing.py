@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import fx
@@ -54,10 +55,27 @@ def record_fused(members: Sequence[Value], outputs: Sequence[Value]) -> Any:
     )
 
 
-def notes_on_fused(graph: Graph) -> list[str]:
+@contextmanager
+def seeing_constants(fused: fx.Node) -> Iterator[None]:
+    """Inside, an operand that is a constant is one in the group too. At other times a pass would fold it there."""
+    host, body = Graph.owning(fused), fused.meta["attribute"]
+    pairs = zip(body.placeholders, fused.args)
+    known = {inner: outer for inner, outer in pairs if isinstance(outer, fx.Node) and "fixed" in outer.meta}
+    added = [inner for inner in known if host and "fixed" not in inner.meta]
+    for inner in added:
+        inner.meta |= {"fixed": True, "outer": host.value(known[inner])}  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        for inner in added:
+            for key in (*CACHED_KEYS, "outer"):
+                inner.meta.pop(key, None)
+
+
+def notes_on_fused(graph: Graph, reason: str) -> list[str]:
     makers = Counter(node.meta["made_by"][0] for part in graph.with_bodies() for node in part.calls("fused"))
     return [
-        f"{name} fused {count} of its matches. Each runs the same ops in one call: no kernel is generated for it."
+        f"{name} fused {count} of its matches. Each runs the same ops in one call: no kernel is generated, as {reason}."
         for name, count in makers.items()
     ]
 

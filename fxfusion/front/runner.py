@@ -159,6 +159,7 @@ class PassRunner:
         report.size_names = graph.inference.symbols.names if graph.inference else {}
         if dumper:
             dumper.graph("captured")
+        why_unfused = "it lies in a branch, or the run stopped early"
         try:
             for target, names in zip(chain, by_target([active.info for active in passes], chain)):
                 own = [active for active in passes if active.info.name in names or self._cleans_up(active)]
@@ -168,6 +169,8 @@ class PassRunner:
                 if target.name in engines:
                     session = Session(report[f"engine.{target.name}"], ledger)
                     hand_over(graph, engines[target.name], session, partial(example_reader, captured))
+            if any(graph.calls("fused")):
+                why_unfused = self._compile_fused(captured, report, ledger)
         except BudgetSpent:
             report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
         except FxFusionError as error:
@@ -175,13 +178,31 @@ class PassRunner:
             raise
         finally:
             report.nodes_after = graph.call_count()
-            report.notes += notes_on_fused(graph)
+            report.notes += notes_on_fused(graph, why_unfused)
             report.notes += verifier.conclude() if verifier else []
             if dumper:
                 dumper.graph("final")
                 dumper.report(report)
         _log_outcome(report)
         return report
+
+    def _compile_fused(self, captured: Captured, report: Report, ledger: Ledger) -> str:
+        """Hands what ``match.fuse()`` made to the engine that the target names. Gives the reason for what is left."""
+        name = next(filter(None, (info.cls.fuses_with for info in with_fallbacks(self.target))), None)
+        if name is None:
+            return f"the target is {self.target}"
+        if not captured.graph.frozen:
+            return "the weights are not frozen, and a kernel has no gradient"
+        if (key := f"engine.{name}") not in report.passes:
+            report.passes[key] = PassReport(key, CustomPassStage.AFTER_GRAPH_OPTIMIZE.name)
+            engine, session = (
+                find_target(name).create(self._context(frozen=True)),
+                Session(report[key], ledger),
+            )
+            hand_over(captured.graph, engine, session, partial(example_reader, captured), only_fused=True)
+        left = {node.name for node in captured.graph.calls("fused")}
+        reasons = (each.reason.rstrip(".") for each in report[key].rejections if each.node in left)
+        return report[key].skipped or next(reasons, f"{key} did not take it")
 
     def before_turn(self, active: ActivePass, graph: Graph) -> None:
         """Lets ``explain`` see the graph that a pass is about to get."""

@@ -35,6 +35,7 @@ class Effects(TypedDict, total=False):
     random: bool  # it may draw random numbers
     aliases: bool  # on the example, its result shares memory with an operand
     allocates: bool  # it is no op, but its results are new memory
+    differentiable: bool  # it is a region that runs torch's ops when a gradient is needed
     views_of: list[int]  # it is no op, and its results may share memory with just these operands
     bodies: list[Any]  # the Graphs that it runs
     fused: bool  # match.fuse() made it
@@ -53,6 +54,7 @@ class History(TypedDict, total=False):
     origin: Any  # an Origin: the passes that made it, and the model's nodes that it replaced
     made_by: tuple[str, int]  # the last pass, and the number of its rewrite
     extended_by: set[str]  # the passes that have inserted something after it
+    group: str  # in an engine's region: the match.fuse() that it was part of
     user_rewrite: Any  # a UserRewrite, which built-in passes must not undo
     carried_over: Literal["output", "inner"]  # in a replacement: a copy of a matched node that it reads
 

@@ -35,6 +35,11 @@ class Target:
     tried_by_auto: ClassVar[bool] = True
     # False promises that compiled modules take any strides and give new, contiguous tensors, which saves copies.
     guarded: ClassVar[bool] = True
+    # True gives a region inputs from which each dynamic size in it can be read, not only those that its calls name.
+    reads_every_size: ClassVar[bool] = False
+    fuses_with: ClassVar[str | None] = (
+        None  # the target whose engine compiles the calls that match.fuse() makes
+    )
 
     # What the portable passes and the timer ask about a target.
     fuses_activations: ClassVar[bool] = True  # a linear's kernel takes in the activation after it

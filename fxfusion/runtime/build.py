@@ -73,7 +73,9 @@ def _kept_modules(graph: Graph, model_tensors: Iterable[torch.Tensor]) -> dict[s
 
 
 def _is_lowered(node: fx.Node) -> bool:
-    return "allocates" in node.meta or op_name(node) in ops.NO_GRADIENT
+    return ("allocates" in node.meta and "differentiable" not in node.meta) or op_name(
+        node
+    ) in ops.NO_GRADIENT
 
 
 def _snapshot(

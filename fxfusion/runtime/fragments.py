@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,9 +33,12 @@ def load_region(saved: OptimizedModule) -> Region:
     return Region(saved, saved.graph)
 
 
-def symbols_in(nodes: Iterable[fx.Node]) -> set[Any]:
-    """The dynamic sizes that stand in the arguments of these calls."""
+def symbols_in(nodes: Sequence[fx.Node], with_shapes: bool = False) -> set[Any]:
+    """The dynamic sizes that stand in the arguments of these calls, and if asked, in their operands' shapes."""
     given = leaves([(node.args, node.kwargs) for node in nodes])
+    if with_shapes:
+        vals = leaves([each.meta.get("val") for each in given if isinstance(each, fx.Node)])
+        given += [size for val in vals if torch.is_tensor(val) for size in val.shape]
     return {symbol for leaf in given if isinstance(leaf, SYMBOLIC) for symbol in leaf.node.expr.free_symbols}
 
 

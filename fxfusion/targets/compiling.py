@@ -33,7 +33,8 @@ def compile_region(
     """The module that stands for the boundary's nodes, and the nodes whose values it takes. Raises Refused."""
     graph, members = boundary.graph, boundary.members
     outputs = [output.node for output in boundary.outputs]
-    sources = {symbol: size_sources[symbol] for symbol in sorted(symbols_in(members), key=str)}
+    symbols = symbols_in(members, with_shapes=engine.reads_every_size)
+    sources = {symbol: size_sources[symbol] for symbol in sorted(symbols, key=str)}
     plain, inputs = fragment(graph, members, outputs, example_sizes=False, sources=sources)
     _inline_fused(plain)
     region = Region(plain, plain.graph)
@@ -73,11 +74,13 @@ def compile_region(
 
 
 def _inline_fused(module: fx.GraphModule) -> None:
-    """Puts the calls that ``match.fuse()`` grouped in the place of each group."""
+    """Puts the calls that ``match.fuse()`` grouped in the place of each group, marked as its members."""
     graph = module.graph
     for node in graph.find_nodes(op="call_module"):
         body: Any = module.get_submodule(node.target)
         _inline_fused(body)
+        for call in body.graph.nodes:
+            call.meta["group"] = node.name
         with graph.inserting_before(node):
             results: Any = graph.graph_copy(
                 body.graph, dict(zip(body.graph.find_nodes(op="placeholder"), node.args))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.capturing.fusing import seeing_constants
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
@@ -33,22 +34,24 @@ from fxfusion.targets.partition import gather_regions, watched_buffers
 Examples = Callable[[], Callable[[fx.Node, fx.Node], Any]]
 
 
-def hand_over(graph: Graph, engine: Target, session: Session, examples: Examples) -> None:
+def hand_over(
+    graph: Graph, engine: Target, session: Session, examples: Examples, only_fused: bool = False
+) -> None:
     if not graph.frozen or graph.inference is None:
         session.report.skipped = "only frozen graphs with example inputs are lowered"
     elif session.ledger.count != session.ledger.limit:
         started = time.perf_counter()
         try:
             refresh_strides(graph)
-            _HandOver(graph, engine, session).run(examples)
+            _HandOver(graph, engine, session, only_fused).run(examples)
         finally:
             graph.session = None
             session.report.seconds = time.perf_counter() - started
 
 
 class _HandOver:
-    def __init__(self, graph: Graph, engine: Target, session: Session) -> None:
-        self.graph, self.engine, self.session = graph, engine, session
+    def __init__(self, graph: Graph, engine: Target, session: Session, only_fused: bool) -> None:
+        self.graph, self.engine, self.session, self.only_fused = graph, engine, session, only_fused
         self.watched = watched_buffers(graph)
         self.size_sources = size_sources(graph.placeholders)
         self.returned_views = _returned_views(graph)
@@ -74,13 +77,16 @@ class _HandOver:
             else:
                 self._leave(region, "nothing reads its result")
         refresh_strides(graph)
-        self._leave([node for node in constants if node in graph], "its result is a constant")
+        if not self.only_fused:
+            self._leave([node for node in constants if node in graph], "its result is a constant")
 
     def _taken(self, calls: Sequence[fx.Node]) -> set[fx.Node]:
         taken: set[fx.Node] = set()
         for node in calls:
             if node.target is operator.getitem:
                 taken.update([node] if node.args[0] in taken else ())
+            elif self.only_fused and "fused" not in node.meta:
+                continue
             elif reason := self._why_outside(node):
                 self._leave([node], reason)
             else:
@@ -96,7 +102,8 @@ class _HandOver:
         if "fused" not in node.meta:
             return self._why_immovable(node) or self._why_unsupported(node)
         inner = (each for each in node.meta["attribute"].calls(None) if each.target is not operator.getitem)
-        return self._why_immovable(node) or next(filter(None, map(self._why_outside, inner)), None)
+        with seeing_constants(node):
+            return self._why_immovable(node) or next(filter(None, map(self._why_outside, inner)), None)
 
     def _why_immovable(self, node: fx.Node) -> str | None:
         """What keeps a call in torch, whatever the engine can do."""
@@ -119,9 +126,12 @@ class _HandOver:
             return "its results are passed on as a list"
         if any(example_value(size) is None for val in vals for size in val.shape):
             return "a size depends on the data"
-        if not symbols_in([node]) <= self.size_sources.keys():
+        if not self._symbols_in(node) <= self.size_sources.keys():
             return "it takes a dynamic size that no input tensor has"
         return None
+
+    def _symbols_in(self, node: fx.Node) -> set[Any]:
+        return symbols_in([node], self.engine.reads_every_size)
 
     def _why_unsupported(self, node: fx.Node) -> str | None:
         hook = f"{type(self.engine).__name__}.supports"
@@ -146,7 +156,7 @@ class _HandOver:
             readers = {
                 source: node
                 for node in region
-                for source in (*node.all_input_nodes, *map(self.size_sources.get, symbols_in([node])))
+                for source in (*node.all_input_nodes, *map(self.size_sources.get, self._symbols_in(node)))
                 if source is not None and source not in inside and "fixed" not in source.meta
             }
             found.append({source: read(source, reader) for source, reader in readers.items()})
@@ -169,6 +179,7 @@ class _HandOver:
             vals = tuple(shapes.dense(val.shape, range(val.ndim), val.dtype, val.device) for val in fakes)
             operands = tuple(recorder.unwrap(graph.value(node)) for node in inputs)
             meta = {"attribute": compiled, "val": vals, "allocates": True}
+            meta |= {"differentiable": True} if self.only_fused else {}
             node = recorder.graph.create("call_module", "region", operands, {}, meta)
             return [
                 recorder.add("call_function", operator.getitem, (node, index), {}, {})

@@ -101,7 +101,7 @@ PATTERNS = {"halves": lambda self, x: halves(x), "chunks": lambda self, x: chunk
 def test_slices_and_pieces_match_each_other(matching, cut):
     model = Fn(lambda m, x: F.silu((both := cut(x))[0]) * both[1])
     module, _ = run(make_pass(matching, lambda self, m: m.fuse()), model, torch.randn(8, 8))
-    assert calls(module) == {"call_module": 1}
+    assert calls(module).keys() - {"getitem"} == {"call_module"}
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ def test_a_capture_is_the_call_itself_behind_an_idle_dropout():
 def test_blocks_take_every_conv_with_its_norm_residual_and_activation(name):
     model = randomized(pytest.importorskip("torchvision").models.get_model(name).eval())
     convs = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
-    left = calls(assert_fires(ConvBlock, model, torch.randn(1, 3, 32, 32), times=convs).module)
+    left = calls(
+        assert_fires(ConvBlock, model, torch.randn(1, 3, 32, 32), times=convs, target="portable").module
+    )
     assert left["call_module"] == convs
     assert not left.keys() & {"conv2d", "batch_norm", "add", "relu", "silu", "hardsigmoid"}
     assert left["hardswish"] == (name == "mobilenet_v3_small")  # the classifier's
@@ -53,7 +55,7 @@ def test_blocks_take_every_conv_with_its_norm_residual_and_activation(name):
 def test_a_block_stops_where_a_value_has_another_reader():
     model = Fn(lambda m, x: ((y := m.block(x)).relu(), y), block=conv_norm())
     result = assert_fires(ConvBlock, model, image(), verify=True)
-    assert calls(result.module) == {"call_module": 1, "relu": 1}
+    assert calls(result.module) == {"call_module": 1, "getitem": 1, "relu": 1}
 
 
 @pytest.mark.parametrize("square", [lambda x: x**2, lambda x: x * x, torch.square])

@@ -149,7 +149,7 @@ def test_torch_compile_finds_it(fresh_dynamo):
 
 
 def test_auto_tries_it(monkeypatch):
-    for name in ("inductor", "onnxruntime"):
+    for name in ("codegen", "inductor", "onnxruntime"):
         monkeypatch.setattr(registered_targets()[name].cls, "tried_by_auto", False)
     engine("acme", {"conv2d"})
     engine("idle", {"sin"})

@@ -104,6 +104,7 @@ def test_auto_keeps_the_fastest_and_leaves_state_alone(monkeypatch, fastest):
 
 def test_auto_times_close_targets_again(monkeypatch):
     rounds = [{"native": 1.0, "onnxruntime": 1.05}, {"native": 1.3, "onnxruntime": 1.2}]
+    monkeypatch.setattr(fxfusion.targets.codegen.target.Codegen, "tried_by_auto", False)
     monkeypatch.setattr(Inductor, "packages", ["not_installed_here"])
     monkeypatch.setattr(
         auto, "time_interleaved", lambda *_: {name: one_turn(s) for name, s in rounds.pop(0).items()}

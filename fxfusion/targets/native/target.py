@@ -16,6 +16,7 @@ class Native(Target):
         "builtin.OneDnnLinear",
         "builtin.ChannelsLast",
     ]
+    fuses_with = "codegen"
 
     def finish(self, graph: Graph) -> bool:
         return reuse_dead_buffers(graph)

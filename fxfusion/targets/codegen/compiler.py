@@ -1,0 +1,173 @@
+"""Runs the system's C compiler, and keeps what it makes in the user's cache folder."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import itertools
+import os
+import platform
+import re
+import shlex
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fxfusion.support.errors import Refused
+
+KERNELS = Path(__file__).parent / "kernels"
+KERNEL_NAMES = ("product", "sliding", "winograd", "attention")  # as jobs.h counts them
+MAX_CACHE_BYTES = 256 << 20
+_FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-fwrapv", "-fno-trapping-math", "-fno-math-errno", "-w"]
+_X86 = platform.machine() in ("x86_64", "AMD64")
+_THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
+_ADVICE = "Install GCC (the package gcc or build-essential), or set CC to a C compiler that has OpenMP."
+Warn = Callable[[str], None]
+
+
+class Cpu(NamedTuple):
+    lanes: int
+    widest: int  # the most columns in a panel
+
+
+class Compiler:
+    """Raises Refused, with what to install, if it cannot build and load a region."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        program = [*itertools.takewhile(lambda word: not word.startswith("-"), words)]
+        self.command = [*program, *_FLAGS, *_THIS_CPU, f"-I{KERNELS}", *words[len(program) :]]
+        # These name the compiler's version and every feature of the CPU.
+        macros = self._run("-E", "-dM", KERNELS / "region.h")
+        lanes, vectors = (re.search(rf"#define {name} (\d+)", macros) for name in ("LANES", "VECTORS"))
+        if not (lanes and vectors):
+            raise Refused(f"{self.command[0]} does not behave as a C compiler. {_ADVICE}")
+        self.cpu = Cpu(int(lanes[1]), int(lanes[1]) * int(vectors[1]))
+        if "__clang__" not in macros:  # these turn a clamp into branches, and so into slower vector code
+            self.command += ["-fno-thread-jumps", "-fno-tree-pre"]
+        sources = [path.read_text() for path in sorted(KERNELS.glob("*.[ch]"))]
+        self._identity = "\n".join([*words, *_FLAGS, *_THIS_CPU, *sorted(macros.splitlines()), *sources])
+        self._library: Future[Any] | None = None
+        self._lock = threading.Lock()
+
+    def _run(self, *arguments: Any) -> str:
+        try:
+            done = subprocess.run(
+                [*self.command, *arguments], capture_output=True, text=True, errors="replace"
+            )
+        except OSError as error:
+            raise Refused(
+                f"the C compiler {self.command[0]} cannot be run ({error.strerror}). {_ADVICE}"
+            ) from None
+        if done.returncode:
+            lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+            cause = next((line for line in lines if "error" in line), lines[0])
+            raise Refused(f"the C compiler {self.command[0]} failed ({cause[-300:]}). {_ADVICE}")
+        return done.stdout
+
+    def region(self, source: str, warn: Warn) -> ctypes.CDLL:
+        def build(folder: Path, result: Path) -> None:
+            (folder / "region.c").write_text(source)
+            # A product and a sum must round as torch's two ops do.
+            self._run("-ffp-contract=off", "-shared", folder / "region.c", "-o", result, "-lm")
+
+        return _cached(self._identity + source, build, warn)
+
+    def kernels(self, warn: Warn) -> Future[Any]:
+        """The table of kernels. The first call starts to build it, in the background."""
+        with self._lock:
+            if self._library is None or (self._library.done() and self._library.exception()):
+                self._library = ThreadPoolExecutor(1).submit(self._load_kernels, warn)
+            return self._library
+
+    def _load_kernels(self, warn: Warn) -> Any:
+        def build(folder: Path, result: Path) -> None:
+            objects = {path: folder / f"{path.stem}.o" for path in sorted(KERNELS.glob("*.c"))}
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(
+                    pool.map(
+                        lambda path: self._run("-ffp-contract=fast", "-c", path, "-o", objects[path]), objects
+                    )
+                )
+            self._run("-shared", *objects.values(), "-Wl,-Bsymbolic", "-o", result)
+
+        library = _cached(self._identity, build, warn)
+        addresses = [ctypes.cast(library[name], ctypes.c_void_p) for name in KERNEL_NAMES]
+        return (ctypes.c_void_p * len(addresses))(*addresses)
+
+
+def system_compiler() -> Compiler:
+    try:
+        words = [
+            *(shlex.split(os.environ.get("CC", "")) or ["cc"]),
+            *shlex.split(os.environ.get("CFLAGS", "")),
+        ]
+    except ValueError as error:
+        raise Refused(f"CC or CFLAGS cannot be read ({error}). {_ADVICE}") from None
+    return _compiler_on(tuple(words), os.environ.get("PATH"))
+
+
+@cache
+def _compiler_on(words: tuple[str, ...], path: str | None) -> Compiler:
+    return Compiler(words)
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FXFUSION_CACHE_DIR") or Path(home, "fxfusion")).absolute()
+
+
+def _cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> ctypes.CDLL:
+    """A file ends with its own checksum, since loading a damaged one could crash the process."""
+    name = hashlib.sha256(identity.encode()).hexdigest()[:40]
+    path = cache_folder() / f"{name}.so"
+    with contextlib.suppress(OSError):
+        if (content := path.read_bytes())[-32:] == _checksum(name, content[:-32]):
+            with contextlib.suppress(OSError):
+                path.touch()
+            return ctypes.CDLL(str(path))
+        warn(f"A damaged file in the cache {path.parent} is compiled again, which makes this start slower.")
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, path.name)
+        build(Path(folder), built)
+        try:
+            _keep(built.read_bytes(), path)
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            warn(
+                f"The cache {path.parent} cannot be used ({error.strerror or error}), so every start compiles "
+                "again, which is slower. Set FXFUSION_CACHE_DIR to a folder that you can write to."
+            )
+        try:
+            return ctypes.CDLL(str(built))
+        except OSError as error:
+            raise Refused(f"the compiled code cannot be loaded ({error}). {_ADVICE}") from None
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def _keep(content: bytes, path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, "new").write_bytes(content + _checksum(path.stem, content))
+        Path(folder, "new").replace(path)
+    with contextlib.suppress(FileNotFoundError):  # another process is trimming too
+        files = {each: each.stat() for each in path.parent.glob("[0-9a-f]" * 40 + ".so")}
+        newest = sorted(files, key=lambda each: -files[each].st_mtime_ns)
+        for each, total in zip(newest, itertools.accumulate(files[each].st_size for each in newest)):
+            if total > MAX_CACHE_BYTES and each != path:
+                each.unlink()
+
+
+def working_compiler(warn: Warn) -> Compiler:
+    """The system's, once it has built and loaded an empty region."""
+    compiler = system_compiler()
+    compiler.region('#include "region.h"\nREGION()\n', warn)
+    return compiler

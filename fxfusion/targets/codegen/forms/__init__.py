@@ -1,0 +1,7 @@
+"""How each op that this target takes becomes loops and kernels."""
+
+from fxfusion.targets.codegen.forms import layout as layout
+from fxfusion.targets.codegen.forms import pointwise as pointwise
+from fxfusion.targets.codegen.forms import products as products
+from fxfusion.targets.codegen.forms import reductions as reductions
+from fxfusion.targets.codegen.forms import windows as windows

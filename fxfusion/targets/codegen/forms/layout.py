@@ -1,0 +1,239 @@
+"""Ops that only move elements. Each changes how an index is computed, and costs no pass over memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxfusion.targets.codegen.forms.pointwise import apply, check_fits
+from fxfusion.targets.codegen.forms.table import ANY, INTEGERS, fixed, form, require
+from fxfusion.targets.codegen.lowering import Lowering
+from fxfusion.targets.codegen.scalars import Body, Scalar
+from fxfusion.targets.codegen.sizes import Index, Size, least, most, never_negative
+from fxfusion.targets.codegen.tensors import (
+    Tensor,
+    concatenated,
+    derived,
+    expanded,
+    moved,
+    padded,
+    permuted,
+    reshaped,
+    shifted,
+)
+
+
+def axis_of(x: Tensor, dim: Any) -> int:
+    require(type(dim) is int and x.ndim, "it has no such axis")
+    return dim % x.ndim
+
+
+@form("reshape flatten unflatten squeeze unsqueeze reshape_as", ANY)
+def _reshape(k: Lowering, input: Tensor, **_: Any) -> Tensor:
+    return reshaped(input, k.shape)
+
+
+@form("contiguous clone alias detach lift_fresh_copy", ANY)
+def _same(k: Lowering, input: Tensor) -> Tensor:
+    return input
+
+
+@form("expand expand_as broadcast_to", ANY)
+def _expand(k: Lowering, input: Tensor, **_: Any) -> Tensor:
+    return expanded(input, k.shape)
+
+
+@form("permute", ANY)
+def _permute(k: Lowering, input: Tensor, dims: Sequence[int]) -> Tensor:
+    return permuted(input, [axis_of(input, dim) for dim in dims])
+
+
+@form("transpose t mT", ANY)
+def _transpose(k: Lowering, input: Tensor, dim0: int = -2, dim1: int = -1) -> Tensor:
+    swapped = {axis_of(input, dim0): axis_of(input, dim1), axis_of(input, dim1): axis_of(input, dim0)}
+    return permuted(input, [swapped.get(axis, axis) for axis in range(input.ndim)])
+
+
+@form("movedim", ANY)
+def _movedim(k: Lowering, input: Tensor, source: Any, destination: Any) -> Tensor:
+    numbered = torch.empty(range(2, input.ndim + 2), device="meta").movedim(source, destination)
+    return permuted(input, [size - 2 for size in numbered.shape])
+
+
+def _from_start(place: Size, size: Size) -> Size:
+    require(never_negative(place) or never_negative(-place - 1), "an index may count from either end")
+    return place if never_negative(place) else place + size
+
+
+@form("slice narrow", ANY)
+def _slice(
+    k: Lowering, input: Tensor, dim: int, start: Size, end: Any = None, step: Size = 1, length: Any = None
+) -> Tensor:
+    require(not isinstance(start, Tensor), "its start is a tensor")
+    axis = axis_of(input, dim)
+    first = most(_from_start(start, input.shape[axis]), 0)
+    return shifted(input, axis, k.shape[axis], lambda i: first + i * step)
+
+
+@form("select", ANY)
+def _select(k: Lowering, input: Tensor, dim: int, index: Size) -> Tensor:
+    axis = axis_of(input, dim)
+    place = _from_start(index, input.shape[axis])
+    k.needs += [place + 1, input.shape[axis] - place]
+    return reshaped(shifted(input, axis, 1, lambda _: place), k.shape)
+
+
+@form("split chunk unbind", ANY)
+def _split(k: Lowering, input: Tensor, dim: int, split_size: Any = None, chunks: Any = None) -> list[Tensor]:
+    axis = axis_of(input, dim)
+    sizes = [shape[axis] if len(shape) == input.ndim else 1 for shape in k.shape]
+    k.shared(input)
+    return [
+        reshaped(shifted(input, axis, size, lambda i, start=start: start + i), shape)  # type: ignore[misc]
+        for start, size, shape in zip(itertools.accumulate(sizes, initial=0), sizes, k.shape)
+    ]
+
+
+@form("cat", ANY)
+def _cat(k: Lowering, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    pieces = [each if each.dtype == k.dtype else apply(k, "{}", each) for each in tensors]
+    return concatenated(pieces, dim % len(k.shape), k.shape[dim])
+
+
+@form("stack", ANY)
+def _stack(k: Lowering, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    shape = [1 if axis == dim % len(k.shape) else size for axis, size in enumerate(k.shape)]
+    result = _cat(k, [reshaped(each, shape) for each in tensors], dim)
+    result.order = range(result.ndim)
+    return result
+
+
+@form("pad constant_pad_nd", ANY)
+def _pad(k: Lowering, input: Tensor, pad: Index, mode: str = "constant", value: Any = None) -> Tensor:
+    require(mode in ("constant", "replicate", "reflect"), f"its mode is {mode}")
+    check_fits(value or 0, k.dtype)
+    for axis, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2]):
+        last = input.shape[axis] - 1
+
+        def source(i: Size, before: Size = before, last: Size = last) -> Size:
+            inside = least(most(i - before, 0), last)
+            return inside if mode == "replicate" else 2 * inside - (i - before)
+
+        if mode == "constant":
+            input = padded(input, axis, before, after, 0 if value is None else value)
+        else:
+            require(never_negative(before) and never_negative(after), "it cuts as well")
+            k.needs += [last + 1 - before, last + 1 - after] if mode == "reflect" else []
+            input = shifted(input, axis, k.shape[axis], source)
+    return input
+
+
+@form("flip", ANY)
+def _flip(k: Lowering, input: Tensor, dims: Sequence[int]) -> Tensor:
+    axes, shape = {axis_of(input, dim) for dim in dims}, input.shape
+    return moved(
+        input, shape, lambda index: [shape[a] - 1 - i if a in axes else i for a, i in enumerate(index)]
+    )
+
+
+@form("roll", ANY)
+def _roll(k: Lowering, input: Tensor, shifts: Index, dims: Sequence[int]) -> Tensor:
+    require(dims, "it rolls the flattened tensor")
+    for shift, dim in zip(shifts, dims):
+        size = input.shape[axis := axis_of(input, dim)]
+        input = shifted(input, axis, size, lambda i, by=shift, n=size: i - by - (i - by) // n * n)  # type: ignore[misc]
+    return input
+
+
+@form("repeat", ANY)
+def _repeat(k: Lowering, input: Tensor, repeats: Index) -> Tensor:
+    sizes = [1] * (len(repeats) - input.ndim) + input.shape
+    single = reshaped(k.shared(input), [each for size in sizes for each in (1, size)])
+    return reshaped(expanded(single, [each for pair in zip(repeats, sizes) for each in pair]), k.shape)
+
+
+@form("repeat_interleave", ANY)
+def _repeat_interleave(k: Lowering, input: Tensor, repeats: Any, dim: Any, output_size: Any) -> Tensor:
+    fixed(repeats)
+    return shifted(k.shared(input), axis_of(input, dim), k.shape[dim], lambda i: i // repeats)
+
+
+@form("upsample_nearest1d upsample_nearest2d")
+def _upsample(k: Lowering, input: Tensor, output_size: Any, scale_factors: Any) -> Tensor:
+    k.shared(input)
+    for place, axis in enumerate(range(2, input.ndim)):
+        # torch finds the source in floating point, which is exact for these.
+        factor = next((n for n in (1, 2, 4, 8, 16, 32) if input.shape[axis] * n == k.shape[axis]), None)
+        require(
+            factor and (not scale_factors or scale_factors[place] == factor), "its factor is no power of two"
+        )
+        input = shifted(input, axis, k.shape[axis], lambda i, factor=factor: i // factor)  # type: ignore[misc]
+    return input
+
+
+@form("glu")
+def _glu(k: Lowering, input: Tensor, dim: int) -> Tensor:
+    half = k.shape[dim]
+    return apply(k, "gated({}, {})", _slice(k, input, dim, 0), _slice(k, input, dim, half))
+
+
+def _looked_up(
+    k: Lowering, x: Tensor, indices: dict[int, Tensor], places: Any, wraps: bool = False
+) -> Tensor:
+    """``places(index)`` gives the index into the index tensors, and that into x, but for the axes that they give."""
+    require(all(each.dtype in INTEGERS for each in indices.values()), "an index is a mask")
+    formula = "checked(frame, {0} < 0 ? {0} + {1} : {0}, {1})" if wraps else "checked(frame, {0}, {1})"
+    safe = {}
+    for (
+        axis,
+        each,
+    ) in indices.items():  # stored at once, so that an index is checked even if nothing reads its element
+        safe[axis] = k.copied(apply(k, formula, each, x.shape[axis], dtype=torch.int64), range(each.ndim))
+    if x.branches > 1:
+        k.stored(x)
+
+    def rule(body: Body, index: Index) -> Scalar:
+        where, source = places(list(index))
+        for axis, each in safe.items():
+            source[axis] = body.as_index(each.at(body, where[len(where) - each.ndim :]), x.shape[axis])
+        return x.at(body, source)
+
+    return derived([x, *safe.values()], k.shape, rule, 1)
+
+
+@form("embedding", ANY)
+def _embedding(k: Lowering, weight: Tensor, indices: Tensor, **_: Any) -> Tensor:
+    return _looked_up(k, weight, {0: indices}, lambda index: (index[:-1], [0, index[-1]]))
+
+
+@form("index_select", ANY)
+def _index_select(k: Lowering, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    axis = axis_of(input, dim)
+    return _looked_up(k, input, {axis: index}, lambda i: ([i[axis]], i))
+
+
+@form("gather", ANY)
+def _gather(k: Lowering, input: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    require(index.ndim == input.ndim, "its index has another rank")
+    k.needs += [
+        a + 1 - b for axis, (a, b) in enumerate(zip(input.shape, index.shape)) if axis != dim % input.ndim
+    ]
+    return _looked_up(k, input, {axis_of(input, dim): index}, lambda i: (list(i), i))
+
+
+@form("index", ANY)
+def _index(k: Lowering, input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    rank = max(each.ndim for each in given.values())
+    start = min(given) if max(given) - min(given) == len(given) - 1 else 0  # apart, their axes come first
+
+    def places(index: list[Size]) -> tuple[Index, Index]:
+        others = iter(index[:start] + index[start + rank :])
+        return index[start : start + rank], [
+            0 if axis in given else next(others) for axis in range(input.ndim)
+        ]
+
+    return _looked_up(k, input, given, places, wraps=True)

@@ -1,0 +1,137 @@
+// Elementary functions of one float, without branches or calls, so that the compiler can vectorise the loops
+// that use them. The polynomials are minimax fits, and each function is within about 1e-6 of the true value.
+// A NaN passes through all of them.
+#pragma once
+#include "team.h"
+
+#define INF __builtin_inff()
+
+INLINE float multiply_add(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+typedef union {
+  float number;
+  uint32_t bits;
+} Float;
+
+INLINE uint32_t bits_of(float x) { return (Float){.number = x}.bits; }
+INLINE float from_bits(uint32_t bits) { return (Float){.bits = bits}.number; }
+INLINE float at_least(float x, float low) { return x < low ? low : x; }
+INLINE float at_most(float x, float high) { return high < x ? high : x; }
+INLINE float maximum(float a, float b) { return (a > b) | (a != a) ? a : b; }
+INLINE float minimum(float a, float b) { return (a < b) | (a != a) ? a : b; }
+
+// GCC has a comparison with a known number select, where with an unknown one it takes a maximum.
+#ifdef __clang__
+INLINE float unknown(float x) { return x; }
+#else
+static __attribute__((const, noipa, unused)) float unknown(float x) { return x; }
+#endif
+
+// In pairs of terms, since the length of the chain of operations is what sets the pace of these functions.
+INLINE float polynomial(float x, int count, const float *coefficients) {
+  const float *last = coefficients + (count - 1) / 2 * 2;
+  float sum = count % 2 ? last[0] : multiply_add(last[1], x, last[0]);
+#pragma GCC unroll 4
+  for (int i = (count - 3) / 2 * 2; i >= 0; i -= 2) {
+    sum = multiply_add(sum, x * x, multiply_add(coefficients[i + 1], x, coefficients[i]));
+  }
+  return sum;
+}
+#define POLYNOMIAL(x, ...) polynomial(x, sizeof((float[]){__VA_ARGS__}) / 4, (const float[]){__VA_ARGS__})
+
+// Adding this rounds to a whole number, and leaves that plus 127, a float's exponent, in the low bits of the
+// sum.
+#define ROUNDER (12582912.f + 127)
+#define LOG2_E 1.44269504f
+
+// 2^x = *whole * result, for x from -127, which gives 0 and no slow subnormal number, to 128, which gives
+// infinity.
+INLINE float power_of_two(float x, float *whole) {
+  const float sum = x + ROUNDER, rest = x - (sum - ROUNDER);
+  *whole = from_bits(bits_of(sum) << 23);
+  return POLYNOMIAL(rest, 1, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151245f, 0.00132647267f);
+}
+
+// For x up to 0, and to an absolute error.
+INLINE float decay(float x) {
+  float whole;
+  const float fraction = power_of_two(at_least(x * LOG2_E, unknown(-127)), &whole);
+  return fraction * whole;
+}
+
+INLINE float exponential(float x) {
+  const float within = at_most(at_least(x, unknown(-104)), unknown(89));
+  const float sum = multiply_add(within, LOG2_E, ROUNDER), n = sum - ROUNDER;
+  const float rest = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, within));
+  const uint32_t both = bits_of(sum) + 127, half = both >> 1;  // two factors reach the ends of the range
+  return POLYNOMIAL(rest, 1, 0.999999707f, 0.499991493f, 0.166676365f, 0.0418979636f, 0.00829030794f) *
+         from_bits(half << 23) * (x < -104 ? 0 : from_bits((both - half) << 23));
+}
+
+// x * sigmoid(gate)
+INLINE float gated(float x, float gate) {
+  float whole;
+  const float fraction = power_of_two(at_most(at_least(gate * -LOG2_E, unknown(-127)), unknown(128)), &whole);
+  return x / multiply_add(fraction, whole, 1);
+}
+
+INLINE float hyperbolic_tangent(float x) {
+  const float square = x * x, size = __builtin_fabsf(x);
+  const float near = size * POLYNOMIAL(square, 1, -0.333326216f, 0.133135208f, -0.0522311107f, 0.015640487f);
+  const float small = decay(-2 * size), far = (1 - small) / (1 + small);
+  return __builtin_copysignf(size < 0.6f ? near : far, x);
+}
+
+// The share of a standard normal distribution that lies above size >= 0, to an absolute error.
+INLINE float normal_tail(float size) {
+  const float near = at_most(size, unknown(6));
+  float whole;
+  const float fraction =
+      power_of_two(POLYNOMIAL(near, -1.00000149f, -1.15109689f, -0.459101723f, -0.0530134995f, 0.00787253181f,
+                              -0.000723394399f, 2.98142614e-05f),
+                   &whole);
+  return fraction * (size < 6 ? whole : 0);
+}
+
+INLINE float error_function(float x) {
+  const float size = __builtin_fabsf(x), far = 1 - 2 * normal_tail(size * 1.41421356f);
+  const float near =
+      POLYNOMIAL(x * x, 1.12837916f, -0.376125171f, 0.112810535f, -0.0266497191f, 0.00451614038f);
+  return __builtin_copysignf(size < 0.6f ? size * near : far, x);
+}
+
+INLINE float gelu(float x) {
+  const float tail = normal_tail(__builtin_fabsf(x));
+  return x * (x > 0 ? 1 - tail : tail);
+}
+
+INLINE float tanh_gelu(float x) { return gated(x, x * multiply_add(x * x, 0.0713548163f, 1.59576912f)); }
+
+// log(1 + x) for x in [0, 1], as 2 atanh(x / (2 + x)).
+INLINE float log_of_one_plus(float x) {
+  const float ratio = x / (2 + x);
+  return ratio * POLYNOMIAL(ratio * ratio, 2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f, 2 / 13.f);
+}
+
+INLINE float softplus(float x) { return at_least(x, 0) + log_of_one_plus(exponential(-__builtin_fabsf(x))); }
+
+INLINE float exp_minus_one(float x) {
+  const float near = x * POLYNOMIAL(x, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
+  return __builtin_fabsf(x) < 0.25f ? near : exponential(x) - 1;
+}
+
+INLINE float from_bfloat16(uint16_t x) { return from_bits((uint32_t)x << 16); }
+
+// For a finite number.
+INLINE float from_float16(uint16_t x) {
+  const uint32_t size = x & 0x7fff;
+  const float magnitude =
+      size < 0x400 ? (float)(int32_t)size * 0x1p-24f : from_bits((size << 13) + (112 << 23));
+  return from_bits(bits_of(magnitude) | (uint32_t)(x & 0x8000) << 16);
+}

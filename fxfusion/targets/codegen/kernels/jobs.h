@@ -1,0 +1,103 @@
+// What a region asks of each kernel. Python fills these in. Numbers are float32, images are channels-last,
+// and every stride counts elements.
+#pragma once
+#include "team.h"
+
+// Python reads LANES and VECTORS, to pack the weights.
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+// A tile of ROWS x VECTORS sums, a row of weights and one input fill the 16 or 32 registers.
+#define ROWS 6
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define VECTORS 4
+#else
+#define VECTORS 2
+#endif
+
+enum { PRODUCT, SLIDING, WINOGRAD, ATTENTION };  // places in Frame.kernels
+typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Format;
+
+// Matrices of [depth][columns], each cut into panels of [depth][width] and padded with zeros to whole panels.
+typedef struct {
+  const void *data;
+  long width;
+  Format format;
+} Panels;
+
+// A generated loop. It changes rows [r0, r1) and columns [j0, j1) of a result, of which `block` is the
+// corner.
+typedef void Epilogue(Frame *frame, void *const *operands, long r0, long r1, float *block, long stride,
+                      long j0, long j1);
+
+// A result, with a row for each pixel: epilogue(clamp(sum + bias + residual, low, high)). Pointers may be
+// null.
+typedef struct {
+  float *data;
+  long stride;
+  const float *bias, *residual;
+  long residual_stride;
+  float low, high;
+  Epilogue *epilogue;
+  void *const *operands;  // null if the epilogue reads nothing but the block, so that any run is a row to it
+} Result;
+
+typedef struct {
+  const float *data;
+  long count, height, width, image_stride, row_stride, pixel_stride;
+} Images;
+
+typedef struct {
+  long size, kernel, stride, dilation, padding;  // the size is the result's, and the padding comes before
+} Axis;
+
+// A conv, of which a matrix product is the case of one tap on one row of pixels. Each group has a matrix of
+// [taps * depth][columns], and its result starts some rows (in a batched product) or columns further on.
+typedef struct {
+  Images input;
+  Axis y, x;
+  long depth, columns;
+  long groups, group_input, group_bias, group_rows, group_columns;
+  Panels weights;
+  const float *gate;  // if not null, [images][depth] factors for the input of a conv with one tap
+  bool halves;        // the epilogue joins each column of the first half with that of the second
+  bool doubts_nan;    // the weights hold zeros that the model's do not
+  Result result;
+} Product;
+
+// A window that slides over each channel alone. Without weights it takes the maximum.
+typedef struct {
+  Images input;
+  const Product *producer;  // if not null, it computes the input, which is then never stored
+  Axis y, x;
+  long channels;
+  Panels weights;  // [taps][channels]
+  Result result;
+} Sliding;
+
+// A 3x3 conv with stride 1, in tiles of 2x2 or 4x4 pixels. The weights are (tile + 2)^2 matrices.
+typedef struct {
+  Product conv;
+  long tile;
+  float *shared;  // room for the transformed input and result; if null, each thread takes its own tiles
+} Winograd;
+
+typedef struct {
+  float *data;
+  long batch, head, row;  // strides
+} Heads;
+
+// Keys and values come in two runs, such as a cache and what is new, of which the second may be empty.
+typedef struct {
+  long batches, heads, sharing, queries, lengths[2], depth,
+      value_depth;  // `sharing` heads read the same keys
+  Heads query, keys[2], values[2], result;
+  Heads mask;        // added to the scores, with a row for each key; its data may be null
+  bool mask_varies;  // a row holds a number for each query, and not one for all
+  bool causal;
+  float scale;
+} Attention;

@@ -1,0 +1,140 @@
+// Convs and matrix products. A task is a block of rows (pixels) of one group, times a run of its panels.
+#include "panel.h"
+
+#define CHUNK_BYTES (128 << 10)   // of one panel, which stays in the second cache while the rows pass
+#define CACHED_BYTES (192 << 10)  // weights of this size stay there altogether
+#define BLOCK_BYTES (256 << 10)   // of input, which stays there while the panels pass
+#define TASK_WORK (1 << 19)       // multiply-adds
+
+typedef struct {
+  long rows, block, blocks;  // of one group
+  long panels, run, runs;    // of one half, if the result has two
+  long chunk;                // of the depth, through all taps
+  bool streams;
+} Plan;
+
+static Plan plan_for(const Product *job, long threads) {
+  const long depth = job->y.kernel * job->x.kernel * job->depth, width = job->weights.width;
+  Plan plan = {.rows = job->input.count * job->y.size * job->x.size, .chunk = CHUNK_BYTES / 4 / width};
+  plan.panels = ceil_div(job->columns >> job->halves, width);
+  plan.streams = depth * job->columns * 4 > CACHED_BYTES;
+  // Where the weights are the larger part, each thread reads its own; otherwise each reads its own rows.
+  const bool by_rows = plan.rows > job->columns * job->y.kernel || plan.panels * job->groups < 2 * threads;
+  const long limit = plan.streams ? most(BLOCK_BYTES / 4 / job->depth, 34 * ROWS) : 8 * ROWS;
+  plan.blocks = ceil_div(plan.rows, limit);
+  if (by_rows && job->groups < threads && depth * job->columns * plan.rows > TASK_WORK / 8) {
+    plan.blocks = round_up(plan.blocks, threads);
+  }
+  plan.block = round_up(ceil_div(plan.rows, plan.blocks), plan.rows < 8 * ROWS * plan.blocks ? 1 : ROWS);
+  plan.blocks = ceil_div(plan.rows, plan.block);
+  const long for_balance = plan.panels * plan.blocks * job->groups / (4 * threads);
+  plan.run = most(1, least(TASK_WORK / (most(plan.block, ROWS) * depth * width), for_balance));
+  plan.runs = ceil_div(plan.panels, plan.run);
+  plan.run = ceil_div(plan.panels, plan.runs);
+  return plan;
+}
+
+INLINE void widen(Format format, const uint16_t *from, long count, float *to) {
+  for (long i = 0; i < count; i += LANES) {
+    __builtin_prefetch(from + i + 1024);
+    store(to + i, load_as(format, from, i));
+  }
+}
+
+// One panel, in chunks of its depth. `whole` says what is to be done, and holds the panel's start.
+static void multiply_panel(const Strip *whole, long chunk, bool streams, float *widened) {
+  const long taps_at_once = most(1, chunk / whole->depth), bytes = whole->format == FLOAT32 ? 4 : 2;
+  const long depth_at_once = round_up(ceil_div(whole->depth, ceil_div(whole->depth, chunk)), 4);
+  const char *weights = whole->weights;
+  for (long tap = 0; tap < whole->taps; tap += taps_at_once) {
+    for (long k = 0; k < whole->depth; k += depth_at_once) {
+      Strip strip = *whole;
+      strip.taps = least(taps_at_once, whole->taps - tap),
+      strip.depth = least(depth_at_once, whole->depth - k);
+      strip.inputs += tap, strip.input_offset = k, strip.weights = weights, strip.resumes = tap || k;
+      const long count = strip.taps * strip.depth * strip.width;
+      if (strip.format != FLOAT32 && strip.rows > 1) {
+        if (strip.format == BFLOAT16) widen(BFLOAT16, strip.weights, count, widened);
+        if (strip.format == FLOAT16) widen(FLOAT16, strip.weights, count, widened);
+        strip.weights = widened, strip.format = FLOAT32;
+      }
+      weights += count * bytes;
+      strip.ahead = streams ? weights : 0;
+      if (tap + strip.taps < whole->taps || k + strip.depth < whole->depth) {
+        strip.bias = strip.residual = 0, strip.low = -INF, strip.high = INF;
+      }
+      multiply_strip(&strip);
+    }
+  }
+}
+
+static void apply_gate(const Product *job, long first, long rows, const float **inputs, float *gated) {
+  for (long i = 0; i < rows; inputs[i++] = gated, gated += job->depth) {
+    const float *gate = job->gate + (first + i) / (job->y.size * job->x.size) * job->depth,
+                *input = inputs[i];
+    EACH_LANE
+    for (long k = 0; k < job->depth; k++) gated[k] = input[k] * gate[k];
+  }
+}
+
+static bool holds_nan(float *const *outputs, long rows, long j0, long j1) {
+  int found = 0;
+  for (long i = 0; i < rows; i++) {
+#pragma omp simd reduction(| : found)
+    for (long j = j0; j < j1; j++) found |= outputs[i][j] != outputs[i][j];
+  }
+  return found;
+}
+
+void product(Worker *worker, const Product *job) {
+  const Plan plan = plan_for(job, worker->count);
+  const Result *result = &job->result;
+  const long taps = job->y.kernel * job->x.kernel, width = job->weights.width;
+  const long panel_bytes = taps * job->depth * width * (job->weights.format == FLOAT32 ? 4 : 2);
+  const long pointers = round_up(plan.block * (taps + 1) * sizeof(void *), LINE);
+  char *own = scratch(worker, CHUNK_BYTES + pointers + (job->gate ? plan.block * job->depth * 4 : 0));
+  if (!own) return;
+  float **outputs = (float **)(own + CHUNK_BYTES);
+  const float **inputs = (const float **)outputs + plan.block;
+
+  for (long task, ready = -1; next_task(worker, job->groups * plan.blocks * plan.runs, &task);) {
+    const long block = task / plan.runs, group = block / plan.blocks,
+               first = block % plan.blocks * plan.block;
+    const long rows = least(plan.block, plan.rows - first);
+    const long r0 = group * job->group_rows + first, origin = group * job->group_columns;
+    if (ready != block) {
+      point_at_windows(job, job->input.data + group * job->group_input, first, rows, inputs);
+      if (job->gate) apply_gate(job, first, rows, inputs, (float *)(own + CHUNK_BYTES + pointers));
+      for (long i = 0; i < rows; i++) outputs[i] = result->data + (r0 + i) * result->stride + origin;
+      ready = block;
+    }
+    const long p0 = task % plan.runs * plan.run, p1 = least(plan.panels, p0 + plan.run);
+    for (long half = 0; half <= job->halves; half++) {
+      for (long panel = half * plan.panels + p0; panel < half * plan.panels + p1; panel++) {
+        const long column = panel * width, place = (group * plan.panels << job->halves) + panel;
+        const Strip strip = {
+            rows,
+            least(width, job->columns - column),
+            taps,
+            job->depth,
+            inputs,
+            taps,
+            .weights = (const char *)job->weights.data + place * panel_bytes,
+            .width = width,
+            .format = job->weights.format,
+            .outputs = outputs,
+            .output_offset = column,
+            .bias = result->bias ? result->bias + group * job->group_bias + column : 0,
+            .residual =
+                result->residual ? result->residual + r0 * result->residual_stride + origin + column : 0,
+            .residual_stride = result->residual_stride,
+            .low = result->low,
+            .high = result->high};
+        multiply_panel(&strip, plan.chunk, plan.streams, (float *)own);
+      }
+    }
+    const long j0 = p0 * width, j1 = least(job->columns, p1 * width);
+    if (job->doubts_nan && holds_nan(outputs, rows, j0, j1)) give_up(worker->frame);
+    run_epilogue(worker->frame, result, r0, r0 + rows, origin + j0, origin + j1);
+  }
+}

@@ -1,0 +1,111 @@
+// The CPU's vector, in GCC's portable extensions. Intrinsics stand only where those give poor code.
+#pragma once
+#include <string.h>
+
+#include "elementary.h"
+#include "jobs.h"
+
+#if LANES > 4
+#include <immintrin.h>
+#endif
+
+#define WIDEST (VECTORS * LANES)
+#define LINE 64  // bytes
+#define UNROLLED _Pragma("GCC unroll 32")
+#define EACH_LANE _Pragma("omp simd")
+
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+INLINE long round_up(long n, long unit) { return ceil_div(n, unit) * unit; }
+INLINE Vector splat(float x) { return x - (Vector){0}; }
+INLINE Vector load(const float *from) { return *(const Unaligned *)from; }
+INLINE void store(float *to, Vector x) { *(Unaligned *)to = x; }
+INLINE Vector pick(Integers first, Vector a, Vector b) {
+  return (Vector)((first & (Integers)a) | (~first & (Integers)b));
+}
+
+// The part functions touch the first `count` lanes only, or all if there are fewer. Of `larger` and
+// `smaller`, the second operand is the result if either is NaN.
+#if LANES == 16
+INLINE __mmask16 first_lanes(long count) { return (1u << least(count, LANES)) - 1; }
+INLINE Vector load_part(const float *from, long count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+INLINE void store_part(float *to, Vector x, long count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
+INLINE Vector larger(Vector a, Vector b) { return _mm512_max_ps(a, b); }
+INLINE Vector smaller(Vector a, Vector b) { return _mm512_min_ps(a, b); }
+INLINE Integers widened(Halves x) { return (Integers)_mm512_cvtepu16_epi32((__m256i)x); }
+#elif LANES == 8
+INLINE __m256i first_lanes(long count) { return (__m256i)((Integers){0, 1, 2, 3, 4, 5, 6, 7} < (int)count); }
+INLINE Vector load_part(const float *from, long count) {
+  return __builtin_expect(count >= LANES, 1) ? load(from)
+                                             : (Vector)_mm256_maskload_ps(from, first_lanes(count));
+}
+INLINE void store_part(float *to, Vector x, long count) {
+  __builtin_expect(count >= LANES, 1) ? store(to, x) : _mm256_maskstore_ps(to, first_lanes(count), x);
+}
+INLINE Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
+INLINE Vector smaller(Vector a, Vector b) { return _mm256_min_ps(a, b); }
+INLINE Integers widened(Halves x) { return (Integers)_mm256_cvtepu16_epi32((__m128i)x); }
+#else
+INLINE Vector load_part(const float *from, long count) {
+  if (count >= LANES) return load(from);
+  return (Vector){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0};
+}
+INLINE void store_part(float *to, Vector x, long count) {
+  count >= LANES ? store(to, x) : (void)memcpy(to, &x, count * sizeof(float));
+}
+INLINE Vector larger(Vector a, Vector b) { return pick(a > b, a, b); }
+INLINE Vector smaller(Vector a, Vector b) { return pick(a < b, a, b); }
+INLINE Integers widened(Halves x) { return __builtin_convertvector(x, Integers); }
+#endif
+
+// With every register in use, compilers reload and spill if they are free to choose the form of this
+// instruction.
+INLINE Vector add_product(Vector sum, Vector a, Vector b) {
+#if LANES == 8 && defined(__FMA__)
+  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
+INLINE Vector load_as(Format format, const void *from, long index) {
+  if (format == FLOAT32) return load((const float *)from + index);
+  const Halves halves = *(const Halves *)((const uint16_t *)from + index);
+  if (format == BFLOAT16) return (Vector)(widened(halves) << 16);
+#if LANES == 16
+  return _mm512_cvtph_ps((__m256i)halves);
+#elif LANES == 8 && defined(__F16C__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#else
+  Vector result;
+  for (int lane = 0; lane < LANES; lane++) result[lane] = from_float16(halves[lane]);
+  return result;
+#endif
+}
+
+INLINE bool has_nan(Vector x) {
+  bool found = false;
+  for (int lane = 0; lane < LANES; lane++) found |= x[lane] != x[lane];
+  return found;
+}
+
+INLINE Vector clamped(Vector x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }
+
+// Stores `count` columns of a row of the result, which have their bias, but for the epilogue.
+INLINE void finish(const Result *result, long row, long column, Vector sum, long count) {
+  if (result->residual) sum += load_part(result->residual + row * result->residual_stride + column, count);
+  store_part(result->data + row * result->stride + column, clamped(sum, result->low, result->high), count);
+}
+
+INLINE void run_epilogue(Frame *frame, const Result *result, long r0, long r1, long j0, long j1) {
+  float *block = result->data + r0 * result->stride + j0;
+  if (!result->epilogue) return;
+  if (!result->operands && j1 - j0 == result->stride) j1 = j0 + (r1 - r0) * result->stride, r1 = r0 + 1;
+  result->epilogue(frame, result->operands, r0, r1, block, result->stride, j0, j1);
+}

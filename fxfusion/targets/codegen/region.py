@@ -1,0 +1,198 @@
+"""The module that calls a region's compiled code."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import struct
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from fxfusion.ir.ops import op_name
+from fxfusion.support.errors import Refused
+from fxfusion.support.torch_internals import is_jit_tracing
+from fxfusion.targets.codegen.blueprint import Blueprint, Program
+from fxfusion.targets.codegen.compiler import Compiler, Warn, system_compiler
+from fxfusion.targets.codegen.program import LINE, Kernel, Source
+from fxfusion.targets.codegen.sizes import FUNCTIONS
+from fxfusion.targets.codegen.weights import PlainWeights
+
+MIN_SHARED_WORK = 1 << 16  # with fewer operations, waking another thread takes longer than the work
+MAX_PLANS = 256
+_PLAIN = (torch.Tensor, nn.Parameter)
+_POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
+
+
+class Memory:
+    """Workspaces, each used by one call at a time. All regions share them, so that they stay in the cache."""
+
+    def __init__(self) -> None:
+        self.idle: list[torch.Tensor] = []
+        self.scratch_bytes = 1 << 19  # for each thread
+
+    def take(self, size: int) -> torch.Tensor:
+        try:
+            block = self.idle.pop()
+        except IndexError:
+            block = None
+        if block is None or len(block) < size:
+            block = torch.empty(size + size // 8, dtype=torch.uint8, device="cpu")
+        return block
+
+
+_memory: WeakValueDictionary[None, Memory] = WeakValueDictionary()  # gone with the last region
+
+
+class Plan(NamedTuple):
+    """What a call needs for inputs of one size and layout."""
+
+    sizes: bytes
+    copies: list[
+        tuple[int, list[int]]
+    ]  # the inputs that lie otherwise than the code expects, and its strides
+    outputs: list[tuple[list[int], torch.dtype]]
+    workspace_bytes: int
+    flops: list[int]  # of each step
+    is_small: bool
+
+
+class Code:
+    """A region, compiled for this machine."""
+
+    def __init__(
+        self, compiler: Compiler, blueprint: Blueprint, constants: Sequence[torch.Tensor], warn: Warn
+    ) -> None:
+        program = Program(compiler.cpu, blueprint, constants)
+        steps = program.lowering.steps
+        source = Source(steps, len(program.symbols))
+        kernels = compiler.kernels(warn) if any(isinstance(step, Kernel) for step in steps) else None
+        self.source = source.text
+        self.run = compiler.region(source.text, warn).run
+        self.run.argtypes, self.run.restype = [*[_POINTER] * 5, _LONG, _LONG, _POINTER], _LONG
+        self.kernels = kernels and kernels.result()
+        self.tensors: list[Any] = [buffer.data for buffer in source.constants]
+        self.constants = struct.pack(f"{len(self.tensors)}P", *(each.data_ptr() for each in self.tensors))
+        self.plain_weights = PlainWeights(program.constants, set(map(id, self.tensors)))
+        self.steps = [
+            (step.name, [(op_name(call), blueprint.sources[call.name]) for call in step.calls if call])
+            for step in steps
+        ]
+        self.readings = [program.readings[each] for each in program.symbols]
+        self.dtypes = [port.dtype for port in (*program.inputs, *program.outputs)]
+        formulas = (
+            [port[:2] for port in program.inputs],
+            [port.shape for port in program.outputs],
+            source.slots,
+            [step.flops for step in steps],
+            [loop.rows * loop.work for step in steps for loop in getattr(step, "loops", ())],
+        )
+        # This text holds numbers, and the words of sizes.py.
+        self._needs = eval(f"lambda s: {list(dict.fromkeys(program.lowering.needs))}", dict(FUNCTIONS))
+        self._formulas = eval(f"lambda s: {formulas}", dict(FUNCTIONS))
+        self.plan = lru_cache(MAX_PLANS)(self._plan)
+
+    def _plan(self, *inputs: tuple[Any, ...]) -> Plan | None:
+        """None for inputs that only torch can take."""
+        values = [(inputs[place][0][axis] - offset) // scale for place, axis, scale, offset in self.readings]
+        if min(values, default=1) < 1 or min(self._needs(values), default=1) < 1:
+            return None
+        ports, shapes, slots, flops, elements = self._formulas(values)
+        copies = []
+        for place, ((shape, strides, *kind), (wanted, wanted_strides)) in enumerate(zip(inputs, ports)):
+            if (
+                list(shape) != wanted
+                or kind[:3] != [self.dtypes[place], True, False]
+                or kind[3] not in _PLAIN
+            ):
+                return None
+            if wanted_strides and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted_strides)):
+                copies.append((place, wanted_strides))
+        # An odd number of lines keeps buffers of one size out of each other's cache sets.
+        starts = [*itertools.accumulate(((max(slot) // LINE + 1 | 1) * LINE for slot in slots), initial=0)]
+        sizes = struct.pack(f"{len(values) + len(starts)}l", *values, *starts)
+        outputs = [*zip(shapes, self.dtypes[len(inputs) :])]
+        return Plan(
+            sizes, copies, outputs, starts[-1], flops, sum(flops) // 16 + sum(elements) < MIN_SHARED_WORK
+        )
+
+
+class CodegenRegion(nn.Module):
+    """Saved modules refer to this class by its name. They hold its blueprint, and compile that when they load."""
+
+    def __init__(
+        self, blueprint: Blueprint, constants: Sequence[torch.Tensor], code: Code | None = None
+    ) -> None:
+        super().__init__()
+        if code is None:
+            try:
+                code = Code(system_compiler(), blueprint, constants, warnings.warn)
+            except Refused as refusal:
+                warnings.warn(
+                    f"This module runs op by op in torch, which is slower, because {refusal}", stacklevel=1
+                )
+        self.code = code
+        self.seconds: Any = None  # an array to which each call adds the time of each step
+        self._parts = blueprint, code.plain_weights if code else constants.copy  # type: ignore[attr-defined]
+        self._memory = _memory.setdefault(None, Memory())
+
+    def plan_for(self, inputs: Sequence[torch.Tensor]) -> Plan | None:
+        if self.code is None or is_jit_tracing():
+            return None
+        return self.code.plan(
+            *[(x.shape, x.stride(), x.dtype, x.is_cpu, x.is_neg(), type(x)) for x in inputs]
+        )
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        plan, code, memory = self.plan_for(inputs), self.code, self._memory
+        if (
+            plan is None
+            or code is None
+            or (torch.is_grad_enabled() and any([x.requires_grad for x in inputs]))
+        ):
+            return self._in_torch(inputs)
+        tensors = list(inputs)
+        for place, strides in plan.copies:
+            tensors[place] = (
+                inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place])
+            )
+        outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.outputs]
+        pointers = struct.pack(f"{len(code.dtypes)}P", *[x.data_ptr() for x in tensors + outputs])
+        threads = 1 if plan.is_small else torch.get_num_threads()
+        while True:
+            scratch = memory.scratch_bytes
+            block = memory.take(plan.workspace_bytes + threads * scratch)
+            status = code.run(
+                plan.sizes,
+                code.constants,
+                pointers,
+                code.kernels,
+                block.data_ptr(),
+                threads,
+                scratch,
+                self.seconds,
+            )
+            memory.idle.append(block)
+            if status <= 0:
+                return self._in_torch(inputs) if status else outputs
+            memory.scratch_bytes = max(memory.scratch_bytes, (status // 4096 + 1) * 4096)
+
+    __call__ = forward  # a region has no hooks to look for
+
+    def _in_torch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        blueprint, plain_weights = self._parts
+        with torch.autocast("cpu", enabled=False):
+            results = blueprint.module.forward(*inputs, *plain_weights())
+        return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        blueprint, plain_weights = self._parts
+        return CodegenRegion, (blueprint, plain_weights())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CodegenRegion:
+        return self  # nothing in it ever changes

@@ -1,0 +1,36 @@
+"""What the passes of this target ask before they group calls for a kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fxfusion import Graph, Reject, Value
+from fxfusion.ir import effects
+from fxfusion.support.errors import Refused
+from fxfusion.targets.codegen.blueprint import try_form
+from fxfusion.targets.codegen.compiler import system_compiler, working_compiler
+
+
+class CodegenPass:
+    """A group hides its calls from the fallback's passes, so none is made unless it can be compiled."""
+
+    def applies_to(self, graph: Graph) -> Any:
+        if graph.parent is not None:
+            return Reject("no region is made inside a branch")
+        try:
+            working_compiler(lambda message: None)  # the target warns
+        except Refused as refusal:
+            return Reject(str(refusal))
+        return True
+
+
+def is_taken(call: Value) -> bool:
+    if call.op == "getitem":
+        return True
+    if not (effects.is_pure(call.node) and "val" in call.node.meta and all(x.is_tensor for x in call.inputs)):
+        return False
+    try:
+        try_form(system_compiler().cpu, call)
+    except Refused:
+        return False
+    return True

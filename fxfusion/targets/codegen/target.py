@@ -1,0 +1,69 @@
+"""``target="codegen"``, which also compiles what ``match.fuse()`` makes under ``native``."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import fx
+
+from fxfusion import REG_TARGET, Reject, Target, TensorDesc, Value
+from fxfusion.support.errors import Refused
+from fxfusion.targets.codegen.blueprint import Blueprint, try_form
+from fxfusion.targets.codegen.compiler import Compiler, working_compiler
+from fxfusion.targets.codegen.region import Code, CodegenRegion
+
+
+@REG_TARGET("codegen")
+class Codegen(Target):
+    passes = [
+        "builtin.UnitNormGain",
+        "builtin.Winograd",
+        "builtin.InvertedResidual",
+        "builtin.ConvPool",
+        "builtin.SqueezeExcitation",
+        "builtin.GatedMlp",
+        "builtin.Rotary",
+        "builtin.Epilogue",
+    ]
+    fallback = "native"
+    guarded = False
+    reads_every_size = True
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    @cached_property
+    def _compiler(self) -> Compiler | Reject:
+        try:
+            return working_compiler(self._warn)
+        except Refused as refusal:
+            return self._without_kernels(refusal)
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, stacklevel=1)
+
+    def _without_kernels(self, refusal: Refused) -> Reject:
+        self._warn(f"fxfusion falls back on PyTorch's own kernels, which are slower, because {refusal}")
+        return Reject(str(refusal))
+
+    def supports(self, node: Value) -> Any:
+        if isinstance(self._compiler, Reject):
+            return self._compiler
+        try:
+            try_form(self._compiler.cpu, node)
+        except Refused as refusal:
+            return Reject(str(refusal))
+        return True
+
+    def compile(self, region: fx.GraphModule, inputs: Sequence[TensorDesc]) -> Any:
+        assert isinstance(self._compiler, Compiler)
+        blueprint, constants = Blueprint.of(region)
+        try:
+            return CodegenRegion(blueprint, constants, Code(self._compiler, blueprint, constants, self._warn))
+        except Refused as refusal:
+            return self._without_kernels(refusal)

@@ -1,0 +1,128 @@
+"""Packs weights into the panels that the kernels read, once, and gives the plain ones back when torch needs them."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+
+from fxfusion.targets.codegen.compiler import Cpu
+from fxfusion.targets.codegen.program import Code
+from fxfusion.targets.codegen.scalars import Address, Buffer
+from fxfusion.targets.codegen.sizes import Size
+
+_FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
+_SAMPLE = 64
+_equal_weights: WeakValueDictionary[Any, torch.Tensor] = WeakValueDictionary()
+
+
+def panel_width(cpu: Cpu, columns: Size) -> int:
+    """As wide as the registers allow, or narrower where that pads less."""
+    if type(columns) is not int:
+        return cpu.widest
+    return math.ceil(columns / math.ceil(columns / cpu.widest) / cpu.lanes) * cpu.lanes
+
+
+@dataclass
+class Panels:
+    address: Address
+    width: int
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def job(self) -> dict[str, Any]:
+        return {"data": self.address, "width": self.width, "format": Code(_FORMATS[self.dtype])}
+
+
+def pack(matrices: torch.Tensor, width: int, dtype: torch.dtype = torch.float32) -> Panels:
+    """From [groups, columns, depth] to [groups, panels, depth, width]."""
+    groups, columns, depth = matrices.shape
+    whole, panels = columns // width, math.ceil(columns / width)
+    packed = matrices.new_empty((groups, panels, depth, width), dtype=dtype)
+    packed[:, :whole] = matrices[:, : whole * width].unflatten(1, (whole, width)).mT
+    if whole < panels:
+        packed[:, whole] = F.pad(matrices[:, whole * width :].mT, (0, panels * width - columns))
+    data = shared(packed if dtype == torch.float32 else packed.view(torch.int16))
+    return Panels(Address(Buffer(data.dtype, data=data)), width, dtype)
+
+
+def shared(tensor: torch.Tensor) -> torch.Tensor:
+    """An equal tensor that another region holds, if there is one. So the graphs of one model share its weights."""
+    bits = tensor.view(-1).view(torch.uint8)
+    key = tensor.shape, tensor.dtype, bits[:: len(bits) // (4 * _SAMPLE) | 1].numpy().tobytes()
+    other = _equal_weights.setdefault(key, tensor)
+    return other if other is tensor or torch.equal(other.view(-1).view(torch.uint8), bits) else tensor
+
+
+def narrowest_exact(weight: torch.Tensor) -> torch.dtype:
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(torch.equal(part.to(dtype).float(), part) for part in (weight[..., :_SAMPLE, :], weight)):
+            return dtype if is_finite(weight) else torch.float32
+    return torch.float32
+
+
+def is_finite(weight: torch.Tensor) -> bool:
+    return all(map(math.isfinite, weight.aminmax()))
+
+
+@dataclass(eq=False)
+class Constant:
+    """A frozen tensor. Its ``plain`` form is kept only if a loop reads that."""
+
+    plain: torch.Tensor
+    is_trial: bool = False  # nothing is packed
+    restore: Callable[[], torch.Tensor] | None = None
+    packings: dict[Any, Panels] = field(default_factory=dict)
+
+    def packed(self, cpu: Cpu, axes: Sequence[int], groups: int = 1, may_narrow: bool = False) -> Panels:
+        """``axes`` orders the tensor as [groups * columns, depth], or as [groups, columns, depth]."""
+        key = tuple(axes), groups, may_narrow
+        if self.is_trial or key in self.packings:
+            return self.packings.get(key) or Panels(Address(Buffer(torch.float32)), cpu.widest)
+        ordered = self.plain.permute(*axes)
+        shape, columns = ordered.shape, ordered.shape[0] // groups if ordered.ndim != 3 else ordered.shape[1]
+        matrices = ordered.reshape(groups, columns, -1)
+        dtype = narrowest_exact(matrices) if may_narrow else torch.float32
+        panels = self.packings[key] = pack(matrices, panel_width(cpu, columns), dtype)
+        data, back = panels.address.buffer.data, [list(axes).index(axis) for axis in range(len(axes))]
+        assert data is not None
+        self.restore = lambda: (
+            data.view(dtype).mT.flatten(1, 2)[:, :columns].float().reshape(shape).permute(back).contiguous()
+        )
+        return panels
+
+    def transformed(self, cpu: Cpu, key: Any, transform: Callable[[torch.Tensor], torch.Tensor]) -> Panels:
+        """For matrices from which the tensor cannot be got back exactly."""
+        if self.is_trial or key in self.packings:
+            return self.packings.get(key) or Panels(Address(Buffer(torch.float32)), cpu.widest)
+        matrices = transform(self.plain)
+        return self.packings.setdefault(key, pack(matrices, panel_width(cpu, matrices.shape[1])))
+
+
+class PlainWeights:
+    """Gives a region's constants as the model had them. What its kernels hold in no exact form waits on disk."""
+
+    def __init__(self, constants: Sequence[Constant], in_use: set[int]) -> None:
+        self._sources = [each.plain if id(each.plain) in in_use else each.restore for each in constants]
+        self._lock = threading.Lock()
+        if spilled := {
+            place: each.plain for place, each in enumerate(constants) if self._sources[place] is None
+        }:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            torch.save(spilled, self._file)
+
+    def __call__(self) -> list[torch.Tensor]:
+        found: list[Any] = [each() if callable(each) else each for each in self._sources]
+        if any(each is None for each in found):
+            with self._lock:
+                self._file.seek(0)
+                spilled = torch.load(self._file, weights_only=True)
+            return [spilled.get(place, each) for place, each in enumerate(found)]
+        return found
