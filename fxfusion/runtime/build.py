@@ -13,6 +13,7 @@ from torch import fx, nn
 from fxfusion.capturing.input_checks import input_checks
 from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.model import Captured
+from fxfusion.ir.aliasing import returned_buffers
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.graph import Graph, create_node
 from fxfusion.ir.ops import op_name
@@ -22,6 +23,7 @@ from fxfusion.runtime.engine_call import EngineCall
 from fxfusion.runtime.forward_source import has_plain_output
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.packing import Packing, pack_weights
+from fxfusion.runtime.sharing import shared
 from fxfusion.shapes.propagation import refresh_strides
 from fxfusion.support.module_copies import named_tensors, structural_copy
 from fxfusion.support.torch_internals import storage_id
@@ -49,7 +51,8 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
     attributes = emitter.attributes
     if graph.frozen:
         pack_weights(emitter.fx, attributes)
-        attributes = _snapshot(attributes, captured.reached, graph.written)
+        # The caller may write to what it is given.
+        attributes = _snapshot(attributes, captured.reached, {*graph.written, *returned_buffers(graph)})
     else:
         attributes = _share(attributes, captured.state)
     attributes |= _kept_modules(graph, captured.state.values())
@@ -64,11 +67,11 @@ def _kept_modules(graph: Graph, model_tensors: Iterable[torch.Tensor]) -> dict[s
     kept = {
         str(node.target): node.meta["attribute"] for node in graph.calls("call_module") if "kept" in node.meta
     }
-    shared = {storage_id(tensor) for tensor in model_tensors} if kept else set()
+    models = {storage_id(tensor) for tensor in model_tensors} if kept else set()
     return {
         path: module
         for path, module in kept.items()
-        if shared.isdisjoint(storage_id(tensor) for _, tensor in named_tensors(module))
+        if models.isdisjoint(storage_id(tensor) for _, tensor in named_tensors(module))
     }
 
 
@@ -82,7 +85,7 @@ def _snapshot(
     attributes: dict[str, Any], model_tensors: Iterable[torch.Tensor], written: set[Any]
 ) -> dict[str, Any]:
     """Copies what still shares memory with the model."""
-    shared = {storage_id(tensor) for tensor in model_tensors}
+    models = {storage_id(tensor) for tensor in model_tensors}
     memo: dict[Any, Any] = {}
     copies: dict[int, torch.Tensor] = {}
     viewed: Counter[Any] = Counter()  # more bytes than a buffer has mean tied weights, such as w and w.T
@@ -90,26 +93,26 @@ def _snapshot(
         if has_data(held):
             viewed[storage_id(held)] += held.nbytes
 
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        storage, tensor = storage_id(tensor), tensor.detach()
+        if not has_data(tensor):
+            return tensor.clone() if storage in models else tensor
+        if storage in written or 0 in tensor.stride():
+            # Unlike a clone, this keeps views of one buffer together, and an expanded tensor small.
+            return copy.deepcopy(tensor, memo) if storage in models else tensor
+        if storage not in models:
+            return shared(tensor, "plain", lambda: tensor)
+        if viewed[storage] > tensor.untyped_storage().nbytes():
+            return copy.deepcopy(tensor, memo)
+        return shared(tensor, "plain", tensor.clone)
+
     def own(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in copies:
-            detached = tensor.detach()
-            if storage_id(tensor) not in shared:
-                copies[id(tensor)] = detached
-            elif not has_data(tensor):
-                copies[id(tensor)] = detached.clone()
-            elif (
-                storage_id(tensor) in written
-                or 0 in tensor.stride()
-                or viewed[storage_id(tensor)] > tensor.untyped_storage().nbytes()
-            ):
-                # Unlike a clone, this keeps views of one buffer together, and an expanded tensor small.
-                copies[id(tensor)] = copy.deepcopy(detached, memo)
-            else:
-                copies[id(tensor)] = detached.clone()
+            copies[id(tensor)] = copied(tensor)
         return copies[id(tensor)]
 
     def own_keeping_class(tensor: torch.Tensor) -> torch.Tensor:
-        shared.add(storage_id(tensor))  # a module that stays whole may hold it in a closure or a list
+        models.add(storage_id(tensor))  # a module that stays whole may hold it in a closure or a list
         return (
             nn.Parameter(own(tensor), requires_grad=False)
             if isinstance(tensor, nn.Parameter)

@@ -11,7 +11,9 @@ from torch import fx
 
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import op_name
+from fxfusion.runtime.sharing import shared
 from fxfusion.support.errors import ConfigError, first_line
+from fxfusion.support.torch_internals import is_copy_on_write
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,19 @@ class Packing:
     def keeps_weight(self) -> bool:
         return PACKERS[self.op].unpack is None
 
+    @property
+    def form(self) -> Hashable:
+        """Equal weights in the same form need only one packing."""
+        return self.op, exact_key(self.options[PACKERS[self.op].deciding])
+
     def run(self) -> torch.Tensor:
+        return shared(self.weight, self.form, self._pack)
+
+    def _pack(self) -> torch.Tensor:
+        weight = self.weight.detach()
         try:
-            return self.function(self.weight.detach(), *self.options)
+            # Packing asks for write access, which would leave the model with a copy of its own.
+            return self.function(weight.clone() if is_copy_on_write(weight) else weight, *self.options)
         except (AttributeError, RuntimeError) as error:
             raise ConfigError(
                 f"{self.op} cannot pack a {self.weight.dtype} weight on this machine: {first_line(error)}. "
@@ -74,10 +86,11 @@ def pack_weights(graph: fx.Graph, attributes: dict[str, Any]) -> None:
         weight = node.args[0] if node.op == "call_function" and op_name(node) in PACKERS else None
         if not (isinstance(weight, fx.Node) and weight.op == "get_attr" and len(node.all_input_nodes) == 1):
             continue
-        key = node.target, weight, exact_key(node.args[1:][PACKERS[op_name(node)].deciding])
+        packing = Packing(op_name(node), attributes[str(weight.target)], node.args[1:])
+        key = weight, packing.form
         if key not in done:
             name = f"packed_{weight.name}_{len(done)}"
-            attributes[name] = Packing(op_name(node), attributes[str(weight.target)], node.args[1:])
+            attributes[name] = packing
             with graph.inserting_before(node):
                 done[key] = graph.create_node("get_attr", name)
             done[key].meta = node.meta

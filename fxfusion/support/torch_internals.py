@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch._prims as prims
 import torch.fx.experimental._config as shape_config
+import torch.nn.modules.module as nn_module
 import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
@@ -57,14 +58,19 @@ __all__ = [
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "any_autocast_enabled",
+    "copy_on_write",
+    "dict_version",
     "dispatcher_op_names",
     "enable_python_dispatcher",
     "flatten_dense_tensors",
     "forward_from_source",
+    "has_global_hooks",
+    "is_copy_on_write",
     "is_dispatcher_op",
     "is_fake",
     "is_functorch_wrapped",
     "is_jit_tracing",
+    "is_observed",
     "new_guards",
     "prims",
     "pytree",
@@ -85,6 +91,9 @@ without_autocast: Any = torch._C._DisableAutocast
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 flatten_dense_tensors = torch._C._nn.flatten_dense_tensors
 is_jit_tracing = torch._C._is_tracing
+is_copy_on_write: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+copy_on_write = torch._lazy_clone
+dict_version: Any = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 dispatcher_op_names = torch._C._dispatch_get_all_op_names
 takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
@@ -118,6 +127,21 @@ def new_guards(env: Any, refused: bool) -> Iterator[None]:
 def is_dispatcher_op(op: OpOverload) -> bool:
     """False for the TorchScript-only overloads that share a packet with real ops."""
     return torch._C._dispatch_has_kernel(op.name())
+
+
+def is_observed() -> bool:
+    """True under a tracer, a transform of torch.func, forward-mode gradients or a mode that sees each op."""
+    return bool(
+        is_jit_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(nn_module._global_forward_hooks or nn_module._global_forward_pre_hooks)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

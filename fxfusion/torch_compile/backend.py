@@ -17,6 +17,7 @@ from torch._dynamo.source import AttrSource
 from fxfusion.capturing.compiled import CompiledGraph, fake_of
 from fxfusion.capturing.regions import Autocast, ambient_autocast, is_switch
 from fxfusion.front.runner import PassRunner
+from fxfusion.runtime.sharing import sharing_weights
 from fxfusion.support.errors import ConfigError, did_you_mean
 from fxfusion.torch_compile.isolation import isolated
 from fxfusion.torch_compile.snapshots import Snapshots
@@ -88,7 +89,7 @@ def _compile(
     if _needs_gradients(module.graph, live):
         runner = copy.copy(runner)
         runner.target = "portable"  # lowered ops have no gradient
-    with isolated():
+    with isolated(), sharing_weights():
         result = runner.run(CompiledGraph(module, inputs, autocast, weights))
     logger.info("A graph of torch.compile:\n%s", result.report, extra={"report": result.report})
     built: Any = result.module
