@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from fxfusion.capturing.exporting import program_state
 from fxfusion.capturing.inputs import as_arguments
+from fxfusion.capturing.methods import as_module
 from fxfusion.front.runner import PassRunner
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.pipeline.report import Report
@@ -79,7 +80,7 @@ def benchmark(
     """
     if not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
         raise ConfigError(f"seconds must be a number from 0 up, not {seconds!r}")
-    runner = PassRunner(**settings)
+    runner, model = PassRunner(**settings), as_module(model)
     args, kwargs = _real_examples(model, example_inputs, example_kwargs)
     started = time.perf_counter()
     result = runner.run(model, args, kwargs, dynamic_shapes)

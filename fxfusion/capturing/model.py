@@ -20,6 +20,7 @@ from fxfusion.capturing.input_checks import input_checks
 from fxfusion.capturing.inputs import UNKNOWN, Leaf
 from fxfusion.capturing.interface import Argument, Interface
 from fxfusion.capturing.interpreter import Interpreter
+from fxfusion.capturing.methods import as_module
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.graph import Graph
@@ -73,11 +74,13 @@ def capture_model(
 ) -> Captured:
     if isinstance(model, Capturable):
         return model.capture()
+    model = as_module(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("The model is TorchScript. Pass the nn.Module that it was made from.")
     if not isinstance(model, (nn.Module, ExportedProgram)):
         raise CaptureError(
-            f"The model must be an nn.Module, an ExportedProgram or a GraphModule, not {type(model).__name__}"
+            "The model must be an nn.Module or a method of one, an ExportedProgram or a GraphModule, "
+            f"not {type(model).__name__}"
         )
     if any_autocast_enabled():
         raise CaptureError(

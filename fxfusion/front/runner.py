@@ -15,6 +15,7 @@ from typing import Any
 from torch import fx
 
 from fxfusion.capturing.fusing import notes_on_fused
+from fxfusion.capturing.methods import as_module
 from fxfusion.capturing.model import Captured, capture_model
 from fxfusion.diagnostics.dumping import Dumper
 from fxfusion.diagnostics.examples import example_reader
@@ -97,6 +98,7 @@ class PassRunner:
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:
         load_configured_passes()
+        model = as_module(model)
         build = partial(self._build, (model, example_inputs, example_kwargs, dynamic_shapes))
         if self.passes is None and (info := find_target(self.target)).chooses:
             built = _installed(info).create(self._context(frozen=False)).choose(build)
@@ -119,6 +121,11 @@ class PassRunner:
             report = runner.rewrite(captured, targets=targets)
             module = build_module(captured, [each.finish for each in targets])
         return Built(module, report, captured)
+
+    def check_installed(self) -> None:
+        """Raises now what a run would, if the target needs a package that is missing."""
+        for target in with_fallbacks(self.target) if self.passes is None else ():
+            _installed(target)
 
     def _context(self, frozen: bool) -> PassContext:
         return PassContext(MappingProxyType(self.options), target=self.target, frozen=frozen, tune=self.tune)
