@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 from fxfusion import old_paths as old_paths
 
 if TYPE_CHECKING:
+    from fxfusion.accelerating.accelerating import accelerate as accelerate
+    from fxfusion.accelerating.accelerating import acceleration_report as acceleration_report
+    from fxfusion.accelerating.explaining import explain as explain
     from fxfusion.benchmarking.measure import benchmark as benchmark
     from fxfusion.capturing.keeping import keep as keep
     from fxfusion.editor import ModelEditor as ModelEditor
     from fxfusion.front.bisecting import bisect as bisect
-    from fxfusion.front.explaining import explain as explain
     from fxfusion.front.infer_shape_util import InferShapeUtil as InferShapeUtil
     from fxfusion.front.runner import PassRunner as PassRunner
     from fxfusion.front.runner import optimize as optimize
@@ -58,9 +60,10 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that `fxfusion --help` does not wait for torch.
 _HOMES = {
+    "accelerating.accelerating": ["accelerate", "acceleration_report"],
     "benchmarking.measure": ["benchmark"],
     "front.bisecting": ["bisect"],
-    "front.explaining": ["explain"],
+    "accelerating.explaining": ["explain"],
     "torch_compile.inductor": ["inductor_pass"],
     "editor": ["ModelEditor"],
     "support.errors": [

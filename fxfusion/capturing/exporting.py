@@ -32,6 +32,10 @@ from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import pytree, storage_id
 
 
+class InferenceOnly(nn.Module):
+    """No gradient is ever taken through the graph of such a module."""
+
+
 def export_module(
     model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool
 ) -> ExportedProgram:
@@ -76,7 +80,8 @@ def export_module(
     _keep_replaced_buffers(program.graph)
     lost_state.check(model, program)
     tensors = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
-    return without_vmap(program, not frozen or any(x.is_floating_point() or x.is_complex() for x in tensors))
+    has_gradients = not frozen or any(x.is_floating_point() or x.is_complex() for x in tensors)
+    return without_vmap(program, has_gradients and not isinstance(model, InferenceOnly))
 
 
 def _hide_annotations(twin: nn.Module) -> None:

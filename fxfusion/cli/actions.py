@@ -16,16 +16,16 @@ import torch
 from tabulate import tabulate
 from torch.export import Dim
 
+from fxfusion.accelerating import explaining
 from fxfusion.benchmarking.measure import Benchmark, benchmark
 from fxfusion.benchmarking.models import EMBEDDED
 from fxfusion.capturing.exporting import export_module
 from fxfusion.capturing.inputs import Leaf
 from fxfusion.capturing.size_one import widened
-from fxfusion.cli import examples
+from fxfusion.cli import examples, generating
 from fxfusion.cli.console import progress
 from fxfusion.cli.files import STDOUT, replacing, write_text
 from fxfusion.cli.sources import Workload, load_model
-from fxfusion.front import explaining
 from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.loading import load_configured_passes, load_passes
 from fxfusion.pipeline.registry import lookup, registered_passes
@@ -81,6 +81,9 @@ def bench(sources: Sequence[str], given: Given, json_file: Path | None, html_fil
     settings = _settings(given)
     if given["threads"]:
         torch.set_num_threads(given["threads"])
+    if given["generate"]:
+        _bench_generation(sources, given, settings, json_file)
+        return
     results: dict[str, Benchmark] = {}
     for source in dict.fromkeys(sources or EMBEDDED):
         workload = _prepare(source, given)
@@ -101,6 +104,23 @@ def bench(sources: Sequence[str], given: Given, json_file: Path | None, html_fil
         _print(_summary(results), json_file)
     if json_file:
         _write_json(json_file, {"models": [_measured(source, result) for source, result in results.items()]})
+    _check_agreement(results)
+
+
+def _bench_generation(sources: Sequence[str], given: Given, settings: Given, json_file: Path | None) -> None:
+    results = {}
+    for source in dict.fromkeys(sources):
+        workload = _prepare(source, given | {"dtype": given["dtype"] or "float32"})
+        results[source] = generating.measure(source, workload, given, settings)
+        _print(
+            "\n".join(filter(None, [f"== {source} ==", str(results[source]), workload.note])) + "\n",
+            json_file,
+        )
+    _write_json(json_file, {"models": [generating.as_json(*each) for each in results.items()]})
+    _check_agreement(results)
+
+
+def _check_agreement(results: dict[str, Any]) -> None:
     for source, result in results.items():
         if result.mismatch:
             raise FxFusionError(
@@ -164,7 +184,7 @@ def _settings(given: Given) -> dict[str, Any]:
 def _prepare(source: str, given: Given) -> Workload:
     torch.manual_seed(0)  # the same command gives the same inputs and random weights
     with progress(f"Loading {source}"):
-        workload = load_model(source, given["random_weights"])
+        workload = load_model(source, given["random_weights"], generates=bool(given.get("generate")))
     if given["dtype"]:
         examples.convert(workload, given["dtype"])
     if given["inputs"]:

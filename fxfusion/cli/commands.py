@@ -79,6 +79,12 @@ def optimize(
     metavar="S",
     help="How long to time each model. Default: 2.",
 )
+@click.option(
+    "--generate",
+    type=click.IntRange(min=2),
+    metavar="N",
+    help="Time generate() for N tokens, with the KV cache and in float32 unless --dtype says otherwise.",
+)
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="How many threads PyTorch uses.")
 @json_option
 @html_option
@@ -91,6 +97,10 @@ def bench(models: tuple[str, ...], json_file: Path | None, html_file: Path | Non
         raise click.UsageError("--html writes the report of one model, so name exactly one.")
     if given["inputs"] and not models:
         raise click.UsageError("--input needs a MODEL.")
+    if given["generate"] and (not models or html_file or given["dynamic"]):
+        raise click.UsageError(
+            "--generate needs a MODEL, such as hf:NAME, and takes neither --html nor --dynamic."
+        )
     _actions().bench(models, given, json_file, html_file)
 
 

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 import click
-from tqdm import tqdm
 
 from fxfusion.support.errors import FxFusionError
+from fxfusion.support.progress import clock
 
 TRACEBACK_VARIABLE = "FXFUSION_TRACEBACK"
-TERMINAL_TICK_SECONDS = 0.5
-LOG_TICK_SECONDS = 15.0
 
 
 class OneLineGroup(click.Group):
@@ -72,36 +68,6 @@ def _install_hint(error: BaseException) -> str:
 
 @contextmanager
 def progress(doing: str) -> Iterator[None]:
-    """Shows a running clock on a terminal. A log gets a line now and then, and none for quick work.
-
-    What a model or a pass prints meanwhile goes to stderr too, so that stdout holds only the result.
-    """
-    if sys.stderr.isatty():
-        bar = tqdm(desc=doing, bar_format="{desc} [{elapsed}]", leave=False)
-        with bar, _every(TERMINAL_TICK_SECONDS, bar.refresh), redirect_stdout(sys.stderr):
-            yield
-    else:
-        started, log = time.monotonic(), sys.stderr
-
-        def note() -> None:
-            click.echo(f"{doing} [{time.monotonic() - started:.0f} s]", log)
-
-        with _every(LOG_TICK_SECONDS, note), redirect_stdout(log):
-            yield
-
-
-@contextmanager
-def _every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
-    finished = threading.Event()
-
-    def repeat() -> None:
-        while not finished.wait(seconds):
-            action()
-
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
-    try:
+    """What a model or a pass prints meanwhile goes to stderr too, so that stdout holds only the result."""
+    with clock(doing), redirect_stdout(sys.stderr):
         yield
-    finally:
-        finished.set()
-        thread.join()

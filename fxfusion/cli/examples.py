@@ -30,7 +30,7 @@ def convert(workload: Workload, dtype_name: str) -> None:
 
 def set_inputs(workload: Workload, specs: Sequence[InputSpec]) -> None:
     """Specs without a name stand for the tensor inputs in order. Each replaces the source's own example."""
-    old = _by_name(workload)
+    old = by_name(workload)
     tensors = [name for name, example in old.items() if torch.is_tensor(example)]
     named = {spec.name for spec in specs}
     vacant = [name for name in _positional_names(workload, len(old) + len(specs)) if name not in old]
@@ -62,7 +62,7 @@ def set_dynamic(workload: Workload, axes: Sequence[DynamicAxis]) -> None:
         raise InputError(
             "An exported program keeps the dynamic axes that it was exported with; leave --dynamic out"
         )
-    examples = _by_name(workload)
+    examples = by_name(workload)
     marked: dict[torch.Tensor, dict[int, Any]] = {}
     for name, axis in axes:
         if name is not None and name not in examples:
@@ -92,7 +92,7 @@ def named_on_failure(workload: Workload) -> Iterator[None]:
     except InputError as error:
         given = [
             f"{name}={'x'.join(map(str, example.shape))}" if torch.is_tensor(example) else name
-            for name, example in _by_name(workload).items()
+            for name, example in by_name(workload).items()
         ]
         raise InputError(
             f"{str(error).rstrip('.')}. The examples were: {', '.join(given) or 'none'}. "
@@ -101,7 +101,7 @@ def named_on_failure(workload: Workload) -> Iterator[None]:
 
 
 def _advice(workload: Workload) -> str:
-    given = _by_name(workload)
+    given = by_name(workload)
     flags = [f"--input {name}={form}" for name, form in workload.usual_inputs.items() if name not in given]
     return f", as in {' '.join(flags)}" if flags else ""
 
@@ -133,7 +133,7 @@ def _positional_names(workload: Workload, count: int) -> list[str]:
     return names[:count]
 
 
-def _by_name(workload: Workload) -> dict[str, Any]:
+def by_name(workload: Workload) -> dict[str, Any]:
     names = _positional_names(workload, len(workload.args))
     if len(names) < len(workload.args):
         check_complete(workload)

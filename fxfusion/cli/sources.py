@@ -40,13 +40,14 @@ class Workload:
     usual_inputs: dict[str, str] = field(default_factory=dict)
 
 
-def load_model(source: str, random_weights: bool = False) -> Workload:
-    """The model is in eval mode."""
+def load_model(source: str, random_weights: bool = False, generates: bool = False) -> Workload:
+    """The model is in eval mode. With ``generates``, the examples are those for ``generate()``."""
     library, _, name = source.partition(":")
     file, _, factory = source.rpartition(":")
     if library in _LIBRARIES and name:
         with _blamed_on(source):
-            workload = _LIBRARIES[library](name, random_weights)
+            load = _for_generation if generates and library == "hf" else _LIBRARIES[library]
+            workload = load(name, random_weights)
     elif source in EMBEDDED:
         workload = Workload(*EMBEDDED[source]())
     elif source.lower().endswith(".pt2"):
@@ -135,7 +136,7 @@ def _outline(made: Any) -> str:
     return f"({', '.join(map(_outline, made))})" if isinstance(made, tuple) else type(made).__name__
 
 
-def _from_hugging_face(name: str, random_weights: bool) -> Workload:
+def _hugging_face_model(name: str, random_weights: bool, use_cache: bool) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -143,17 +144,29 @@ def _from_hugging_face(name: str, random_weights: bool) -> Workload:
         transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     for part in (config, config.get_text_config()):
-        part.use_cache = False  # a cache is not a tensor, so it cannot be an output of a graph
+        part.use_cache = use_cache
     # The class that the checkpoint was saved from has the head that its weights are for.
     saved_from = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
     if not random_weights:
-        model = saved_from.from_pretrained(name, config=config)
-    else:
-        model = saved_from.from_config(config) if saved_from is transformers.AutoModel else saved_from(config)
+        return saved_from.from_pretrained(name, config=config)
+    return saved_from.from_config(config) if saved_from is transformers.AutoModel else saved_from(config)
+
+
+def _for_generation(name: str, random_weights: bool) -> Workload:
+    model = _hugging_face_model(name, random_weights, use_cache=True)
+    inputs = _hugging_face_inputs(model, name)
+    prompt = {key: item for key, item in inputs.items() if key not in ("decoder_input_ids", "token_type_ids")}
+    note = _RANDOM if random_weights else None
+    return Workload(model, (), prompt, note, usual_inputs={model.main_input_name: "SHAPE"})
+
+
+def _from_hugging_face(name: str, random_weights: bool) -> Workload:
+    # A cache is not a tensor, so it cannot be an output of a graph.
+    model = _hugging_face_model(name, random_weights, use_cache=False)
     # A saved result that gives a plain dict can be loaded without transformers.
     model.register_forward_hook(lambda _, __, output: dict(output) if isinstance(output, Mapping) else output)
     usual = {model.main_input_name: "SHAPE"}
-    if getattr(config, "is_encoder_decoder", False) and _takes(model, "decoder_input_ids"):
+    if getattr(model.config, "is_encoder_decoder", False) and _takes(model, "decoder_input_ids"):
         usual["decoder_input_ids"] = "1x8:int64"
     note = _RANDOM if random_weights else None
     return Workload(model, (), _hugging_face_inputs(model, name), note, usual_inputs=usual)

@@ -1,8 +1,10 @@
-"""Keeps Python's cycle collector from walking a large graph again and again while it is being rewritten."""
+"""When Python's cycle collector runs: not again and again while a large graph is rewritten, but once after."""
 
 from __future__ import annotations
 
+import ctypes
 import gc
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,3 +26,10 @@ def without_full_collections() -> Iterator[None]:
     finally:
         gc.set_threshold(young, middle, old)
         _first_run.release()
+
+
+def release_memory() -> None:
+    """A graph holds its folded weights in cycles, and glibc keeps what is freed unless it is asked for it."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -65,11 +65,14 @@ class Reach:
     def _add(self, item: Any) -> None:
         self.objects[id(item)] = item
         if kind_of(type(item)) is not None:
-            parts = self.parts[id(item)] = parts_of(item)
+            parts = self.parts[id(item)] = self._parts_of(item)
             for part in parts.all():
                 if type(part) not in ATOMS:
                     self.holders[id(part)].append(id(item))
                     self._pending.append(part)
+
+    def _parts_of(self, item: Any) -> Parts:
+        return parts_of(item)
 
     def _follow_code(self, item: Any) -> None:
         cls = type(item)

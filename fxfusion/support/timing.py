@@ -57,7 +57,7 @@ def time_interleaved(
             samples[name].append(_time_turn(candidates[name], turn))
         shuffler.shuffle(order)  # so that none always runs on the caches that one other has left
         rounds += 1
-    return {name: _summarise(times) for name, times in samples.items()}
+    return {name: summarise(times) for name, times in samples.items()}
 
 
 def _time_turn(call: Callable[[], object], seconds: float) -> list[float]:
@@ -71,7 +71,7 @@ def _time_turn(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
-def _summarise(turns: list[list[float]]) -> Timing:
+def summarise(turns: list[list[float]]) -> Timing:
     times = [seconds for turn in turns for seconds in turn]
     low, median, high = statistics.quantiles(times, n=4, method="inclusive")
     return Timing(median, high - low, len(times), tuple(map(statistics.median, turns)))

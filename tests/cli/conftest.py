@@ -64,7 +64,7 @@ def run(tmp_path, monkeypatch):
     """Runs a command line in a folder that holds models.py and passes.py, and checks its status."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("fxfusion.cli.console.LOG_TICK_SECONDS", 3600)
+    monkeypatch.setattr("fxfusion.support.progress.LOG_TICK_SECONDS", 3600)
     Path("models.py").write_text(MODELS)
     Path("passes.py").write_text(PASSES)
 

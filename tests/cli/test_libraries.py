@@ -1,5 +1,6 @@
 """Models from other libraries, built here, so that nothing is downloaded."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -89,3 +90,16 @@ def test_torchvision_weights_are_loaded_when_named(monkeypatch):
     workload = load_model("torchvision:squeezenet1_1.DEFAULT")
     torch.testing.assert_close(workload.model.state_dict(), state)
     assert workload.note is None and workload.args[0].shape == (1, 3, 224, 224)
+
+
+def test_bench_times_generation(run, fails):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=50, n_positions=16, n_embd=8, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    text = run("bench hf:tiny --generate 4 -i input_ids=2x5 --seconds 0 --json out.json").stdout
+    assert "tokens/s" in text and "first token ms" in text and "a cache;" in text
+    (result,) = json.loads(Path("out.json").read_text())["models"]
+    assert result["same_tokens"] and result["optimized"]["step"]["calls"] == 3
+    assert "itself fails to generate 40 tokens" in fails("bench hf:tiny --generate 40")
+    assert "has no generate()" in fails("bench cnn --generate 4")
+    assert "needs a MODEL" in fails("bench --generate 4", status=2)

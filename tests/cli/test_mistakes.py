@@ -9,6 +9,7 @@ import pytest
 
 from fxfusion import ConfigError
 from fxfusion.cli import console
+from fxfusion.support import progress
 
 
 @pytest.mark.parametrize(
@@ -96,6 +97,6 @@ def test_long_work_shows_progress(is_terminal, monkeypatch):
                 shown_twice.set()
 
     monkeypatch.setattr(sys, "stderr", Screen())
-    monkeypatch.setattr(console, "TERMINAL_TICK_SECONDS" if is_terminal else "LOG_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "TERMINAL_TICK_SECONDS" if is_terminal else "LOG_TICK_SECONDS", 0.01)
     with console.progress("Working"):
         assert shown_twice.wait(60)

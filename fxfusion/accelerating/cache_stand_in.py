@@ -1,0 +1,93 @@
+"""The cache that a model is given while it is traced, which notes the new states and keeps none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fxfusion.accelerating.caches import CacheForm
+from fxfusion.accelerating.nests import Unfit
+from fxfusion.support.object_parts import parts_of
+
+
+class Updates(NamedTuple):
+    """What a graph gives for a cache: a stack for each of these shelves, then keys and values for each layer."""
+
+    shelves: tuple[int, ...]
+    new_layers: tuple[int, ...]
+
+
+class CacheStandIn:
+    """With ``real``, the layers update themselves as they do outside, for the answer that a graph must give."""
+
+    def __init__(self, form: CacheForm, tensors: Iterator[torch.Tensor], real: bool) -> None:
+        self._form, self._real = form, real
+        self._new: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self.cache = cache = form.cls()
+        vars(cache).update(form.settings, update=self._update)
+        cache.layers = [cls(window) if window else cls() for cls, window in form.layers]
+        for shelf in form.shelves:
+            buffer, end = next(tensors), next(tensors).shape[0]
+            start, seen = (
+                (0, end) if shelf.window is None else (end - shelf.window + 1, next(tensors).shape[0])
+            )
+            torch._check(end < buffer.shape[3])
+            past = buffer.narrow(3, start, end - start)
+            for position, (index, side) in enumerate(shelf.slots):
+                layer = cache.layers[index]
+                vars(layer).update(is_initialized=True, dtype=buffer.dtype, device=buffer.device)
+                setattr(layer, "values" if side else "keys", past[position])
+                if form.layers[index][1]:
+                    layer.cumulative_length = seen
+        self._left = {id(item): parts_of(item) for item in (cache, *cache.layers)}
+
+    def _update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        cache, new = self.cache, (key_states, value_states)
+        if layer_idx in self._new or layer_idx < 0:
+            raise Unfit("it updates a layer of its cache twice")
+        while cache.layer_class_to_replicate and len(cache.layers) <= layer_idx:
+            cache.layers.append(cache.layer_class_to_replicate())
+            self._left[id(cache.layers[-1])] = parts_of(cache.layers[-1])
+        layer = cache.layers[layer_idx]
+        self._check(layer)
+        if self._real:
+            whole = type(cache).update(cache, *new, layer_idx, *args, **kwargs)
+        else:
+            past = layer.keys, layer.values
+            whole = tuple(
+                x.contiguous() if old is None else torch.cat([old, x], -2) for old, x in zip(past, new)
+            )
+            layer.keys, layer.values, layer.is_initialized = *whole, True
+            if hasattr(layer, "sliding_window"):
+                # Cutting to the window would tie the graph to one side of it, and few models look.
+                layer.keys = layer.values = None
+                layer.cumulative_length += key_states.shape[-2]
+        self._new[layer_idx], self._left[id(layer)] = new, parts_of(layer)
+        self._versions += [(x, x._version) for x in (*new, *whole)]
+        return whole
+
+    def _check(self, item: Any) -> None:
+        if id(item) not in self._left or not parts_of(item).is_same(self._left[id(item)]):
+            raise Unfit("it changes its cache other than by update()")
+
+    def finish(self) -> tuple[Updates, list[torch.Tensor]]:
+        for item in (self.cache, *self.cache.layers):
+            self._check(item)
+        if any(x._version != version for x, version in self._versions):
+            raise Unfit("it writes to keys or values that it has cached")
+        if len(self._new) == 1 and len(self.cache.layers) > 1:
+            raise Unfit("it updates only one layer of the cache")
+        shelves, stacks, shelved = [], [], set()
+        for number, shelf in enumerate(self._form.shelves):
+            layers = {index for index, _ in shelf.slots}
+            shelved |= layers
+            if layers <= self._new.keys():
+                shelves.append(number)
+                stacks.append(torch.stack([self._new[index][side] for index, side in shelf.slots]))
+            elif not layers.isdisjoint(self._new):
+                raise Unfit("it updates only some layers of the cache")
+        fresh = tuple(index for index in self._new if index not in shelved)
+        return Updates(tuple(shelves), fresh), [*stacks, *(x for index in fresh for x in self._new[index])]

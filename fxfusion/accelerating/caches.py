@@ -1,0 +1,180 @@
+"""transformers' growing KV caches, kept so that a step neither copies the past nor has a tensor for each layer.
+
+The caller's cache stays an ordinary one. Its keys and values become views of a few buffers with room to grow,
+and it is read in again if anyone else, such as beam search, has replaced them.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+
+from fxfusion.accelerating.nests import Unfit
+
+MIN_ROOM = 64  # positions
+_CACHES = "transformers.cache_utils"
+_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_states = operator.attrgetter("keys", "values")
+_STORES: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
+Slot = tuple[int, int]  # a layer, and 0 for its keys or 1 for its values
+
+
+def is_cache(item: Any) -> bool:
+    """True for a cache of layers, and not for the pair of such that an encoder-decoder model has."""
+    return isinstance(item, getattr(sys.modules.get(_CACHES), "Cache", ())) and "layers" in vars(item)
+
+
+def is_cache_part(item: Any) -> bool:
+    return type(item).__module__ == _CACHES
+
+
+class Shelf(NamedTuple):
+    """States of one shape, in a buffer of [slot, batch, head, position, channel]."""
+
+    slots: tuple[Slot, ...]
+    window: int | None  # set once a sliding window has dropped something
+
+
+@dataclass(frozen=True)
+class CacheForm:
+    """All that a graph assumes of a cache."""
+
+    cls: type
+    settings: tuple[tuple[str, Any], ...]
+    layers: tuple[tuple[type, int | None], ...]  # with the size of each one's sliding window
+    shelves: tuple[Shelf, ...]
+    kinds: tuple[tuple[torch.dtype, torch.device], ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.cls, self.settings, self.layers, self.shelves)))
+
+    def __hash__(self) -> int:
+        return self._hash  # type: ignore[attr-defined, no-any-return]
+
+
+def store_of(cache: Any) -> Store:
+    store = _STORES.get(cache)
+    if store is None or not store.holds(cache):
+        store = _STORES[cache] = Store(cache)
+    return store
+
+
+class Store:
+    """The buffers behind one cache. They are filled only when a graph asks for them."""
+
+    def __init__(self, cache: Any) -> None:
+        known = [getattr(sys.modules[_CACHES], name, None) for name in _LAYERS]
+        if type(cache) is not sys.modules[_CACHES].DynamicCache or cache.offloading:
+            raise Unfit(f"it takes a cache other than a DynamicCache in memory: {type(cache).__name__}")
+        self._layers = layers = list(cache.layers)
+        groups: dict[Any, list[Slot]] = {}
+        for index, layer in enumerate(layers):
+            if type(layer) not in known or getattr(layer, "record_past", False):
+                raise Unfit(f"its cache has a layer of type {type(layer).__name__}")
+            for side, states in enumerate(_states(layer)):
+                if states is None or not states.numel():
+                    continue
+                if type(states) is not torch.Tensor or states.ndim != 4 or states.requires_grad:
+                    raise Unfit(
+                        "its cache holds something other than plain keys and values without gradients"
+                    )
+                seen, length = getattr(layer, "cumulative_length", states.shape[2]), states.shape[2]
+                window = None if seen == length else _window(layer)
+                if length != (seen if window is None else window - 1):
+                    raise Unfit("a layer of its cache is not as long as its window")
+                groups.setdefault((states.shape, window, seen, states.dtype, states.device), []).append(
+                    (index, side)
+                )
+        self.form = CacheForm(
+            type(cache),
+            _settings(cache),
+            tuple((type(layer), _window(layer)) for layer in layers),
+            tuple(Shelf(tuple(slots), key[1]) for key, slots in groups.items()),
+            tuple(key[3:] for key in groups),
+        )
+        self.lengths: list[int] = [key[0][2] for key in groups]  # where the states end in each buffer
+        self._seen: list[int] = [key[2] for key in groups]
+        self._sliding = [layer for layer in layers if _window(layer)]
+        self._buffers: list[torch.Tensor] = []
+        self._note()
+
+    def _note(self) -> None:
+        self._handed = [*chain.from_iterable(map(_states, self._layers))]
+        self._counts = [layer.cumulative_length for layer in self._sliding]
+
+    def holds(self, cache: Any) -> bool:
+        return (
+            cache.layers == self._layers
+            and all(map(operator.is_, chain.from_iterable(map(_states, self._layers)), self._handed))
+            and _settings(cache) == self.form.settings
+            and [layer.cumulative_length for layer in self._sliding] == self._counts
+            and not any(getattr(layer, "record_past", False) for layer in self._sliding)
+        )
+
+    def tensors(self) -> list[torch.Tensor]:
+        """For each shelf its buffer, and tensors whose sizes say where the states end and how many were seen."""
+        if not self._buffers:
+            self._buffers = [self._filled(number, 0) for number in range(len(self.form.shelves))]
+            self._hand_out(range(len(self._buffers)))
+        found = []
+        for shelf, buffer, length, seen in zip(self.form.shelves, self._buffers, self.lengths, self._seen):
+            counts = (length,) if shelf.window is None else (length, seen)
+            found += [buffer, *(torch.zeros(n, dtype=torch.bool, device=buffer.device) for n in counts)]
+        return found
+
+    def _filled(self, number: int, more: int) -> torch.Tensor:
+        """A new buffer, so that whoever holds views of the old one keeps their values."""
+        states = [self._handed[2 * index + side] for index, side in self.form.shelves[number].slots]
+        batch, heads, length, width = states[0].shape
+        self.lengths[number] = length
+        with torch.inference_mode(False):
+            room = more + max(MIN_ROOM, length // 4)
+            buffer = states[0].new_empty(len(states), batch, heads, length + room, width)
+        torch.stack(states, out=buffer[..., :length, :])
+        buffer[..., length:, :].zero_()
+        return buffer
+
+    def _hand_out(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            shelf, end = self.form.shelves[number], self.lengths[number]
+            start = 0 if shelf.window is None else end - shelf.window + 1
+            for (index, side), view in zip(shelf.slots, self._buffers[number][..., start:end, :].unbind()):
+                setattr(self._layers[index], "values" if side else "keys", view)
+        self._note()
+
+    def append(self, numbers: Sequence[int], stacks: Sequence[torch.Tensor]) -> None:
+        """Adds the new states of some shelves."""
+        for number, new in zip(numbers, stacks):
+            count = new.shape[3]
+            if self.lengths[number] + count >= self._buffers[number].shape[3]:
+                self._buffers[number] = self._filled(number, count)
+            self._buffers[number].narrow(3, self.lengths[number], count).copy_(new)
+            self.lengths[number] += count
+            self._seen[number] += count
+            for index, _ in self.form.shelves[number].slots if self._sliding else ():
+                if _window(self._layers[index]):
+                    self._layers[index].cumulative_length = self._seen[number]
+        self._hand_out(numbers)
+        for layer in self._sliding:
+            if (
+                layer.keys is not None
+                and layer.keys.ndim == 4
+                and layer.keys.shape[2] >= layer.sliding_window
+            ):
+                # It has reached its window, and so belongs on another shelf. `holds` will say so.
+                layer.keys, layer.values = (x[:, :, 1 - layer.sliding_window :] for x in _states(layer))
+
+
+def _window(layer: Any) -> int | None:
+    return getattr(layer, "sliding_window", None)
+
+
+def _settings(cache: Any) -> tuple[tuple[str, Any], ...]:
+    return ("layer_class_to_replicate", cache.layer_class_to_replicate), ("offloading", cache.offloading)

@@ -1,0 +1,82 @@
+"""``explain``, also for the models that only ``accelerate`` can take, such as those with a KV cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxfusion.accelerating.accelerating import accelerate, acceleration_report, parts_in
+from fxfusion.accelerating.caches import is_cache_part
+from fxfusion.capturing.inputs import as_arguments
+from fxfusion.front import explaining
+from fxfusion.front.explaining import Explanation
+from fxfusion.support.errors import CaptureError, InputError
+from fxfusion.support.module_copies import structural_copy
+
+
+def explain(
+    pass_or_name: Any,
+    model: Any,
+    example_inputs: Any = None,
+    example_kwargs: Any = None,
+    dynamic_shapes: Any = None,
+    **settings: Any,
+) -> Explanation:
+    """Where a pass fires on this model, and where it nearly does. Takes the keywords of PassRunner too.
+
+    A result of ``accelerate`` needs no examples: the graphs that it has built are explained.
+    """
+    if example_inputs is None and example_kwargs is None and parts_in(model):
+        return _of_graphs(pass_or_name, model, settings)
+    try:
+        return explaining.explain(
+            pass_or_name, model, example_inputs, example_kwargs, dynamic_shapes, **settings
+        )
+    except CaptureError:
+        if dynamic_shapes is not None or not isinstance(model, nn.Module) or model.training:
+            raise
+        if not acceleration_report(twin := _called(model, example_inputs, example_kwargs)).graphs:
+            raise
+    return _of_graphs(pass_or_name, twin, settings, own_settings=False)
+
+
+def _called(model: nn.Module, example_inputs: Any, example_kwargs: Any) -> nn.Module:
+    """An accelerated copy that has had the call. Twice, since it puts off the first with an empty cache."""
+    twin, holder = accelerate(model, passes=[], target="portable", progress=False), nn.Module()
+    holder.examples = as_arguments(example_inputs), dict(example_kwargs or {})  # type: ignore[assignment]
+    has_cache = any(map(is_cache_part, (*holder.examples[0], *holder.examples[1].values())))  # type: ignore[index]
+    for _ in range(2 if has_cache else 1):
+        args, kwargs = structural_copy(holder, lambda x: x.detach().clone()).examples  # type: ignore[misc]
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            twin(*args, **kwargs)
+    return twin
+
+
+def _of_graphs(
+    pass_or_name: Any, model: nn.Module, settings: dict[str, Any], own_settings: bool = True
+) -> Explanation:
+    found = [
+        (
+            part,
+            graph,
+            explaining.explain(
+                pass_or_name, *graph.subject, **(part.settings if own_settings else {}) | settings
+            ),
+        )
+        for part in parts_in(model).values()
+        for graph in part.graphs
+    ]
+    if not found:
+        raise InputError(
+            "This accelerated model has built no graph to explain. Call it first, or give example inputs. "
+            f"Its report is:\n{acceleration_report(model)}"
+        )
+    whole = Explanation(found[0][2].pass_name, [])
+    for part, graph, each in found:
+        whole.notes += [f"In {part.title}, for {graph.report.inputs}:", *(f"  {note}" for note in each.notes)]
+        whole.rewrites += each.rewrites
+        whole.misses += each.misses
+    whole.misses.sort(key=lambda miss: miss.nearness, reverse=True)
+    return whole

@@ -1,0 +1,156 @@
+"""A part as ``optimize`` can take it: a module from flat tensors to flat tensors, without side effects."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fxfusion.accelerating.cache_stand_in import CacheStandIn, Updates
+from fxfusion.accelerating.calls import MASK, Call, Result
+from fxfusion.accelerating.nests import Assembly, Unfit, fill
+from fxfusion.accelerating.watching import NOT_FOR_FORWARD, Readable
+from fxfusion.accelerating.weights import plain
+from fxfusion.accelerating.wrapping import unwrap
+from fxfusion.capturing.exporting import InferenceOnly
+from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.object_parts import Parts, parts_of
+
+
+class KeepsState(Unfit):
+    """The call changed the module. A first call may do that to fill a cache."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """How to get from a graph's flat outputs to the call's result and its effects on the arguments."""
+
+    form: tuple[Any, ...]
+    tensors: int
+    numbers: int
+    updates: tuple[Updates, ...]
+
+    def deliver(self, call: Call, flat: Sequence[Any]) -> Any:
+        start = self.tensors + self.numbers
+        for (cache, store), (shelves, new_layers) in zip(call.caches, self.updates):
+            if shelves:
+                store.append(shelves, flat[start : start + len(shelves)])
+            start += len(shelves)
+            for index in new_layers:
+                cache.update(flat[start], flat[start + 1], index)
+                start += 2
+        result, changes = Assembly(self.form, flat, flat[self.tensors :], call.objects).make()
+        for item, attributes, items in changes:
+            fill(item, Parts(dict(attributes), list(items)))
+        return result
+
+
+class Plan:
+    """What a flat module knows of its call. Copies of the module share it, so it also takes what they find."""
+
+    def __init__(self, call: Call) -> None:
+        self.form, self.numbers, self.tensors = call.key, call.numbers, len(call.tensors)
+        self.caches = [store.form for _, store in call.caches]
+        self.outputs: Outputs | None = None
+        self.batch_axes: Sequence[tuple[int, int]] = ()  # inputs and their axes, all of one size
+        self.reference: Call | None = None  # set while the module stands for eager on that call
+        self.grad_enabled = False
+
+
+class FlatModule(InferenceOnly):
+    def __init__(self, module: nn.Module, plan: Plan) -> None:
+        super().__init__()
+        self.training = False
+        self.model = plain_copy(module)
+        self.plan = plan
+        for each in self.model.modules():
+            vars(each).pop(NOT_FOR_FORWARD, None)
+            if isinstance(each, nn.TransformerEncoder) and each.use_nested_tensor:
+                vars(each)["forward"] = _without_padding(each)
+
+    def forward(self, inputs: list[torch.Tensor]) -> tuple[Any, ...]:
+        plan, real = self.plan, self.plan.reference is not None
+        for index, axis in plan.batch_axes[1:]:
+            torch._check(
+                inputs[index].shape[axis] == inputs[plan.batch_axes[0][0]].shape[plan.batch_axes[0][1]]
+            )
+        held = iter(inputs[plan.tensors :])
+        stand_ins = [CacheStandIn(form, held, real) for form in plan.caches]
+        given = Assembly(plan.form, inputs, plan.numbers, opaque=[each.cache for each in stand_ins])
+        args, kwargs = given.make()
+        if plan.reference is not None and plan.reference.mask_is_added:
+            kwargs = {**kwargs, MASK: None}
+        opaque = [kwargs, *(each.cache for each in stand_ins)]
+        before = [
+            (item, parts_of(item))
+            for item in given.objects
+            if not torch.is_tensor(item) and not any(item is other for other in opaque)
+        ]
+        returned = self._call(args, kwargs, plan.grad_enabled if real else torch.is_grad_enabled())
+        changed = [(item, parts_of(item)) for item, parts in before if not parts_of(item).is_same(parts)]
+        result = Result(given.objects)
+        result.take(
+            (returned, tuple((item, (*now.attributes.items(),), (*now.items,)) for item, now in changed))
+        )
+        finished = [each.finish() for each in stand_ins]
+        found = Outputs(
+            tuple(result.form), len(result.tensors), len(result.numbers), tuple(each[0] for each in finished)
+        )
+        if not result.tensors:
+            raise Unfit("it gives no new tensor")
+        if plan.outputs not in (None, found):
+            raise Unfit("its results have another form when it is traced")
+        plan.outputs = found
+        return (*result.tensors, *result.numbers, *(x for _, states in finished for x in states))
+
+    def _call(self, args: Any, kwargs: Any, grad_enabled: bool) -> Any:
+        model: Any = self._modules["model"]  # as an attribute, export may give a new proxy each time
+        readable, draws = Readable(model), _random_states()
+        structure = readable.structure()
+        if grad_enabled == torch.is_grad_enabled():
+            returned = self.model.forward(*args, **kwargs)
+        else:
+            with torch.set_grad_enabled(grad_enabled):
+                returned = self.model.forward(*args, **kwargs)
+        if self.plan.reference is not None and _restore_random_states(draws):
+            raise Unfit("it draws random numbers outside torch")
+        if (after := Readable(model)).structure() != structure:
+            raise KeepsState(f"it changes {after.change_from(readable)} each time it is called")
+        return returned
+
+
+def plain_copy(module: nn.Module) -> nn.Module:
+    """The module as it would be without ``accelerate``, on the same memory."""
+    twin = structural_copy(module, plain)
+    unwrap(twin)
+    return twin
+
+
+def _without_padding(encoder: nn.Module) -> Any:
+    def forward(
+        src: Any, mask: Any = None, src_key_padding_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if src_key_padding_mask is not None and mask is None:
+            raise Unfit("its nn.TransformerEncoder gives zeros for padding, which a graph would not")
+        return type(encoder).forward(encoder, src, mask, src_key_padding_mask, *args, **kwargs)
+
+    return forward
+
+
+def _random_states() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
+
+
+def _restore_random_states(states: tuple[Any, Any]) -> bool:
+    """True if they had changed."""
+    python, numpy = _random_states()
+    if python == states[0] and all(map(np.array_equal, numpy, states[1])):
+        return False
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    return True

@@ -1,0 +1,52 @@
+"""Keeps other threads out of a model's Python code while a graph is built.
+
+Export sets flags for the whole process, and model code that sees them takes other paths and shares state.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# A forward may itself wait for the thread that wants to build.
+MAX_WAIT_SECONDS = 10.0
+_building = threading.RLock()
+_builders: list[int] = []
+_running: set[int] = set()
+
+
+def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    thread = threading.get_ident()
+    if thread in _running:
+        return function(*args, **kwargs)
+    _running.add(thread)
+    try:
+        if _builders:
+            _running.discard(thread)
+            with _building:
+                _running.add(thread)
+        return function(*args, **kwargs)
+    finally:
+        _running.discard(thread)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Other threads are outside eager code meanwhile, or wait for their own turn to build."""
+    thread = threading.get_ident()
+    was_running = thread in _running
+    _running.discard(thread)
+    with _building:
+        _builders.append(thread)
+        try:
+            deadline = time.monotonic() + MAX_WAIT_SECONDS
+            while _running and time.monotonic() < deadline:
+                time.sleep(0.002)
+            yield
+        finally:
+            _builders.pop()
+            if was_running:
+                _running.add(thread)

@@ -1,0 +1,176 @@
+"""Builds the graph for a call with ``optimize``'s own machinery, and checks it against eager."""
+
+from __future__ import annotations
+
+import copy
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim
+
+from fxfusion.accelerating import sizes
+from fxfusion.accelerating.calls import Call
+from fxfusion.accelerating.flat_module import FlatModule, Plan
+from fxfusion.accelerating.nests import Unfit
+from fxfusion.accelerating.report import GraphReport
+from fxfusion.capturing import trials
+from fxfusion.capturing.model import Captured
+from fxfusion.front.runner import PassRunner
+from fxfusion.ir.aliasing import INPUTS
+from fxfusion.pipeline.report import Report
+from fxfusion.runtime.sharing import sharing_weights
+from fxfusion.support.comparison import difference
+from fxfusion.support.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
+from fxfusion.support.torch_internals import storage_id
+
+
+class FailsInEager(Exception):
+    """The part itself raises on this call, at least where it stands apart from the model."""
+
+
+class PureRunner(PassRunner):
+    """A graph without effects can be checked on a real call, and be dropped for eager at any time."""
+
+    def rewrite(self, captured: Captured, *args: Any, **kwargs: Any) -> Report:
+        if INPUTS in captured.graph.written:
+            raise Unfit("it writes to an input")
+        if not captured.graph.written.isdisjoint(map(storage_id, captured.reached)):
+            raise Unfit("it writes to a tensor of its own")
+        return super().rewrite(captured, *args, **kwargs)
+
+
+class BuiltGraph:
+    def __init__(
+        self, module: nn.Module, call: Call, earlier: Sequence[sizes.Shapes], runner: PassRunner
+    ) -> None:
+        started = time.perf_counter()
+        self.numbers = call.numbers
+        self.grad_modes = {torch.is_grad_enabled()}  # those in which it has agreed with eager
+        self._plan = Plan(call)
+        self._flat = FlatModule(module, self._plan)
+        self._examples = [x.detach().clone() for x in call.inputs]
+        expected = self._reference(call)
+        report = self._build(call, sizes.choices(call, earlier), runner)
+        self._is_exact = not any(not each.pass_name.startswith("builtin.") for each in report.rewrites)
+        if problem := difference(expected, self._answer(call)):
+            # A user's pass is free to change the answer, as in optimize. The capture is not.
+            if self._is_exact or difference(expected, self._unrewritten_answer()):
+                raise Unfit(f"its graph does not give eager's answer: {problem}")
+            report.notes.append(f"Your passes change the answer: {problem}. verify=True finds the rewrite.")
+        self.report = GraphReport(self._described(call), report, time.perf_counter() - started)
+
+    @property
+    def subject(self) -> tuple[Any, ...]:
+        """What ``optimize`` was given."""
+        return self._flat, (self._examples,), None, self._dynamic_shapes
+
+    def _build(self, call: Call, choices: list[sizes.Choice], runner: PassRunner) -> Report:
+        for choice in choices:
+            self._plan.batch_axes = choice.batch
+            axes = [{axis: Dim.AUTO for i, axis in choice.dynamic if i == n} for n in range(len(call.inputs))]
+            self._dynamic_shapes = ([each or None for each in axes],) if choice.dynamic else None
+            try:
+                with sharing_weights(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+                    result = runner.run(*self.subject)
+                break
+            except (PassError, ConfigError):
+                raise
+            except Exception as error:
+                if (cause := _unfit_cause(error)) or choice is choices[-1] or _reads_data(error):
+                    raise cause or Unfit(_reason(error)) from error
+        built: Any = result.module
+        self._interface, self.outputs = built.interface, self._plan.outputs
+        if any(type(self._interface.checks[i].shape[0]) is int for i, _ in sizes.cache_lengths(call)):
+            raise Unfit("its graph would hold for only one length of the cache")
+        built.interface = None  # `admit` does its work
+        built.recompile()
+        self.run = built.forward
+        return result.report
+
+    def admit(self, call: Call) -> list[torch.Tensor] | None:
+        """The inputs for ``run``, or None if the graph does not hold for them."""
+        if call.numbers != self.numbers:
+            return None
+        try:
+            return self._interface.check(call.inputs)  # type: ignore[no-any-return]
+        except InputError:
+            return None
+
+    def check_grad_mode(self, call: Call) -> None:
+        """A model may look at torch.is_grad_enabled(), so each mode is compared once."""
+        if self._is_exact and (problem := difference(self._reference(call), self._answer(call))):
+            raise Unfit(f"its graph does not give eager's answer in both modes of autograd: {problem}")
+        self.grad_modes.add(torch.is_grad_enabled())
+
+    def _reference(self, call: Call) -> list[Any]:
+        self._plan.reference, self._plan.grad_enabled = call, torch.is_grad_enabled()
+        try:
+            with torch.inference_mode(False):
+                return trials.answers(self._flat, [(([x.detach() for x in call.inputs],), {})])[0]
+        except Unfit:
+            raise
+        except CaptureError as error:
+            raise Unfit(_reason(error)) from error
+        except Exception as error:
+            raise FailsInEager(f"{type(error).__name__}: {first_line(error)}") from error
+        finally:
+            self._plan.reference = None
+
+    def _answer(self, call: Call) -> list[Any]:
+        if (inputs := self.admit(call)) is None:
+            raise Unfit("its graph does not take the sizes that it was built from")
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)  # as in the reference
+                return list(self.run(*inputs))
+        except Exception as error:
+            raise Unfit(f"its graph fails: {first_line(error)}") from error
+
+    def _unrewritten_answer(self) -> list[Any]:
+        with torch.inference_mode(False):
+            module = PassRunner(passes=[], target="portable").run(*self.subject).module
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                return list(module(copy.copy(self._examples)))
+
+    def _described(self, call: Call) -> str:
+        shapes = [
+            f"{str(check.dtype).removeprefix('torch.')}"
+            f"[{', '.join(str(size) if type(size) is int else '*' for size in check.shape)}]"
+            for check in self._interface.checks[: len(call.tensors)]
+        ]
+        cache = ["a cache" if call.past_lengths else "an empty cache"] if call.caches else []
+        return ", ".join([*shapes, *cache])
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [] if error is None else [error, *_causes(error.__cause__)]
+
+
+def _unfit_cause(error: Exception) -> Unfit | None:
+    return next((copy.copy(cause) for cause in _causes(error) if isinstance(cause, Unfit)), None)
+
+
+def _reads_data(error: Exception) -> bool:
+    """No choice of sizes helps with that."""
+    return any(
+        "data-dependent" in str(cause) or "DataDependent" in type(cause).__name__ for cause in _causes(error)
+    )
+
+
+def _reason(error: Exception) -> str:
+    """Without capture's advice, which is for those who call optimize."""
+    cause = _causes(error)[-1]
+    places = [
+        f" at {frame.filename}:{frame.lineno}"
+        for frame in traceback.extract_tb(cause.__traceback__)
+        if "/torch/" not in frame.filename and "/fxfusion/" not in frame.filename
+    ]
+    where = places[-1] if places else ""
+    if _reads_data(error):
+        return f"it depends on a tensor's contents{where}"
+    return f"it cannot be captured{where}: {shortened(first_line(cause), 200)}"

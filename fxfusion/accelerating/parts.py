@@ -1,0 +1,261 @@
+"""Decides for each call to a module: run a graph, build one, or run the module's Python around its parts."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxfusion.accelerating import gate
+from fxfusion.accelerating.calls import MASK, Call
+from fxfusion.accelerating.flat_module import KeepsState
+from fxfusion.accelerating.gradients import without_backward
+from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager
+from fxfusion.accelerating.nests import Unfit
+from fxfusion.accelerating.report import PartReport
+from fxfusion.accelerating.sizes import Shapes
+from fxfusion.accelerating.watching import Readable, Watch, is_collecting_outputs
+from fxfusion.front.runner import PassRunner
+from fxfusion.support.garbage_collection import release_memory
+from fxfusion.support.progress import clock
+from fxfusion.support.signatures import signature_of
+from fxfusion.support.torch_internals import any_autocast_enabled, has_global_hooks, is_observed
+
+logger = logging.getLogger("fxfusion")
+
+MAX_GRAPHS_OF_FORM = 4  # for calls that differ only in sizes and numbers
+MAX_BUILDS = 12  # of one part in one state, failed ones included
+MAX_STATES = 8  # of one part's attributes and weights
+MANY_WEIGHTS = 1 << 22  # from here on, what a build leaves behind is worth a full collection
+
+
+class WhollyEager(Unfit):
+    """The call runs as in the original model. After any other Unfit, the modules inside get their turn."""
+
+
+class Shared(threading.local):
+    """What the parts of one model have in common, in each thread."""
+
+    wholly_eager = False
+
+    def __init__(
+        self, settings: dict[str, Any], runner: PassRunner, progress: bool, trained: list[int]
+    ) -> None:
+        self.settings, self.runner, self.progress = settings, runner, progress
+        self.trained = trained  # holds the number of calls that may have led to new weights
+
+
+@dataclass
+class _State:
+    """The graphs for one state of a module's attributes and weights, by the form of their calls."""
+
+    watch: Watch
+    trained: int
+    graphs: dict[Hashable, list[BuiltGraph]] = field(default_factory=dict)
+    builds: int = 0
+
+
+@dataclass
+class _History:
+    """What is known of the calls of one form, in any state."""
+
+    refusal: str | None = None
+    shapes: list[Shapes] = field(default_factory=list)  # of those that led to a build
+    deferred: bool = False
+    changed_state: bool = False
+
+
+class Part:
+    def __init__(self, module: nn.Module, path: str, shared: Shared) -> None:
+        self.module, self.path, self._shared = module, path, shared
+        self.settings = shared.settings
+        self.report = PartReport(type(module).__name__)
+        self._histories: dict[Hashable, _History] = {}
+        self._states: list[_State] = []  # the current one first
+        self._states_seen = 0
+        self._given_up: Unfit | None = None
+        self._hooks: tuple[dict[int, Any], str] = {}, ""
+        self._parameters: list[torch.Tensor] = []
+        self._generates = (
+            callable(getattr(type(module), "prepare_inputs_for_generation", None))
+            and not getattr(getattr(module, "config", None), "is_encoder_decoder", True)
+            and MASK in signature_of(module.forward).parameters
+        )
+
+    @property
+    def graphs(self) -> list[BuiltGraph]:
+        return [graph for state in self._states[:1] for each in state.graphs.values() for graph in each]
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._shared.wholly_eager:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        try:
+            call = self._take(args, kwargs)
+            graph, flat = self._run(call)
+        except Unfit as unfit:
+            reason, wholly, suspect = str(unfit), isinstance(unfit, WhollyEager), None
+        except FailsInEager as failure:
+            reason, wholly, suspect = f"it fails apart from the model: {failure}", True, call.key
+        else:
+            graph.report.calls += 1
+            return graph.outputs.deliver(call, flat)  # type: ignore[union-attr]
+        # Outside the handlers, so that an error of the model's own stands alone.
+        self._shared.wholly_eager = wholly
+        try:
+            result = gate.run_eagerly(type(self.module).forward, self.module, *args, **kwargs)
+        finally:
+            self._shared.wholly_eager = False
+        self.report.eager[reason] += 1
+        if suspect is not None:
+            self._histories[suspect].refusal = reason
+        return result
+
+    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if self.module.training:
+            self._shared.trained[0] += 1  # not every optimiser or norm counts its writes
+            raise WhollyEager("it is in training mode")
+        if any_autocast_enabled():
+            raise WhollyEager("autocast is on")
+        if is_observed() or has_global_hooks():
+            raise WhollyEager("a tracer, a mode or a global hook is watching")
+        if self._given_up:
+            raise type(self._given_up)(*self._given_up.args)
+        if self._hooks[0]:
+            raise Unfit(self._hooks[1])
+        call = Call(args, kwargs, self._generates)
+        if (history := self._histories.get(call.key)) and history.refusal:
+            raise Unfit(history.refusal)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors):
+            raise WhollyEager("an input needs a gradient; torch.no_grad() avoids that")
+        if is_collecting_outputs():
+            raise WhollyEager("the model around it collects hidden states or attentions")
+        return call
+
+    def _run(self, call: Call) -> tuple[BuiltGraph, Any]:
+        states = self._states
+        state = states[0] if states and self._holds(states[0]) else self._find_state()
+        has_gradients = torch.is_grad_enabled()
+        trainable = next((x for x in self._parameters if x.requires_grad), None) if has_gradients else None
+        if trainable is not None and call.caches:
+            raise WhollyEager("its cache needs gradients; torch.no_grad() avoids that")
+        graph, inputs = self._fitting(state, call)
+        if graph is None or has_gradients not in graph.grad_modes:
+            graph, inputs = self._prepare(state, call)
+        try:
+            with torch.no_grad() if has_gradients else nullcontext():
+                flat = graph.run(*inputs)
+        except Exception as error:
+            # The graph has had no effect. Eager gives the model's own error, or the answer.
+            raise WhollyEager(f"its graph failed: {type(error).__name__}") from error
+        return graph, flat if trainable is None else without_backward(flat, trainable)
+
+    def _holds(self, state: _State) -> bool:
+        return state.trained == self._shared.trained[0] and state.watch.holds()
+
+    def _find_state(self) -> _State:
+        with gate.alone():
+            if self._states and self._holds(self._states[0]):
+                return self._states[0]
+            readable, trained = Readable(self.module), self._shared.trained[0]
+            if hooked := readable.hooked():
+                self._hooks = hooked[1], f"a {type(hooked[0]).__name__} inside it has a hook"
+                raise Unfit(self._hooks[1])
+            if readable.has_generator():
+                self._give_up(Unfit("it holds a random number generator"))
+            watch = Watch(readable)
+            alike = [s for s in self._states if s.watch.weights == watch.weights and s.trained == trained]
+            state = next((each for each in alike if each.watch.structure == watch.structure), None)
+            if state is None:
+                if self._states_seen == MAX_STATES:
+                    # The modules inside have the same weights, but perhaps not the attribute that changes.
+                    kind, what = (Unfit, "attributes") if alike else (WhollyEager, "weights")
+                    self._give_up(kind(f"its {what} have changed {MAX_STATES} times"))
+                self._states_seen += 1
+                state = _State(watch, trained)
+            state.watch = watch
+            self._parameters = [x for x in readable.tensors if x.is_floating_point() or x.is_complex()]
+            self._states = [state, *(each for each in alike if each is not state)]
+            return state
+
+    def _give_up(self, why: Unfit) -> None:
+        self._given_up, self._states = type(why)(*why.args), []
+        raise why
+
+    def _fitting(self, state: _State, call: Call) -> tuple[BuiltGraph | None, Any]:
+        for graph in state.graphs.get(call.key, ()):
+            if (inputs := graph.admit(call)) is not None:
+                return graph, inputs
+        return None, None
+
+    def _prepare(self, state: _State, call: Call) -> tuple[BuiltGraph, Any]:
+        if self._fitting(state, call)[0] is None:
+            self._check_worth_building(state, call)
+        with gate.alone():
+            history = self._histories.setdefault(call.key, _History())
+            graph, _ = self._fitting(state, call)  # another thread may have built it meanwhile
+            if graph is None:
+                self._check_worth_building(state, call)
+            try:
+                if graph is None:
+                    graph = self._build(state, call, history)
+                elif torch.is_grad_enabled() not in graph.grad_modes:
+                    graph.check_grad_mode(call)
+            except Unfit as unfit:
+                if isinstance(unfit, KeepsState) and not history.changed_state:
+                    history.changed_state = True
+                    raise WhollyEager("its first call changes an attribute") from None
+                history.refusal = str(unfit)
+                logger.info("%s stays eager: %s", self.title, unfit)
+                raise
+            return graph, graph.admit(call)
+
+    def _check_worth_building(self, state: _State, call: Call) -> None:
+        call.check_tensors()
+        if state.builds >= MAX_BUILDS or (
+            call.key not in self._histories and len(self._histories) > 4 * MAX_BUILDS
+        ):
+            raise WhollyEager("no graph fits the call, and it has had too many other kinds")
+        if len(state.graphs.get(call.key, ())) >= MAX_GRAPHS_OF_FORM:
+            raise Unfit(f"none of its {MAX_GRAPHS_OF_FORM} graphs fits the call's sizes and numbers")
+        history = self._histories.setdefault(call.key, _History())
+        if history.refusal:
+            raise Unfit(history.refusal)
+        if 1 in call.past_lengths:
+            raise WhollyEager("its cache holds one token, and a longer one makes a better example")
+        if call.caches and not call.past_lengths and not history.deferred:
+            history.deferred = True
+            raise WhollyEager("it is the first prompt, and the graph for the steps comes first")
+
+    def _build(self, state: _State, call: Call, history: _History) -> BuiltGraph:
+        shared = self._shared
+        try:
+            with (
+                clock(f"fxfusion: optimising {self.title}", announce=True)
+                if shared.progress
+                else nullcontext()
+            ):
+                graph = BuiltGraph(self.module, call, history.shapes, shared.runner)
+        except Unfit:
+            state.builds += 1
+            raise
+        finally:
+            if sum(x.numel() for x in self._parameters) > MANY_WEIGHTS:
+                release_memory()
+        state.builds += 1
+        history.shapes.append([x.shape for x in call.inputs])
+        state.graphs[call.key] = [graph, *state.graphs.get(call.key, ())]
+        self.report.graphs.append(graph.report)
+        logger.info(
+            "A graph of %s:\n%s", self.title, graph.report.report, extra={"report": graph.report.report}
+        )
+        return graph
+
+    @property
+    def title(self) -> str:
+        return f"{self.path} ({self.report.name})" if self.path else self.report.name

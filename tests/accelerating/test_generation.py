@@ -1,0 +1,182 @@
+"""transformers' own generate() on an accelerated model."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fxfusion
+from fxfusion import acceleration_report as report_of
+from fxfusion.accelerating.caches import MIN_ROOM
+
+transformers = pytest.importorskip("transformers")
+TOKENS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+CACHE = "cache" if hasattr(transformers.utils.ModelOutput, "past_key_values") else "past_key_values"
+
+
+def decoder(kind="llama", **changes):
+    torch.manual_seed(0)
+    sizes = SIZES | {"num_key_value_heads": 2, "initializer_range": 0.5} | changes
+    config = transformers.AutoConfig.for_model(kind, **TOKENS, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def prompt(batch, length):
+    ids = torch.randint(2, 64, (batch, length))
+    ids[1:, : length // 2] = 0
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def check_generation(model, fast, inputs, tokens=6, **settings):
+    results = []
+    for each in (fast, model):
+        torch.manual_seed(1)
+        result = each.generate(
+            **inputs, max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **settings
+        )
+        results.append((result.sequences, result.logits, states_of(result[CACHE])))
+    assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+def states_of(cache):
+    if hasattr(cache, "cross_attention_cache"):
+        return states_of(cache.self_attention_cache), states_of(cache.cross_attention_cache)
+    return [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers]
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """A model, and an accelerated one that has had two prompts."""
+    model = decoder()
+    fast = fxfusion.accelerate(model, progress=False)
+    for length, graphs in [(5, 1), (3, 2)]:
+        check_generation(model, fast, prompt(1, length))
+        assert len(report_of(fast).graphs) == graphs
+    return model, fast
+
+
+class Streamer(list):
+    put = list.append
+
+    def end(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((1, 9), {"tokens": MIN_ROOM + 6}),
+        ((3, 6), {}),
+        ((2, 4), {"do_sample": True}),
+        ((2, 4), {"num_beams": 3}),
+    ],
+)
+def test_later_prompts_run_in_the_same_two_graphs(llama, shape, settings):
+    model, fast = llama
+    before = report_of(fast)
+    check_generation(model, fast, prompt(*shape), **settings)
+    after = report_of(fast)
+    assert list(after) == [""] and after[""].eager == before[""].eager
+    calls = [now.calls - then.calls for now, then in zip(after.graphs, before.graphs, strict=True)]
+    assert calls == [settings.get("tokens", 6) - 1, 1]
+
+
+def test_streaming_a_prompt_of_one_token_and_a_changed_generation_config(llama):
+    model, fast = llama
+    built, streamer, inputs = len(report_of(fast).graphs), Streamer(), prompt(1, 1)
+    fast.generation_config.top_k = model.generation_config.top_k = None
+    fast.generate(**inputs, max_new_tokens=4, streamer=streamer)
+    assert [int(ids) for ids in streamer] == model.generate(**inputs, max_new_tokens=4)[0].tolist()
+    assert len(report_of(fast).graphs) == built
+
+
+def test_threads_generate_at_once(llama):
+    model, fast = llama
+    prompts = [prompt(1 + n % 3, 2 + n) for n in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        found = [*pool.map(lambda inputs: fast.generate(**inputs, max_new_tokens=5), prompts)]
+    assert_close(found, [model.generate(**inputs, max_new_tokens=5) for inputs in prompts])
+
+
+def test_a_step_leaves_the_past_where_it_is_and_the_cache_stays_the_callers(llama):
+    model, fast = llama
+    cache, places = transformers.DynamicCache(config=model.config), []
+
+    def note_place(ids, scores):
+        places.append(cache.layers[1].values.data_ptr())
+        return scores
+
+    ids = fast.generate(**prompt(1, 4), max_new_tokens=6, logits_processor=[note_place], **{CACHE: cache})
+    assert len(set(places[1:])) == 1
+    held, kept = cache.layers[0].keys, cache.layers[0].keys.clone()
+    cache.crop(-2)
+    ids = torch.cat([ids[:, :-3], torch.tensor([[7]])], 1)
+    twin = copy.deepcopy(cache)
+    results = [
+        each.generate(ids, max_new_tokens=4, **{CACHE: own}) for each, own in ((fast, cache), (model, twin))
+    ]
+    assert_close(*results)
+    assert_close(states_of(cache), states_of(twin), atol=1e-3, rtol=1e-3)
+    assert torch.equal(held, kept)
+
+
+def test_a_cache_of_another_kind_gets_eagers_answer():
+    model = decoder(num_hidden_layers=1)
+    fast = fxfusion.accelerate(model, progress=False, passes=[])
+    inputs = prompt(1, 1) | {"max_new_tokens": 3, "cache_implementation": "static"}
+    assert_close(fast.generate(**inputs), model.generate(**inputs))
+    assert "StaticCache" in str(report_of(fast))
+
+
+def test_a_sliding_window_before_and_after_it_is_full():
+    model = decoder("mistral", sliding_window=6, num_hidden_layers=1)
+    fast = fxfusion.accelerate(model, progress=False, target="portable")
+    check_generation(model, fast, prompt(2, 3), tokens=MIN_ROOM + 8)
+    assert sum(graph.calls for graph in report_of(fast)[""].graphs) == MIN_ROOM + 7
+
+
+def test_an_encoder_decoder_model():
+    sizes = {
+        "d_model": 16,
+        "d_kv": 4,
+        "d_ff": 16,
+        "num_layers": 1,
+        "num_heads": 2,
+        "decoder_start_token_id": 0,
+    }
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**TOKENS, **sizes)).eval()
+    fast = fxfusion.accelerate(model, progress=False)
+    for shape, settings in [((1, 5), {}), ((3, 4), {}), ((2, 7), {"num_beams": 2})]:
+        check_generation(model, fast, prompt(*shape), **settings)
+    report = report_of(fast)
+    assert [len(part.graphs) for part in report.values()] == [2, 1] and list(report) == ["", "encoder"]
+    assert sum(report[""].eager.values()) == 2
+
+
+def test_a_plain_call_gives_a_cache_and_hidden_states():
+    model, inputs = decoder(num_hidden_layers=1), prompt(2, 4) | {"output_hidden_states": True}
+    fast = fxfusion.accelerate(model, progress=False)
+    for _ in range(2):
+        found, expected = fast(**inputs), model(**inputs)
+        assert type(found) is type(expected) and list(found) == list(expected)
+        assert_close(
+            *((x.logits, x.hidden_states, states_of(x[CACHE])) for x in (found, expected)),
+            atol=1e-3,
+            rtol=1e-3,
+        )
+    assert report_of(fast)[""].graphs[0].calls
+
+
+def test_explain_on_an_accelerated_model_and_on_one_with_a_cache():
+    model = decoder(num_hidden_layers=1)
+    assert len(fxfusion.explain("builtin.RMSNorm", model, None, prompt(1, 3)).rewrites) == 3
+    fast = fxfusion.accelerate(model, progress=False)
+    with pytest.raises(fxfusion.InputError, match="Call it first"):
+        fxfusion.explain("builtin.RMSNorm", fast)
+    fast.generate(**prompt(1, 3), max_new_tokens=2)
+    explanation = fxfusion.explain("builtin.RMSNorm", fast)
+    assert len(explanation.rewrites) == 3 and "a cache:" in str(explanation)
+    assert "modeling_llama.py" in explanation.rewrites[0].source
