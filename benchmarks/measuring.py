@@ -5,27 +5,33 @@ from __future__ import annotations
 import ctypes
 import ctypes.util
 import gc
-import itertools
+import os
 import threading
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-import fxfusion
 from benchmarks.models import load
-from benchmarks.peers import CONTENDERS, Call, Inputs
-from fxfusion.ir.ops import op_name
+from benchmarks.peak import peak_loop
+from benchmarks.peers import CONTENDERS, NO_WINOGRAD, READ_ONNX, Call, Inputs, export_onnx
 from fxfusion.support.comparison import largest_error
+from fxfusion.support.errors import first_line
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree, storage_id
+from fxfusion.targets.codegen.region import CodegenRegion
 
-WARM_UP_CALLS = 3
+WARM_UP_CALLS = 2
+EXPORT, PEAK = "ONNX export", "FMA peak"
+Row = dict[str, Any]
 
 
 class PeakMemory:
@@ -52,9 +58,14 @@ class PeakMemory:
         self.bytes = max(self._peak, self._process.memory_info().rss) - self._start
 
 
+def _compiled(module: nn.Module) -> list[Any]:
+    return [each.code for each in module.modules() if isinstance(each, CodegenRegion)]
+
+
 def weight_bytes(module: nn.Module) -> int:
     """Each buffer counts once. A packed weight counts at its packed size."""
     tensors = [*module.parameters(), *module.buffers(), *getattr(module, "packed", {}).values()]
+    tensors += [tensor for code in _compiled(module) for tensor in code.tensors]
     return sum(
         torch.ops.mkldnn._nbytes(tensor) if tensor.is_mkldnn else tensor.untyped_storage().nbytes()
         for tensor in {storage_id(tensor): tensor for tensor in tensors}.values()
@@ -67,63 +78,74 @@ def _relative_error(expected: Any, actual: Any) -> float:
     return max(error / peak for error, peak in pairs)
 
 
-def measure(name: str, contenders: Sequence[str], seconds: float, with_shares: bool) -> dict[str, Any]:
+@contextmanager
+def _costs(row: Row) -> Iterator[None]:
+    """Notes the block's time and memory, or why it failed."""
+    try:
+        with PeakMemory() as memory:
+            started = time.perf_counter()
+            yield
+            row["prepare_s"] = time.perf_counter() - started
+        row["peak_mb"] = memory.bytes / 1e6
+    except Exception as error:
+        row["failed"] = f"{type(error).__name__}: {first_line(error)}"
+
+
+def _flops(model: nn.Module, inputs: Inputs) -> int:
+    """Of the model's matrix products and convs. The counter knows attention only when it is written out."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(*inputs)
+    return counter.get_total_flops()
+
+
+def _prepare(
+    model: nn.Module, inputs: Inputs, contenders: Sequence[str], folder: Path
+) -> tuple[dict[str, Call], dict[str, Row]]:
+    calls: dict[str, Any] = {}
+    rows: dict[str, Row] = {}
+    expected, onnx_file = model(*inputs), folder / "model.onnx"
+    # The first export in a process imports much of torch, which is no contender's own work.
+    torch.export.export(nn.ReLU(), (torch.ones(2),))
+    # codegen goes first, so that it finds nothing that another has compiled or traced.
+    for name in sorted(contenders, key=lambda name: name != "codegen"):
+        if name == NO_WINOGRAD and "codegen" in calls and not rows["codegen"]["uses_winograd"]:
+            continue
+        if name in READ_ONNX and EXPORT not in rows:
+            with _costs(rows.setdefault(EXPORT, {})):
+                export_onnx(model, inputs, onnx_file)
+        with _costs(row := rows.setdefault(name, {})):
+            call: Any = CONTENDERS[name](onnx_file if name in READ_ONNX else model, inputs)
+            answer = call()
+        if "failed" in row:
+            continue
+        row["error"] = _relative_error(expected, answer)
+        for _ in range(WARM_UP_CALLS):
+            call()
+        calls[name] = call
+        if name.startswith(("native", "codegen")):
+            row["weight_ratio"] = weight_bytes(call.func) / weight_bytes(model)
+            row["uses_winograd"] = any(
+                step == "winograd" for code in _compiled(call.func) for step, _ in code.steps
+            )
+    return calls, rows
+
+
+def measure(name: str, contenders: Sequence[str], seconds: float, folder: Path) -> dict[str, Any]:
+    """``folder`` is empty, and takes the caches, so that compile times are cold."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["FXFUSION_CACHE_DIR"] = str(folder / "fxfusion")
     model, inputs = load(name)
-    calls: dict[str, Call] = {}
-    rows: dict[str, dict[str, Any]] = {}
     with torch.no_grad():
-        expected = model(*inputs)
-        # The first export in a process imports much of torch, which is no contender's own work.
-        torch.export.export(nn.ReLU(), (torch.ones(2),))
-        for contender in contenders:
-            try:
-                with PeakMemory() as memory:
-                    started = time.perf_counter()
-                    call = CONTENDERS[contender](model, inputs)
-                    answer = call()
-                    prepared = time.perf_counter() - started
-                    for _ in range(WARM_UP_CALLS):
-                        call()
-            except Exception as error:
-                rows[contender] = {"failed": f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"}
-                continue
-            calls[contender] = call
-            rows[contender] = {
-                "prepare_s": prepared,
-                "peak_mb": memory.bytes / 1e6,
-                "error": _relative_error(expected, answer),
-            }
-        timings = time_interleaved(calls, seconds * len(calls), IDLE_SECONDS)
-        for contender, timing in timings.items():
-            rows[contender] |= {
-                "median_ms": timing.median * 1e3,
-                "spread_ms": timing.spread * 1e3,
-                "calls": timing.calls,
-                "speed_up_over": {other: speed_up(timing, baseline) for other, baseline in timings.items()},
-            }
-        result: dict[str, Any] = {"contenders": rows}
-        native: Any = calls.get("native")
-        if native is not None:
-            result["weight_ratio"] = weight_bytes(native.func) / weight_bytes(model)
-            result["batch_norms"] = sum("batch_norm" in op_name(node) for node in native.func.graph.nodes)
-        calls.clear()
-        if with_shares:
-            result["shares"] = pass_shares(model, inputs, seconds / 5)
-    return result
-
-
-def pass_shares(model: nn.Module, inputs: Inputs, seconds: float) -> dict[str, float]:
-    """The part of native's gain over eager that each pass adds, as they are switched on in pipeline order."""
-    program = torch.export.export(model, inputs)
-    report = fxfusion.PassRunner().run(program).report
-    fired = [name for name, entry in report.items() if entry.effect_times]
-    steps: dict[str, Call] = {"eager": partial(model, *inputs)}
-    for count, step in enumerate(["capture", *fired]):
-        switches = dict.fromkeys(fired[count:], "off")
-        steps[step] = partial(fxfusion.optimize(program, switches=switches), *inputs)
-    times = [timing.median for timing in time_interleaved(steps, seconds * len(steps)).values()]
-    gains = [before - after for before, after in itertools.pairwise(times)]
-    return {
-        step.removeprefix("builtin."): gain / (times[0] - times[-1])
-        for step, gain in zip(list(steps)[1:], gains)
-    }
+        calls, rows = _prepare(model, inputs, contenders, folder)
+        flops, loop = _flops(model, inputs), peak_loop()
+        timings = time_interleaved({**calls, PEAK: loop}, seconds * len(calls), IDLE_SECONDS)
+    peak, peak_flops = timings.pop(PEAK), loop()
+    for contender, timing in timings.items():
+        rows[contender] |= {
+            "median_ms": timing.median * 1e3,
+            "spread_ms": timing.spread * 1e3,
+            "calls": timing.calls,
+            "speed_up_over": {other: speed_up(timing, baseline) for other, baseline in timings.items()},
+            "share_of_peak": speed_up(timing, peak) * flops / peak_flops,
+        }
+    return {"contenders": rows, "gflop": flops / 1e9, "peak_gflops": peak_flops / peak.median / 1e9}
