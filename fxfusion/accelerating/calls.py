@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from fxfusion.accelerating import caches
 from fxfusion.accelerating.nests import OPAQUE, Nest, Unfit
+from fxfusion.support.signatures import signature_of
 
 MASK = "attention_mask"
 
 
-class Call(Nest):
-    """``generates`` says that the module is a decoder of transformers, for which no mask means a mask of ones."""
+class Convention:
+    """What is known of how one module is called."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], generates: bool) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        self.names = tuple(signature_of(module.forward).parameters)
+        # For a decoder of transformers, no mask means a mask of ones.
+        self.is_decoder = (
+            callable(getattr(type(module), "prepare_inputs_for_generation", None))
+            and not getattr(getattr(module, "config", None), "is_encoder_decoder", True)
+            and MASK in self.names
+        )
+
+
+class Call(Nest):
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], convention: Convention) -> None:
         super().__init__()
         self.caches: list[tuple[Any, caches.Store]] = []
         # generate() drops a mask of ones. With the mask put back, padded batches need no graphs of their own.
-        mask = _mask_of_ones(kwargs) if generates and not args and kwargs.get(MASK) is None else None
+        lacks_mask = convention.is_decoder and not args and kwargs.get(MASK) is None
+        mask = _mask_of_ones(kwargs) if lacks_mask else None
         self.mask_is_added = mask is not None
         given = kwargs if mask is None else {**kwargs, MASK: mask}
-        if generates and given.get(MASK) is not None:
-            given = {MASK: None, **given}  # in one place, wherever it stood
-        self.take((args, given))
+        if len(given) > 1:  # only **kwargs can see the order of keywords
+            given = {name: None for name in convention.names if name in given} | given
+        self.take_arguments(args, given)
         self.key = tuple(self.form)
+        self._inputs = None if self.caches else self.tensors
 
     def _take_other(self, item: Any) -> None:
         if caches.is_cache(item):
@@ -37,9 +51,12 @@ class Call(Nest):
         else:
             super()._take_other(item)
 
-    @cached_property
+    @property
     def inputs(self) -> list[torch.Tensor]:
-        return [*self.tensors, *(x for _, store in self.caches for x in store.tensors())]
+        """Only now are the caches read into their buffers."""
+        if self._inputs is None:
+            self._inputs = [*self.tensors, *(x for _, store in self.caches for x in store.tensors())]
+        return self._inputs
 
     @property
     def past_lengths(self) -> list[int]:

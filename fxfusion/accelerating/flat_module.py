@@ -34,8 +34,11 @@ class Outputs:
     tensors: int
     numbers: int
     updates: tuple[Updates, ...]
+    is_one_tensor: bool  # and the call has no effect
 
     def deliver(self, call: Call, flat: Sequence[Any]) -> Any:
+        if self.is_one_tensor:
+            return flat[0]
         start = self.tensors + self.numbers
         for (cache, store), (shelves, new_layers) in zip(call.caches, self.updates):
             if shelves:
@@ -98,9 +101,9 @@ class FlatModule(InferenceOnly):
             (returned, tuple((item, (*now.attributes.items(),), (*now.items,)) for item, now in changed))
         )
         finished = [each.finish() for each in stand_ins]
-        found = Outputs(
-            tuple(result.form), len(result.tensors), len(result.numbers), tuple(each[0] for each in finished)
-        )
+        updates = tuple(each for each, _ in finished)
+        is_one_tensor = torch.is_tensor(returned) and not (changed or updates)
+        found = Outputs(tuple(result.form), len(result.tensors), len(result.numbers), updates, is_one_tensor)
         if not result.tensors:
             raise Unfit("it gives no new tensor")
         if plan.outputs not in (None, found):

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import enum
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,30 +37,40 @@ class Unfit(CaptureError):
 class Nest:
     """An object that is met twice stays one. So does one of ``known``, which another nest has taken."""
 
-    def __init__(self, known: Iterable[Any] = ()) -> None:
+    def __init__(self, known: Sequence[Any] = ()) -> None:
         self.form: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
-        self.objects = list(known)
-        self._places = {id(item): place for place, item in enumerate(self.objects)}
+        self.objects = [*known]
+        self._places = {id(item): place for place, item in enumerate(known)} if known else {}
+
+    def take_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """As ``take((args, kwargs))``, in fewer steps."""
+        self.form += _TUPLE, tuple, 2, _TUPLE, tuple, len(args)
+        for item in args:
+            self.take(item)
+        self.form += _DICT, (*kwargs,)
+        self.objects.append(kwargs)
+        for item in kwargs.values():
+            self.take(item)
 
     def take(self, item: Any) -> None:
         cls, form = type(item), self.form
         if cls in _CONSTANTS:
             form += _CONSTANT, item
+        elif id(item) in self._places:
+            form += _SEEN, self._places[id(item)]
+        elif cls in _TENSORS:
+            if item.layout is not torch.strided or item.is_nested or item.is_quantized:
+                raise Unfit("it takes or gives a tensor that is not dense")
+            self._note(item)
+            form += _TENSOR, item.dtype, item.device, item.ndim
+            self.tensors.append(item)
         elif cls in _NUMBERS:
             form += _NUMBER, _NUMBERS[cls], cls is float and item == 0 and math.copysign(1, item) < 0
             self.numbers.append(item)
         elif cls is tuple:
             self._take_all(item, _TUPLE, cls, len(item))
-        elif id(item) in self._places:
-            form += _SEEN, self._places[id(item)]
-        elif cls in _TENSORS:
-            if item.layout != torch.strided or item.is_nested or item.is_quantized:
-                raise Unfit("it takes or gives a tensor that is not dense")
-            self._note(item)
-            form += _TENSOR, item.dtype, item.device, item.ndim
-            self.tensors.append(item)
         elif cls is dict:
             self._note(item)
             self._take_dict(item)

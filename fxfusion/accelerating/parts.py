@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxfusion.accelerating import gate
-from fxfusion.accelerating.calls import MASK, Call
+from fxfusion.accelerating.calls import Call, Convention
 from fxfusion.accelerating.flat_module import KeepsState
 from fxfusion.accelerating.gradients import without_backward
 from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager
@@ -24,7 +24,6 @@ from fxfusion.accelerating.watching import Readable, Watch, is_collecting_output
 from fxfusion.front.runner import PassRunner
 from fxfusion.support.garbage_collection import release_memory
 from fxfusion.support.progress import clock
-from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import any_autocast_enabled, has_global_hooks, is_observed
 
 logger = logging.getLogger("fxfusion")
@@ -65,7 +64,6 @@ class _State:
 class _History:
     """What is known of the calls of one form, in any state."""
 
-    refusal: str | None = None
     shapes: list[Shapes] = field(default_factory=list)  # of those that led to a build
     deferred: bool = False
     changed_state: bool = False
@@ -77,16 +75,13 @@ class Part:
         self.settings = shared.settings
         self.report = PartReport(type(module).__name__)
         self._histories: dict[Hashable, _History] = {}
+        self._refusals: dict[Hashable, str] = {}  # why calls of a form are never captured
         self._states: list[_State] = []  # the current one first
         self._states_seen = 0
         self._given_up: Unfit | None = None
         self._hooks: tuple[dict[int, Any], str] = {}, ""
         self._parameters: list[torch.Tensor] = []
-        self._generates = (
-            callable(getattr(type(module), "prepare_inputs_for_generation", None))
-            and not getattr(getattr(module, "config", None), "is_encoder_decoder", True)
-            and MASK in signature_of(module.forward).parameters
-        )
+        self._convention = Convention(module)
 
     @property
     def graphs(self) -> list[BuiltGraph]:
@@ -113,7 +108,7 @@ class Part:
             self._shared.wholly_eager = False
         self.report.eager[reason] += 1
         if suspect is not None:
-            self._histories[suspect].refusal = reason
+            self._refusals[suspect] = reason
         return result
 
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -128,9 +123,9 @@ class Part:
             raise type(self._given_up)(*self._given_up.args)
         if self._hooks[0]:
             raise Unfit(self._hooks[1])
-        call = Call(args, kwargs, self._generates)
-        if (history := self._histories.get(call.key)) and history.refusal:
-            raise Unfit(history.refusal)
+        call = Call(args, kwargs, self._convention)
+        if self._refusals and (refusal := self._refusals.get(call.key)):
+            raise Unfit(refusal)
         if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors):
             raise WhollyEager("an input needs a gradient; torch.no_grad() avoids that")
         if is_collecting_outputs():
@@ -148,7 +143,10 @@ class Part:
         if graph is None or has_gradients not in graph.grad_modes:
             graph, inputs = self._prepare(state, call)
         try:
-            with torch.no_grad() if has_gradients else nullcontext():
+            if has_gradients:
+                with torch.no_grad():
+                    flat = graph.run(*inputs)
+            else:
                 flat = graph.run(*inputs)
         except Exception as error:
             # The graph has had no effect. Eager gives the model's own error, or the answer.
@@ -210,7 +208,7 @@ class Part:
                 if isinstance(unfit, KeepsState) and not history.changed_state:
                     history.changed_state = True
                     raise WhollyEager("its first call changes an attribute") from None
-                history.refusal = str(unfit)
+                self._refusals[call.key] = str(unfit)
                 logger.info("%s stays eager: %s", self.title, unfit)
                 raise
             return graph, graph.admit(call)
@@ -223,9 +221,9 @@ class Part:
             raise WhollyEager("no graph fits the call, and it has had too many other kinds")
         if len(state.graphs.get(call.key, ())) >= MAX_GRAPHS_OF_FORM:
             raise Unfit(f"none of its {MAX_GRAPHS_OF_FORM} graphs fits the call's sizes and numbers")
+        if call.key in self._refusals:
+            raise Unfit(self._refusals[call.key])
         history = self._histories.setdefault(call.key, _History())
-        if history.refusal:
-            raise Unfit(history.refusal)
         if 1 in call.past_lengths:
             raise WhollyEager("its cache holds one token, and a longer one makes a better example")
         if call.caches and not call.past_lengths and not history.deferred:

@@ -148,21 +148,23 @@ class Watch:
         self._uncounted = [x for x in readable.tensors if has_data(x) and not isinstance(x, Counted)]
         # torch refuses to swap the contents of a tensor that is weakly referenced.
         self._pins = [*map(weakref.ref, readable.tensors)]
-        self._marks = self._read_marks()
+        polls: list[tuple[Any, list[Any]]] = [
+            (_version, self._tensors),
+            (_contents, self._uncounted),
+            (dict_version, self._dicts),
+            (len, self._sequences),
+            (np.ndarray.tobytes, self._arrays),
+        ]
+        readings = [(read, items, [*map(read, items)]) for read, items in polls]
+        self._polls: list[Any] = [each for each in readings if each[1]]
         self.structure = readable.structure()
-        self.weights = [*map(id, readable.tensors)], self._marks[:2]
-
-    def _read_marks(self) -> tuple[Any, ...]:
-        return (
-            [*map(_version, self._tensors)],
-            [*map(_contents, self._uncounted)],
-            [*map(dict_version, self._dicts)],
-            [*map(len, self._sequences)],
-            [*map(np.ndarray.tobytes, self._arrays)],
-        )
+        self.weights = [*map(id, readable.tensors)], readings[0][2], readings[1][2]
 
     def holds(self) -> bool:
-        if self._read_marks() != self._marks or any(self._empty):
+        for read, items, expected in self._polls:
+            if [*map(read, items)] != expected:
+                return False
+        if any(self._empty):
             return False
         for namespace, name, held in self._variables:
             if namespace.get(name, _ABSENT) is not held:
@@ -173,4 +175,4 @@ class Watch:
         for item, parts in self._others:
             if not parts_of(item).is_same(parts):
                 return False
-        return all(map(operator.is_, chain.from_iterable(self._sequences), self._items))
+        return not self._items or all(map(operator.is_, chain.from_iterable(self._sequences), self._items))

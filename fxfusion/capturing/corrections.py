@@ -13,6 +13,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
+from fxfusion.capturing.recurrent import stand_in_for
 from fxfusion.shapes.symbols import quietly
 from fxfusion.support.module_copies import TRACING_LOCK
 from fxfusion.support.patching import Patches
@@ -27,7 +28,7 @@ class _Respelling(TorchFunctionMode):
             given = dict(zip(("input", "mask"), args)) | kwargs
             given["input"], _ = torch.broadcast_tensors(given["input"], given["mask"])
             return torch.masked_select(**given)
-        return func(*args, **kwargs)
+        return stand_in_for(func, args, kwargs)(*args, **kwargs)
 
 
 def _min(*args: Any, **kwargs: Any) -> Any:

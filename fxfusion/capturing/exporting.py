@@ -20,6 +20,7 @@ from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.lost_state import LostState
 from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.capturing.recurrent import restore_recurrent
 from fxfusion.capturing.size_one import declared_inputs, squeezed_sizes
 from fxfusion.capturing.source_lines import OWN_SOURCE_LINES
 from fxfusion.capturing.stand_ins import StandIns
@@ -77,6 +78,7 @@ def export_module(
     print(printed.getvalue(), end="", file=sys.stderr)
     for path, held in program.constants.items():
         program.constants[path] = stand_ins.original(held)
+    restore_recurrent(program)
     _keep_replaced_buffers(program.graph)
     lost_state.check(model, program)
     tensors = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))

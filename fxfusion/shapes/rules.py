@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fxfusion.support.torch_internals import OpOverload, storage_id, suggest_mem
 CONVOLUTIONS = frozenset(
     {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
 )
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ONE_DTYPE = CONVOLUTIONS | {
     "matmul",
     "linear",
@@ -131,7 +133,22 @@ def _batch_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
     return torch.ops.aten.batch_norm.default(x, *options)
 
 
+def recurrent_results(x: torch.Tensor, hx: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    """Each step's output, with time outermost in memory, and the last states."""
+    (*_, bidirectional, batch_first), states = options, leaves(hx)
+    steps = x.transpose(0, 1) if batch_first else x
+    output = x.new_empty((*steps.shape[:2], states[0].shape[2] * (2 if bidirectional else 1)))
+    return output.transpose(0, 1) if batch_first else output, *(each.new_empty(each.shape) for each in states)
+
+
+def _recurrent(name: str, x: torch.Tensor, *options: Any) -> Any:
+    """The fake kernel unrolls the steps, and so takes no dynamic length."""
+    is_dynamic = isinstance(x.shape[int(options[-1])], torch.SymInt)
+    return (recurrent_results if is_dynamic else getattr(torch.ops.aten, name).input)(x, *options)
+
+
 _KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    **{f"aten::{name}.input": partial(_recurrent, name) for name in RECURRENT},
     "aten::batch_norm": _batch_norm,
     "aten::group_norm": _group_norm,
     "aten::log_sigmoid": lambda x: x.new_empty(x.shape) if x.is_cpu else torch.empty_like(x),
