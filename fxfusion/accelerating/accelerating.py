@@ -35,7 +35,7 @@ def accelerate(model: M, *, progress: bool = True, **settings: Any) -> M:
     with torch.inference_mode(False), torch.no_grad():
         twin = structural_copy(model, Snapshot(model))
     unwrap(twin)
-    shared = Shared(settings, runner, progress, trained=[0])
+    shared = Shared(settings, runner, progress)
     for path, module in twin.named_modules():
         if _is_part(module, is_root=module is twin):
             wrap(module, Part(module, path, shared))

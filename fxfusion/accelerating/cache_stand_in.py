@@ -7,16 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxfusion.accelerating.caches import CacheForm
+from fxfusion.accelerating.caches import CacheForm, Slot, Store
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.support.object_parts import parts_of
 
 
 class Updates(NamedTuple):
-    """What a graph gives for a cache: a stack for each of these shelves, then keys and values for each layer."""
+    """What a graph gives for a cache: a stack of new states for each of these shelves, and then for each group."""
 
     shelves: tuple[int, ...]
-    new_layers: tuple[int, ...]
+    first_states: tuple[tuple[Slot, ...], ...]  # of the layers that were empty
+
+    def apply(self, cache: Any, store: Store, stacks: Iterator[torch.Tensor]) -> None:
+        if self.shelves:
+            store.append(self.shelves, [next(stacks) for _ in self.shelves])
+        states = {slot: x for slots in self.first_states for slot, x in zip(slots, next(stacks).unbind())}
+        for index in sorted({index for index, _ in states}):
+            cache.update(states[index, 0], states[index, 1], index)
 
 
 class CacheStandIn:
@@ -80,14 +87,20 @@ class CacheStandIn:
             raise Unfit("it writes to keys or values that it has cached")
         if len(self._new) == 1 and len(self.cache.layers) > 1:
             raise Unfit("it updates only one layer of the cache")
-        shelves, stacks, shelved = [], [], set()
+        shelves, shelved = [], set()
         for number, shelf in enumerate(self._form.shelves):
             layers = {index for index, _ in shelf.slots}
             shelved |= layers
             if layers <= self._new.keys():
                 shelves.append(number)
-                stacks.append(torch.stack([self._new[index][side] for index, side in shelf.slots]))
             elif not layers.isdisjoint(self._new):
                 raise Unfit("it updates only some layers of the cache")
-        fresh = tuple(index for index in self._new if index not in shelved)
-        return Updates(tuple(shelves), fresh), [*stacks, *(x for index in fresh for x in self._new[index])]
+        first: dict[Any, list[Slot]] = {}
+        for index in sorted(self._new.keys() - shelved):
+            for side, x in enumerate(self._new[index]):
+                first.setdefault((x.dtype, x.device, int(x.shape[1]), int(x.shape[-1])), []).append(
+                    (index, side)
+                )
+        updates = Updates(tuple(shelves), tuple(map(tuple, first.values())))
+        groups = [*(self._form.shelves[number].slots for number in shelves), *updates.first_states]
+        return updates, [torch.stack([self._new[index][side] for index, side in slots]) for slots in groups]

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fxfusion.accelerating.nests import Unfit
+from fxfusion.support.reach import ATOMS
 
 MIN_ROOM = 64  # positions
 _CACHES = "transformers.cache_utils"
 _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_NO_SETTINGS = ("layers", "_is_user_defined")  # only generate() reads the second
 _states = operator.attrgetter("keys", "values")
 _STORES: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
 Slot = tuple[int, int]  # a layer, and 0 for its keys or 1 for its values
@@ -73,10 +75,12 @@ class Store:
         known = [getattr(sys.modules[_CACHES], name, None) for name in _LAYERS]
         if type(cache) is not sys.modules[_CACHES].DynamicCache or cache.offloading:
             raise Unfit(f"it takes a cache other than a DynamicCache in memory: {type(cache).__name__}")
+        if not all(type(item) in ATOMS or isinstance(item, type) for _, item in _settings(cache)):
+            raise Unfit("its cache has been given an object of another kind")
         self._layers = layers = list(cache.layers)
         groups: dict[Any, list[Slot]] = {}
         for index, layer in enumerate(layers):
-            if type(layer) not in known or getattr(layer, "record_past", False):
+            if type(layer) not in known or "update" in vars(layer) or getattr(layer, "record_past", False):
                 raise Unfit(f"its cache has a layer of type {type(layer).__name__}")
             for side, states in enumerate(_states(layer)):
                 if states is None or not states.numel():
@@ -177,4 +181,4 @@ def _window(layer: Any) -> int | None:
 
 
 def _settings(cache: Any) -> tuple[tuple[str, Any], ...]:
-    return ("layer_class_to_replicate", cache.layer_class_to_replicate), ("offloading", cache.offloading)
+    return tuple(each for each in vars(cache).items() if each[0] not in _NO_SETTINGS)

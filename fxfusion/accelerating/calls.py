@@ -39,7 +39,7 @@ class Call(Nest):
         if len(given) > 1:  # only **kwargs can see the order of keywords
             given = {name: None for name in convention.names if name in given} | given
         self.take_arguments(args, given)
-        self.key = tuple(self.form)
+        self.key = (*self.form, torch.get_default_dtype())
         self._inputs = None if self.caches else self.tensors
 
     def _take_other(self, item: Any) -> None:

@@ -39,14 +39,9 @@ class Outputs:
     def deliver(self, call: Call, flat: Sequence[Any]) -> Any:
         if self.is_one_tensor:
             return flat[0]
-        start = self.tensors + self.numbers
-        for (cache, store), (shelves, new_layers) in zip(call.caches, self.updates):
-            if shelves:
-                store.append(shelves, flat[start : start + len(shelves)])
-            start += len(shelves)
-            for index in new_layers:
-                cache.update(flat[start], flat[start + 1], index)
-                start += 2
+        stacks = iter(flat[self.tensors + self.numbers :])
+        for (cache, store), updates in zip(call.caches, self.updates):
+            updates.apply(cache, store, stacks)
         result, changes = Assembly(self.form, flat, flat[self.tensors :], call.objects).make()
         for item, attributes, items in changes:
             fill(item, Parts(dict(attributes), list(items)))

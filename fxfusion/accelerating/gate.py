@@ -34,13 +34,24 @@ def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Other threads are outside eager code meanwhile, or wait for their own turn to build."""
+def between_builds() -> Iterator[None]:
+    """While a thread waits here, a build does not wait for it."""
     thread = threading.get_ident()
     was_running = thread in _running
     _running.discard(thread)
     with _building:
-        _builders.append(thread)
+        try:
+            yield
+        finally:
+            if was_running:
+                _running.add(thread)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Other threads are outside eager code meanwhile, or wait for their own turn."""
+    with between_builds():
+        _builders.append(threading.get_ident())
         try:
             deadline = time.monotonic() + MAX_WAIT_SECONDS
             while _running and time.monotonic() < deadline:
@@ -48,5 +59,3 @@ def alone() -> Iterator[None]:
             yield
         finally:
             _builders.pop()
-            if was_running:
-                _running.add(thread)

@@ -55,10 +55,12 @@ class BuiltGraph:
         self._examples = [x.detach().clone() for x in call.inputs]
         expected = self._reference(call)
         report = self._build(call, sizes.choices(call, earlier), runner)
-        self._is_exact = not any(not each.pass_name.startswith("builtin.") for each in report.rewrites)
-        if problem := difference(expected, self._answer(call)):
+        problem = difference(expected, self._answer(call))
+        self._is_exact = problem is None
+        if problem:
             # A user's pass is free to change the answer, as in optimize. The capture is not.
-            if self._is_exact or difference(expected, self._unrewritten_answer()):
+            all_ours = all(each.pass_name.startswith(("builtin.", "engine.")) for each in report.rewrites)
+            if all_ours or difference(expected, self._unrewritten_answer()):
                 raise Unfit(f"its graph does not give eager's answer: {problem}")
             report.notes.append(f"Your passes change the answer: {problem}. verify=True finds the rewrite.")
         self.report = GraphReport(self._described(call), report, time.perf_counter() - started)

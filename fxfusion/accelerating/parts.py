@@ -20,7 +20,7 @@ from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.accelerating.report import PartReport
 from fxfusion.accelerating.sizes import Shapes
-from fxfusion.accelerating.watching import Readable, Watch, is_collecting_outputs
+from fxfusion.accelerating.watching import Readable, Watch, has_effects, is_collecting_outputs
 from fxfusion.front.runner import PassRunner
 from fxfusion.support.garbage_collection import release_memory
 from fxfusion.support.progress import clock
@@ -43,11 +43,8 @@ class Shared(threading.local):
 
     wholly_eager = False
 
-    def __init__(
-        self, settings: dict[str, Any], runner: PassRunner, progress: bool, trained: list[int]
-    ) -> None:
+    def __init__(self, settings: dict[str, Any], runner: PassRunner, progress: bool) -> None:
         self.settings, self.runner, self.progress = settings, runner, progress
-        self.trained = trained  # holds the number of calls that may have led to new weights
 
 
 @dataclass
@@ -55,7 +52,6 @@ class _State:
     """The graphs for one state of a module's attributes and weights, by the form of their calls."""
 
     watch: Watch
-    trained: int
     graphs: dict[Hashable, list[BuiltGraph]] = field(default_factory=dict)
     builds: int = 0
 
@@ -113,7 +109,6 @@ class Part:
 
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self.module.training:
-            self._shared.trained[0] += 1  # not every optimiser or norm counts its writes
             raise WhollyEager("it is in training mode")
         if any_autocast_enabled():
             raise WhollyEager("autocast is on")
@@ -121,7 +116,7 @@ class Part:
             raise WhollyEager("a tracer, a mode or a global hook is watching")
         if self._given_up:
             raise type(self._given_up)(*self._given_up.args)
-        if self._hooks[0]:
+        if self._hooks[0] and has_effects(self._hooks[0]):
             raise Unfit(self._hooks[1])
         call = Call(args, kwargs, self._convention)
         if self._refusals and (refusal := self._refusals.get(call.key)):
@@ -134,7 +129,7 @@ class Part:
 
     def _run(self, call: Call) -> tuple[BuiltGraph, Any]:
         states = self._states
-        state = states[0] if states and self._holds(states[0]) else self._find_state()
+        state = states[0] if states and states[0].watch.holds() else self._find_state()
         has_gradients = torch.is_grad_enabled()
         trainable = next((x for x in self._parameters if x.requires_grad), None) if has_gradients else None
         if trainable is not None and call.caches:
@@ -153,21 +148,18 @@ class Part:
             raise WhollyEager(f"its graph failed: {type(error).__name__}") from error
         return graph, flat if trainable is None else without_backward(flat, trainable)
 
-    def _holds(self, state: _State) -> bool:
-        return state.trained == self._shared.trained[0] and state.watch.holds()
-
     def _find_state(self) -> _State:
-        with gate.alone():
-            if self._states and self._holds(self._states[0]):
+        with gate.between_builds():
+            if self._states and self._states[0].watch.holds():
                 return self._states[0]
-            readable, trained = Readable(self.module), self._shared.trained[0]
+            readable = Readable(self.module)
             if hooked := readable.hooked():
                 self._hooks = hooked[1], f"a {type(hooked[0]).__name__} inside it has a hook"
                 raise Unfit(self._hooks[1])
-            if readable.has_generator():
-                self._give_up(Unfit("it holds a random number generator"))
+            if hidden := readable.hidden_state():
+                self._give_up(Unfit(f"it can reach a {hidden.__name__}, whose state cannot be watched"))
             watch = Watch(readable)
-            alike = [s for s in self._states if s.watch.weights == watch.weights and s.trained == trained]
+            alike = [s for s in self._states if s.watch.weights == watch.weights]
             state = next((each for each in alike if each.watch.structure == watch.structure), None)
             if state is None:
                 if self._states_seen == MAX_STATES:
@@ -175,7 +167,7 @@ class Part:
                     kind, what = (Unfit, "attributes") if alike else (WhollyEager, "weights")
                     self._give_up(kind(f"its {what} have changed {MAX_STATES} times"))
                 self._states_seen += 1
-                state = _State(watch, trained)
+                state = _State(watch)
             state.watch = watch
             self._parameters = [x for x in readable.tensors if x.is_floating_point() or x.is_complex()]
             self._states = [state, *(each for each in alike if each is not state)]
@@ -247,7 +239,7 @@ class Part:
                 release_memory()
         state.builds += 1
         history.shapes.append([x.shape for x in call.inputs])
-        state.graphs[call.key] = [graph, *state.graphs.get(call.key, ())]
+        state.graphs[call.key] = [*state.graphs.get(call.key, ()), graph]  # the most special first
         self.report.graphs.append(graph.report)
         logger.info(
             "A graph of %s:\n%s", self.title, graph.report.report, extra={"report": graph.report.report}

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import operator
+import queue
 import random
 import sys
+import threading
 import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
 from itertools import chain
 from types import CellType, FunctionType
 from typing import Any
@@ -14,7 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxfusion.accelerating.weights import Counted, adopt, counter_of
+from fxfusion.accelerating.weights import Counted, adopt, counters_of
 from fxfusion.accelerating.wrapping import is_own
 from fxfusion.ir.constants import has_data
 from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
@@ -28,7 +32,11 @@ _UNREAD = frozenset(
     {name for name in vars(nn.Module()) if "hook" in name and name not in _HOOKS}
     | {"_non_persistent_buffers_set", "_flat_weights", "_flat_weight_refs", NOT_FOR_FORWARD}
 )
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+# What these hold can change, and cannot be looked at.
+_HIDING_STATE = (
+    random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator, queue.Queue,
+    queue.SimpleQueue, ContextVar, threading.local,
+)  # fmt: skip
 _OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 _ABSENT = object()
 _version = operator.attrgetter("_version")
@@ -58,10 +66,11 @@ class Readable(Reach):
         tables = (
             (each, vars(each).get(name)) for each in self.modules if each is not self._root for name in _HOOKS
         )
-        return next(((each, table) for each, table in tables if table and not _only_capture(table)), None)
+        return next(((each, table) for each, table in tables if table and has_effects(table)), None)
 
-    def has_generator(self) -> bool:
-        return any(issubclass(type(item), _GENERATORS) for item in self.objects.values())
+    def hidden_state(self) -> type | None:
+        kinds = {type(item) for key, item in self.objects.items() if key not in self.parts}
+        return next((cls for cls in kinds if issubclass(cls, _HIDING_STATE)), None)
 
     def change_from(self, earlier: Readable) -> str:
         """Names something that differs, for a message."""
@@ -94,9 +103,9 @@ class Readable(Reach):
         )
 
 
-def _only_capture(hooks: dict[int, Any]) -> bool:
+def has_effects(hooks: dict[int, Any]) -> bool:
     """transformers leaves hooks behind that do nothing but fill the outputs of a model around them."""
-    return all(getattr(hook, "__module__", None) == _OUTPUT_CAPTURING for hook in hooks.values())
+    return any(getattr(hook, "__module__", None) != _OUTPUT_CAPTURING for hook in [*hooks.values()])
 
 
 def is_collecting_outputs() -> bool:
@@ -142,7 +151,7 @@ class Watch:
         self._items = [*chain.from_iterable(self._sequences)]
         self._arrays = [item for item in readable.objects.values() if type(item) is np.ndarray]
         adopt(readable.modules)
-        counters = (counter_of(x) for x in readable.tensors if not x.is_inference())
+        counters = chain.from_iterable(map(counters_of, readable.tensors))
         self._tensors = [*{id(x): x for x in counters}.values()]
         # Globals, and tensors that were made in inference mode, show a write only in their contents.
         self._uncounted = [x for x in readable.tensors if has_data(x) and not isinstance(x, Counted)]

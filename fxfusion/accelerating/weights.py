@@ -14,6 +14,7 @@ from fxfusion.support.torch_internals import copy_on_write, storage_id
 
 MIN_LAZY_BYTES = 1 << 16
 _DATA: Any = torch.Tensor.data
+_GRAD: Any = torch.Tensor.grad
 
 
 class Counted(OrdinaryData):
@@ -45,6 +46,22 @@ class CountedParameter(Counted, nn.Parameter):  # type: ignore[misc]
     """Those of one model share their version counter, so one look tells whether any has changed."""
 
     counter: torch.Tensor | None = None
+    # Fused optimisers do not count their writes, but they read the gradients first. This counts that.
+    steps = torch.empty(0)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if (gradient := _GRAD.__get__(self)) is not None:
+            torch.autograd.graph.increment_version(self.steps)
+        return gradient  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        _GRAD.__delete__(self)
 
 
 class CountedTensor(Counted, torch.Tensor):  # type: ignore[misc]
@@ -64,10 +81,11 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if isinstance(tensor, CountedTensor) else tensor
 
 
-def counter_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor whose version changes whenever this one is written."""
-    counter = tensor.counter if isinstance(tensor, CountedParameter) else None
-    return tensor if counter is None else counter
+def counters_of(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Tensors of which one has a new version whenever this one has been written."""
+    if isinstance(tensor, CountedParameter):
+        return tensor if tensor.counter is None else tensor.counter, tensor.steps
+    return () if tensor.is_inference() else (tensor,)
 
 
 def adopt(modules: Iterable[nn.Module]) -> None:
@@ -87,7 +105,7 @@ class Snapshot:
         matrices: list[Any] = [module._parameters.get("weight") for module in model.modules()]
         self._matrices = {storage_id(each) for each in matrices if _is_large_matrix(each)}
         self._storages: dict[int, torch.UntypedStorage] = {}
-        self._counter = torch.empty(0)
+        self._counter, self._steps = torch.empty(0), torch.empty(0)
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         original = plain(tensor)
@@ -103,7 +121,7 @@ class Snapshot:
             twin.requires_grad_(original.requires_grad)
         vars(twin).update(vars(tensor))  # libraries mark tensors, as already initialised for example
         if isinstance(twin, CountedParameter):
-            twin.counter = self._counter
+            twin.counter, twin.steps = self._counter, self._steps
         return twin
 
     def _storage(self, tensor: torch.Tensor) -> torch.UntypedStorage:

@@ -1,10 +1,12 @@
 """What is built for which calls, and that every call gets eager's answer."""
 
+import contextvars
 import copy
 import dataclasses
 import enum
 import inspect
 import io
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -162,6 +164,16 @@ def test_what_cannot_be_captured_runs_around_the_parts_that_can(forward, others,
     assert fast.log == model.log and fast.count == model.count
 
 
+def test_state_that_cannot_be_watched_keeps_a_part_eager():
+    scale, x = contextvars.ContextVar("scale", default=1), torch.ones(2)
+    scaled = accelerate(Fn(lambda m, x: x * scale.get()))
+    counting = accelerate(Fn(lambda m, x: x * next(m.numbers), numbers=itertools.count(1)))
+    for step in (1, 2, 3):
+        scale.set(step)
+        assert_close([scaled(x), counting(x)], [x * step] * 2)
+    assert "ContextVar, whose state cannot be watched" in reasons(scaled)
+
+
 def test_a_cache_that_the_first_call_fills_is_built_in_later():
     def forward(m, x):
         if m.table is None or len(m.table) < len(x):
@@ -212,6 +224,7 @@ def test_a_bad_input_raises_the_models_own_error_before_and_after_a_build():
     assert report_of(fast)[""].graphs[0].calls == 2
 
 
+@pytest.mark.usefixtures("fresh_dynamo")
 def test_autocast_and_transforms_see_the_plain_model():
     model, x = mlp(), torch.randn(3, 4)
     fast = accelerate(model)
@@ -222,6 +235,7 @@ def test_autocast_and_transforms_see_the_plain_model():
     assert_close(torch.func.jvp(fast, (x,), (x,)), torch.func.jvp(model, (x,), (x,)))
     with torch.inference_mode():
         assert_close(fast(x + 1), model(x + 1))
+    assert_close(torch.compile(fast, backend="eager", fullgraph=True)(x), model(x))
     assert built(fast) == {"": 1}
 
 

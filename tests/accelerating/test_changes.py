@@ -127,7 +127,7 @@ def test_hooks_see_every_call_and_the_whole_graph_returns_without_them():
 
 @torch.enable_grad()
 def test_gradients_are_right_or_an_error():
-    model, x = network(), torch.randn(3, 4)
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), torch.randn(3, 4)
     fast = accelerate(model)
     assert_close(result := fast(x), model(x))
     with pytest.raises(InputError, match=r"Call train\(\)"):
@@ -135,7 +135,7 @@ def test_gradients_are_right_or_an_error():
     leaf = x.clone().requires_grad_()
     assert_close(*(torch.autograd.grad(each(leaf).square().sum(), leaf) for each in (fast, model)))
     for each in (fast, model):
-        optimizer = torch.optim.Adam(each.train().parameters(), 0.1)
+        optimizer = torch.optim.Adam(each.train().parameters(), 0.1, fused=True)
         for _ in range(2):
             each(x).square().sum().backward()
             optimizer.step()
