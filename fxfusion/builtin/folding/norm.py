@@ -16,6 +16,8 @@ from fxfusion.builtin.folding.span import Span, fold_each
 from fxfusion.ir.sharing import is_read_elsewhere
 from fxfusion.support.errors import Refused
 
+MIN_WORTH_16_BITS = 1 << 16  # elements
+
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldNormAffine")
 class FoldNormAffine(FusionBasePass):
@@ -24,7 +26,8 @@ class FoldNormAffine(FusionBasePass):
 
     The norm is over the last axis, and apart from reshapes, slices and casts on the way all its users are
     linears or matrix products with frozen weights. None of those weights is shared, as a tied embedding is,
-    and the new ones neither overflow nor underflow their dtype.
+    or is large and exact in 16 bits, in which a target may keep it. The new ones neither overflow nor underflow
+    their dtype.
     """
 
     optional = True
@@ -51,7 +54,8 @@ class _Tree(Span):
         for value in pending:
             pending += [user for user in value.users if self._passes_on(value, user)]
         for layer in self.layers.values():
-            frozen(layer.weight)
+            if _is_widened(frozen(layer.weight)):
+                raise Refused(f"`{layer.weight.name}` is exact in 16 bits, and would no longer be")
             if is_read_elsewhere(layer.weight):
                 raise Refused(f"`{layer.weight.name}` is shared, and would have to be copied")
 
@@ -86,6 +90,16 @@ class _Tree(Span):
             moved = exact((wide if layer.outputs_first else wide.T) @ shift.to(wide))
             bias = stored(exact_or(layer.bias, 0) + moved, layer.node)
         return layer.scale_inputs(weight, gain), bias
+
+
+def _is_widened(weight: Tensor) -> bool:
+    """True for a 16-bit checkpoint that was loaded in float32. One row is evidence enough to go by."""
+    if weight.dtype != torch.float32 or weight.numel() < MIN_WORTH_16_BITS:
+        return False
+    row = weight[0]
+    return bool(row.any()) and any(
+        row.to(dtype).float().equal(row) for dtype in (torch.bfloat16, torch.float16)
+    )
 
 
 def _has_affine(norm: Value) -> bool:

@@ -101,3 +101,9 @@ def test_lowering_gives_a_norm_both_gain_and_shift(norm):
 def test_a_norm_with_gain_and_shift_is_no_match_for_lowering():
     result = assert_fires("builtin.UnitNormGain", block(lambda m, x: m.norm(x)), tokens(), times=0)
     assert result.report["builtin.UnitNormGain"].match_times == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_large_weight_that_is_exact_in_16_bits_stays_so(dtype):
+    model = block(lambda m, x: m.a(m.norm(x)), a=nn.Linear(8, 8192).to(dtype).float())
+    refused(model, tokens(), reason="exact in 16 bits")
