@@ -24,7 +24,7 @@ from fxfusion.support.errors import Refused
 KERNELS = Path(__file__).parent / "kernels"
 KERNEL_NAMES = ("product", "sliding", "winograd", "attention")  # as jobs.h counts them
 MAX_CACHE_BYTES = 256 << 20
-_FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-fwrapv", "-fno-trapping-math", "-fno-math-errno", "-w"]
+_FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-w"]
 _X86 = platform.machine() in ("x86_64", "AMD64")
 _THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
 _ADVICE = "Install GCC (the package gcc or build-essential), or set CC to a C compiler that has OpenMP."
@@ -73,8 +73,8 @@ class Compiler:
     def region(self, source: str, warn: Warn) -> ctypes.CDLL:
         def build(folder: Path, result: Path) -> None:
             (folder / "region.c").write_text(source)
-            # A product and a sum must round as torch's two ops do.
-            self._run("-ffp-contract=off", "-shared", folder / "region.c", "-o", result, "-lm")
+            # A product and a sum must round as torch's two ops do, and integers wrap as torch's do.
+            self._run("-ffp-contract=off", "-fwrapv", "-shared", folder / "region.c", "-o", result, "-lm")
 
         return _cached(self._identity + source, build, warn)
 

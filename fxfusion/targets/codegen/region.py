@@ -6,8 +6,8 @@ import ctypes
 import itertools
 import struct
 import warnings
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -29,21 +29,27 @@ _PLAIN = (torch.Tensor, nn.Parameter)
 _POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
 
 
+class Block(NamedTuple):
+    address: int
+    size: int
+    owner: torch.Tensor
+
+
 class Memory:
     """Workspaces, each used by one call at a time. All regions share them, so that they stay in the cache."""
 
     def __init__(self) -> None:
-        self.idle: list[torch.Tensor] = []
+        self.idle: list[Block] = []
         self.scratch_bytes = 1 << 19  # for each thread
 
-    def take(self, size: int) -> torch.Tensor:
+    def take(self, size: int) -> Block:
         try:
-            block = self.idle.pop()
+            if (block := self.idle.pop()).size >= size:
+                return block
         except IndexError:
-            block = None
-        if block is None or len(block) < size:
-            block = torch.empty(size + size // 8, dtype=torch.uint8, device="cpu")
-        return block
+            pass
+        owner = torch.empty(size + size // 8, dtype=torch.uint8, device="cpu")
+        return Block(owner.data_ptr(), len(owner), owner)
 
 
 _memory: WeakValueDictionary[None, Memory] = WeakValueDictionary()  # gone with the last region
@@ -56,10 +62,15 @@ class Plan(NamedTuple):
     copies: list[
         tuple[int, list[int]]
     ]  # the inputs that lie otherwise than the code expects, and its strides
-    outputs: list[tuple[list[int], torch.dtype]]
+    outputs: list[Callable[[], torch.Tensor]]
     workspace_bytes: int
     flops: list[int]  # of each step
     is_small: bool
+
+
+def _allocator(shape: list[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Takes half the time of torch.empty, which a small model notices."""
+    return partial(torch.empty(0, dtype=dtype, device="cpu").new_empty, tuple(shape))
 
 
 class Code:
@@ -116,7 +127,7 @@ class Code:
         # An odd number of lines keeps buffers of one size out of each other's cache sets.
         starts = [*itertools.accumulate(((max(slot) // LINE + 1 | 1) * LINE for slot in slots), initial=0)]
         sizes = struct.pack(f"{len(values) + len(starts)}l", *values, *starts)
-        outputs = [*zip(shapes, self.dtypes[len(inputs) :])]
+        outputs = [*map(_allocator, shapes, self.dtypes[len(inputs) :])]
         return Plan(
             sizes, copies, outputs, starts[-1], flops, sum(flops) // 16 + sum(elements) < MIN_SHARED_WORK
         )
@@ -161,7 +172,7 @@ class CodegenRegion(nn.Module):
             tensors[place] = (
                 inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place])
             )
-        outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.outputs]
+        outputs = [allocate() for allocate in plan.outputs]
         pointers = struct.pack(f"{len(code.dtypes)}P", *[x.data_ptr() for x in tensors + outputs])
         threads = 1 if plan.is_small else torch.get_num_threads()
         while True:
@@ -172,7 +183,7 @@ class CodegenRegion(nn.Module):
                 code.constants,
                 pointers,
                 code.kernels,
-                block.data_ptr(),
+                block.address,
                 threads,
                 scratch,
                 self.seconds,

@@ -26,12 +26,10 @@ INLINE float at_most(float x, float high) { return high < x ? high : x; }
 INLINE float maximum(float a, float b) { return (a > b) | (a != a) ? a : b; }
 INLINE float minimum(float a, float b) { return (a < b) | (a != a) ? a : b; }
 
-// GCC has a comparison with a known number select, where with an unknown one it takes a maximum.
-#ifdef __clang__
-INLINE float unknown(float x) { return x; }
-#else
-static __attribute__((const, noipa, unused)) float unknown(float x) { return x; }
-#endif
+// GCC compiles a clamp to a known number as a comparison and a blend, and to a variable as a single
+// instruction.
+__attribute__((weak, visibility("hidden"))) float BINARY_RANGE[] = {-127, 128}, NATURAL_RANGE[] = {-104, 89},
+                                                  TAIL_END = 6;
 
 // In pairs of terms, since the length of the chain of operations is what sets the pace of these functions.
 INLINE float polynomial(float x, int count, const float *coefficients) {
@@ -61,12 +59,12 @@ INLINE float power_of_two(float x, float *whole) {
 // For x up to 0, and to an absolute error.
 INLINE float decay(float x) {
   float whole;
-  const float fraction = power_of_two(at_least(x * LOG2_E, unknown(-127)), &whole);
+  const float fraction = power_of_two(at_least(x * LOG2_E, BINARY_RANGE[0]), &whole);
   return fraction * whole;
 }
 
 INLINE float exponential(float x) {
-  const float within = at_most(at_least(x, unknown(-104)), unknown(89));
+  const float within = at_most(at_least(x, NATURAL_RANGE[0]), NATURAL_RANGE[1]);
   const float sum = multiply_add(within, LOG2_E, ROUNDER), n = sum - ROUNDER;
   const float rest = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, within));
   const uint32_t both = bits_of(sum) + 127, half = both >> 1;  // two factors reach the ends of the range
@@ -77,7 +75,8 @@ INLINE float exponential(float x) {
 // x * sigmoid(gate)
 INLINE float gated(float x, float gate) {
   float whole;
-  const float fraction = power_of_two(at_most(at_least(gate * -LOG2_E, unknown(-127)), unknown(128)), &whole);
+  const float fraction =
+      power_of_two(at_most(at_least(gate * -LOG2_E, BINARY_RANGE[0]), BINARY_RANGE[1]), &whole);
   return x / multiply_add(fraction, whole, 1);
 }
 
@@ -90,7 +89,7 @@ INLINE float hyperbolic_tangent(float x) {
 
 // The share of a standard normal distribution that lies above size >= 0, to an absolute error.
 INLINE float normal_tail(float size) {
-  const float near = at_most(size, unknown(6));
+  const float near = at_most(size, TAIL_END);
   float whole;
   const float fraction =
       power_of_two(POLYNOMIAL(near, -1.00000149f, -1.15109689f, -0.459101723f, -0.0530134995f, 0.00787253181f,

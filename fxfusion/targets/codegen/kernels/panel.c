@@ -9,7 +9,7 @@ INLINE long bytes_of(Format format) { return format == FLOAT32 ? 4 : 2; }
 // A tile with few sums keeps several of each, for successive k, so that no multiply-add waits for the last.
 INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long row, const char *ahead,
                  long pace) {
-  const int copies = rows * vectors <= 2 ? 4 : rows * vectors <= 4 ? 2 : 1;
+  const int copies = rows * vectors <= 2 ? 4 : rows * vectors <= 6 ? 2 : 1;
   const long width = strip->width, depth = strip->depth, last = strip->columns - (vectors - 1) * LANES;
   Vector sums[UNROLLING][ROWS][VECTORS];
   UNROLLED
@@ -129,16 +129,21 @@ void point_at_windows(const Product *conv, const float *data, long first, long c
   static float zeros[MAX_PADDED_DEPTH];
   const Images in = conv->input;
   const Axis down = conv->y, across = conv->x;
+  const long taps = down.kernel * across.kernel;
   long x = first % across.size, y = first / across.size % down.size, image = first / across.size / down.size;
-  while (count--) {
-    for (long i = 0, row = y * down.stride - down.padding; i < down.kernel; i++, row += down.dilation) {
-      for (long j = 0, column = x * across.stride - across.padding; j < across.kernel; j++) {
-        const bool inside = row >= 0 && row < in.height && column >= 0 && column < in.width;
-        *inputs++ =
-            inside ? data + image * in.image_stride + row * in.row_stride + column * in.pixel_stride : zeros;
-        column += across.dilation;
+  for (long run; count; count -= run, inputs += run * taps, x = 0) {  // the pixels of one row
+    run = least(count, across.size - x);
+    for (long i = 0; i < down.kernel; i++) {
+      const long row = y * down.stride - down.padding + i * down.dilation;
+      const unsigned long width = row >= 0 && row < in.height ? in.width : 0;
+      for (long j = 0; j < across.kernel; j++) {
+        long column = x * across.stride - across.padding + j * across.dilation;
+        long offset = image * in.image_stride + row * in.row_stride + column * in.pixel_stride;
+        for (long n = 0; n < run; n++, column += across.stride, offset += across.stride * in.pixel_stride) {
+          inputs[n * taps + i * across.kernel + j] = (unsigned long)column < width ? data + offset : zeros;
+        }
       }
     }
-    if (++x == across.size && (x = 0, ++y == down.size)) y = 0, image++;
+    if (++y == down.size) y = 0, image++;
   }
 }

@@ -1,9 +1,9 @@
 // Depthwise convs and pooling. A task is a band of rows of one image, and one panel's worth of channels. Its
-// input is first copied, or computed by the conv before it, into a padded slab of [rows][pixels][width] that
+// input is first copied, or computed by the conv before it, into a padded slab of [rows][pixels][WIDEST] that
 // stays in the cache. So the window meets no edge, and a wide tensor between two convs is never stored.
 #include "panel.h"
 
-#define SLAB_BYTES (96 << 10)
+#define SLAB_BYTES (12 * LANES << 10)
 #define PIXELS 7  // sums at a time, which leaves registers for a row of seven weights
 
 typedef struct {
@@ -12,78 +12,108 @@ typedef struct {
   float *slab;
 } Band;
 
-// Where the compiler knows `kernel` and `stride`, each input is loaded once for all the sums that need it.
-INLINE void slide(int kernel, int stride, bool takes_maximum, const Sliding *job, const Band *band) {
-  const long width = job->weights.width, taps = job->x.kernel, size = job->x.size;
-  const float *panel =
-      (const float *)job->weights.data + (takes_maximum ? 0 : band->channel * job->y.kernel * taps);
-  const Result result = job->result;
-  for (long y = band->y0; y < band->y1; y++) {
-    for (long c = 0; c < band->channels; c += LANES) {
-      const long channel = band->channel + c, count = band->channels - c;
-      const Vector start = takes_maximum ? splat(-INF)
-                           : result.bias ? load_part(result.bias + channel, count)
-                                         : splat(0);
-      for (long x = 0; x < size; x += PIXELS) {
-        Vector sums[PIXELS];
-        Integers nan[PIXELS];
-        UNROLLED
-        for (int i = 0; i < PIXELS; i++) sums[i] = start, nan[i] = (Integers){0};
-        for (long row = 0; row < job->y.kernel; row++) {
-          const long down = (y - band->y0) * job->y.stride + row * job->y.dilation;
-          const float *input = band->slab + down * band->row_stride + x * job->x.stride * width + c;
-          if (kernel) {
-            Vector weights[PIXELS];
-            UNROLLED
-            for (int t = 0; t < kernel; t++) weights[t] = load(panel + (row * kernel + t) * width + c);
-            UNROLLED
-            for (int at = 0; at < (PIXELS - 1) * stride + kernel; at++, input += width) {
-              const Vector pixel = load(input);
-              UNROLLED
-              for (int t = 0; t < kernel; t++) {
-                if (at >= t && (at - t) % stride == 0 && (at - t) / stride < PIXELS) {
-                  sums[(at - t) / stride] = add_product(sums[(at - t) / stride], pixel, weights[t]);
-                }
-              }
-            }
-            continue;
-          }
-          for (long t = 0; t < taps; t++, input += job->x.dilation * width) {
-            UNROLLED
-            for (int i = 0; i < PIXELS; i++) {
-              const Vector pixel = load(input + i * job->x.stride * width);
-              if (takes_maximum)
-                sums[i] = larger(pixel, sums[i]), nan[i] |= pixel != pixel;
-              else
-                sums[i] += pixel * load(panel + (row * taps + t) * width + c);
-            }
-          }
-        }
-        const long first = (band->image * job->y.size + y) * size + x;
-        UNROLLED
-        for (int i = 0; i < PIXELS; i++) {
-          if (x + i < size) finish(&result, first + i, channel, (Vector)((Integers)sums[i] | nan[i]), count);
-        }
-      }
+// Adds one row of the window to the sums. Where the compiler knows `kernel` and `stride`, each input is
+// loaded once for all the sums that need it.
+INLINE void add_row(int kernel, int stride, const Axis *across, const float *input, const float *weights,
+                    long width, Vector *sums) {
+  if (!kernel) {
+    for (long t = 0; t < across->kernel; t++, input += across->dilation * WIDEST) {
+      const Vector weight = load(weights + t * width);
+      UNROLLED
+      for (int i = 0; i < PIXELS; i++) sums[i] += load(input + i * across->stride * WIDEST) * weight;
+    }
+    return;
+  }
+  Vector taps[PIXELS];
+  UNROLLED
+  for (int t = 0; t < kernel; t++) taps[t] = load(weights + t * width);
+  UNROLLED
+  for (int at = 0; at < (PIXELS - 1) * stride + kernel; at++) {
+    const Vector pixel = load(input + at * WIDEST);
+    UNROLLED
+    for (int t = at % stride; t < kernel; t += stride) {
+      const int i = (at - t) / stride;
+      if (at >= t && i < PIXELS) sums[i] = add_product(sums[i], pixel, taps[t]);
     }
   }
 }
 
-static void consume(const Sliding *job, const Band *band) {
-  if (!job->weights.data) return slide(0, 0, true, job, band);
+// The CPU's maximum drops a NaN, so where there is one, torch computes the region.
+INLINE void maximum_row(const Axis *across, const float *input, Vector *best, Integers *nan) {
+  for (long t = 0; t < across->kernel; t++, input += across->dilation * WIDEST) {
+    UNROLLED
+    for (int i = 0; i < PIXELS; i++) {
+      const Vector pixel = load(input + i * across->stride * WIDEST);
+      best[i] = larger(pixel, best[i]), *nan |= pixel != pixel;
+    }
+  }
+}
+
+INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, const Sliding *job,
+                  const Band *band) {
+  const Axis down = job->y, across = job->x;
+  const Result result = job->result;
+  const long width = job->weights.width, channels = band->channels, step = down.dilation * band->row_stride;
+  const float *panel =
+      takes_maximum ? 0 : (const float *)job->weights.data + band->channel * down.kernel * across.kernel;
+  Vector start[VECTORS];
+  for (long c = 0; c < channels; c += LANES) {
+    start[c / LANES] = result.bias ? load_part(result.bias + band->channel + c, channels - c)
+                                   : splat(takes_maximum ? -INF : 0);
+  }
+  Integers nan = {0};
+  for (long y = band->y0; y < band->y1; y++) {
+    for (long x = 0; x < across.size; x += PIXELS) {
+      const float *corner =
+          band->slab + (y - band->y0) * down.stride * band->row_stride + x * across.stride * WIDEST;
+      const long first = (band->image * down.size + y) * across.size + x;
+      float *stored = result.data + first * result.stride + band->channel;
+      for (long c = 0; c < channels; c += LANES) {
+        Vector sums[PIXELS];
+        UNROLLED
+        for (int i = 0; i < PIXELS; i++) sums[i] = start[c / LANES];
+        _Pragma("GCC unroll 1") for (long row = 0; row < down.kernel; row++) {
+          if (takes_maximum)
+            maximum_row(&across, corner + row * step + c, sums, &nan);
+          else
+            add_row(kernel, stride, &across, corner + row * step + c, panel + row * across.kernel * width + c,
+                    width, sums);
+        }
+        if (x + PIXELS <= across.size && c + LANES <= channels && !result.residual) {
+          float *to = stored + c;
+          UNROLLED
+          for (int i = 0; i < PIXELS; i++, to += result.stride) {
+            store(to, clamped(sums[i], result.low, result.high));
+            __builtin_prefetch(to + PIXELS * result.stride, 1);
+          }
+        } else {
+          Vector held[PIXELS];
+          UNROLLED
+          for (int i = 0; i < PIXELS; i++) held[i] = sums[i];
+          for (long i = 0; i < least(PIXELS, across.size - x); i++)
+            finish(&result, first + i, band->channel + c, held[i], channels - c);
+        }
+      }
+    }
+  }
+  if (has_nan((Vector)nan)) give_up(frame);
+}
+
+static void consume(Frame *frame, const Sliding *job, const Band *band) {
+  if (!job->weights.data) return slide(0, 0, true, frame, job, band);
   switch (job->x.dilation == 1 && job->x.stride <= 2 ? job->x.kernel * 10 + job->x.stride : 0) {
     case 31:
-      return slide(3, 1, false, job, band);
+      return slide(3, 1, false, frame, job, band);
     case 32:
-      return slide(3, 2, false, job, band);
+      return slide(3, 2, false, frame, job, band);
     case 51:
-      return slide(5, 1, false, job, band);
+      return slide(5, 1, false, frame, job, band);
     case 52:
-      return slide(5, 2, false, job, band);
+      return slide(5, 2, false, frame, job, band);
     case 71:
-      return slide(7, 1, false, job, band);
+      return slide(7, 1, false, frame, job, band);
     default:
-      return slide(0, 0, false, job, band);
+      return slide(0, 0, false, frame, job, band);
   }
 }
 
@@ -93,11 +123,10 @@ static void fill(float *from, long count, float value) {
 
 static void copy_rows(const Sliding *job, const Band *band, long first, long last) {
   const Images in = job->input;
-  const long width = job->weights.width;
   for (long y = first; y < last; y++) {
     const float *from = in.data + band->image * in.image_stride + y * in.row_stride + band->channel;
-    float *to = band->slab + (y - band->top) * band->row_stride + job->x.padding * width;
-    for (long x = 0; x < in.width; x++, from += in.pixel_stride, to += width) {
+    float *to = band->slab + (y - band->top) * band->row_stride + job->x.padding * WIDEST;
+    for (long x = 0; x < in.width; x++, from += in.pixel_stride, to += WIDEST) {
       UNROLLED
       for (int c = 0; c < WIDEST; c += LANES) {
         if (c < band->channels) store(to + c, load_part(from + c, band->channels - c));
@@ -116,7 +145,8 @@ static void produce_rows(Frame *frame, const Product *conv, const Band *band, lo
       .outputs = outputs, .bias = result->bias ? result->bias + band->channel : 0, .low = result->low,
       .high = result->high, .ahead = (const char *)(weights + taps * conv->depth * width)});
   for (long y = 0; y < rows && result->epilogue; y++) {
-    result->epilogue(frame, 0, 0, 1, outputs[y * size], 0, 0, size * width);
+    const Result row = {outputs[y * size], WIDEST, .epilogue = result->epilogue};
+    run_epilogue(frame, &row, 0, size, 0, band->channels);
   }
 }
 
@@ -127,12 +157,15 @@ void sliding(Worker *worker, const Sliding *job) {
   const long reach = (down.kernel - 1) * down.dilation + 1;
   const long pixels =
       (round_up(across.size, PIXELS) - 1) * across.stride + (across.kernel - 1) * across.dilation + 1;
-  const long row_stride = most(pixels, across.padding + size) * width;
+  const long row_stride = most(pixels, across.padding + size) * WIDEST;
   // Bands overlap, and what the producer computes twice must stay a small part.
   const long fitting =
       most((SLAB_BYTES / 4 / row_stride - reach) / down.stride + 1, 4 * (reach - 1) / down.stride + 1);
   long bands = ceil_div(down.size, fitting);
-  if (job->input.count * panels * bands < 4 * worker->count) bands = round_up(bands, worker->count);
+  // A thread that keeps to its own rows finds them in its own cache in the next layer.
+  const bool by_rows =
+      down.size * down.stride >= 7 * (reach - 1) * worker->count || panels * bands < 4 * worker->count;
+  if (by_rows && job->input.count < worker->count) bands = round_up(bands, worker->count);
   const long band_rows = ceil_div(down.size, bands), height = (band_rows - 1) * down.stride + reach;
   const long pointers = conv ? height * size * (1 + conv->y.kernel * conv->x.kernel) : 0;
   bands = ceil_div(down.size, band_rows);
@@ -152,11 +185,11 @@ void sliding(Worker *worker, const Sliding *job) {
     if (ready != task / panels) {
       const float padding = job->weights.data ? 0 : -INF;
       for (long y = band.top; y < band.top + band.height; y++) {
-        float *row = slab + (y - band.top) * row_stride, *start = row + across.padding * width;
+        float *row = slab + (y - band.top) * row_stride, *start = row + across.padding * WIDEST;
         const long inside = y >= first && y < first + rows ? size : 0;
-        fill(row, across.padding * width, padding);
-        fill(start + inside * width, row_stride - (across.padding + inside) * width, padding);
-        for (long x = 0; conv && x < inside; x++) outputs[(y - first) * size + x] = start + x * width;
+        fill(row, across.padding * WIDEST, padding);
+        fill(start + inside * WIDEST, row_stride - (across.padding + inside) * WIDEST, padding);
+        for (long x = 0; conv && x < inside; x++) outputs[(y - first) * size + x] = start + x * WIDEST;
       }
       if (conv)
         point_at_windows(conv, conv->input.data, (band.image * conv->y.size + first) * size, rows * size,
@@ -167,7 +200,7 @@ void sliding(Worker *worker, const Sliding *job) {
       copy_rows(job, &band, first, first + rows);
     else if (rows)
       produce_rows(worker->frame, conv, &band, rows, inputs, outputs);
-    consume(job, &band);
+    consume(worker->frame, job, &band);
     const long r0 = (band.image * down.size + band.y0) * across.size,
                r1 = r0 + (band.y1 - band.y0) * across.size;
     run_epilogue(worker->frame, &job->result, r0, r1, band.channel, band.channel + band.channels);
