@@ -71,6 +71,7 @@ __all__ = [
     "is_functorch_wrapped",
     "is_jit_tracing",
     "is_observed",
+    "is_traced",
     "new_guards",
     "prims",
     "pytree",
@@ -129,15 +130,19 @@ def is_dispatcher_op(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name())
 
 
-def is_observed() -> bool:
-    """True under a tracer, a transform of torch.func, forward-mode gradients or a mode that sees each op."""
+def is_traced() -> bool:
+    """True under a tracer, a transform of torch.func, forward-mode gradients or a dispatch mode."""
     return bool(
         is_jit_tracing()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def is_observed() -> bool:
+    """Likewise, or under any other mode that sees each op."""
+    return is_traced() or torch._C._is_torch_function_mode_enabled()
 
 
 def has_global_hooks() -> bool:

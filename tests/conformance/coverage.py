@@ -8,14 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfusion.ir.ops import target_name
+from fxfusion.targets.codegen.forms.table import FORMS as GENERATED
 from fxfusion.targets.inductor.allowed import ALLOWED
 from fxfusion.targets.onnxruntime.forms import FORMS
 
 from . import values
 from .cases import cases_of, operators
 
-# No sample can call it. A pass makes it of the samples of self-attention.
-MADE_BY_US = {"fxfusion.self_attention.default"}
+# No sample can call these. Passes make them of the samples of self-attention and convs.
+MADE_BY_US = {"fxfusion.self_attention.default", "fxfusion::winograd_conv2d"}
 
 
 class Calls(TorchDispatchMode):
@@ -38,7 +39,9 @@ def unexercised():
                 tensors = [*map(values.copied, case.tensors)]
                 with calls:
                     case(tensors)
-    return sorted({*FORMS, *ALLOWED} - {*map(str, calls.seen), *map(target_name, calls.seen)} - MADE_BY_US)
+    return sorted(
+        {*FORMS, *ALLOWED, *GENERATED} - {*map(str, calls.seen), *map(target_name, calls.seen)} - MADE_BY_US
+    )
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from fxfusion.ir.literals import leaves
 from fxfusion.support.comparison import difference
 from fxfusion.support.errors import first_line
 from fxfusion.support.torch_internals import pytree
+from tests.strict_codegen import are_ordinary, as_if_large, reruns
 
 from . import values
 from .subjects import OWN_VALUES, Subject, Untraceable, arguments, export, seeded
-from .tally import AGREED, FAILED, REFUSED, UNSTABLE, Tally
+from .tally import AGREED, FAILED, IN_TORCH, REFUSED, UNSTABLE, Tally
 
 _LOST_NAN = "it gives a number where eager gives NaN"
 
@@ -32,7 +33,8 @@ def judge(cases, targets):
             tally.without_answer += 1
     together = [subject for subject in subjects if not subject.goes_alone]
     for batch in (together, *([subject] for subject in subjects if subject.goes_alone)):
-        _judge(batch, targets, tally)
+        with as_if_large():
+            _judge(batch, targets, tally)
     return tally
 
 
@@ -127,7 +129,8 @@ def _call(module, subjects):
     def attempt(name, varied):
         inputs = [subject.trials[name if subject in varied else OWN_VALUES][0] for subject in subjects]
         try:
-            results, after = seeded(module, inputs)
+            with reruns() as given_up:
+                results, after = seeded(module, inputs)
         except Exception as error:
             # One that only wraps a kernel's error is no refusal, since eager has an answer.
             is_clear = isinstance(error, fxfusion.FxFusionError) and error.__cause__ is None
@@ -139,9 +142,17 @@ def _call(module, subjects):
                 else:
                     verdicts[subject][name] = FAILED, _raw(error)
             return
+        if given_up and len(varied) > 1:  # which would hide what the kernels do for the others
+            attempt(name, varied[::2])
+            attempt(name, varied[1::2])
+            return
         for subject, actual in zip(subjects, zip(results, after)):
             if subject in varied:
                 verdicts[subject][name] = _verdict(subject, name, actual)
+                if given_up and verdicts[subject][name][0] != FAILED:
+                    is_due = not any(map(are_ordinary, given_up))
+                    is_due &= name != OWN_VALUES or len(subjects) == 1
+                    verdicts[subject][name] = (IN_TORCH, None) if is_due else (FAILED, "a region gave up")
 
     for name in dict.fromkeys(name for subject in subjects for name in subject.trials):
         attempt(name, [subject for subject in subjects if name in subject.trials])
@@ -181,7 +192,8 @@ def _count(subject, target, verdicts, nodes, tally):
     ]:
         tally.fail(target, case, "; ".join(problems[:2]))
         return []
-    tally.samples[target, verdicts[OWN_VALUES][0]] += 1
+    outcome = verdicts[OWN_VALUES][0]
+    tally.samples[target, AGREED if outcome == IN_TORCH else outcome] += 1
     if any(node.op == "call_module" for node in nodes):
         tally.in_engine[target][case.op] += 1
     if any("origin" in node.meta for node in nodes):

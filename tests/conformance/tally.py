@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from tabulate import tabulate
 
 OUTCOMES = AGREED, REFUSED, UNSTABLE, FAILED = "agreed", "refused", "unstable", "failed"
+IN_TORCH = "rerun in torch"  # a call that agreed, after a region had given up
+CALL_OUTCOMES = AGREED, IN_TORCH, REFUSED, UNSTABLE
 
 
 @dataclass
@@ -39,11 +41,11 @@ class Tally:
                 target,
                 sum(self.samples[target, outcome] for outcome in OUTCOMES),
                 *(self.samples[target, outcome] for outcome in OUTCOMES),
-                *(self.calls[target, outcome] for outcome in (AGREED, REFUSED, UNSTABLE)),
+                *(self.calls[target, outcome] for outcome in CALL_OUTCOMES),
                 len(self.in_engine[target]),
                 self.in_engine[target].total(),
             ]
             for target in targets
         ]
-        calls = [f"calls {outcome}" for outcome in (AGREED, REFUSED, UNSTABLE)]
+        calls = [f"calls {outcome}" for outcome in CALL_OUTCOMES]
         return tabulate(rows, ["target", "samples", *OUTCOMES, *calls, "ops in engine", "samples in engine"])

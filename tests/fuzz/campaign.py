@@ -8,6 +8,7 @@ from unittest import mock
 
 from fuzz.oracle import Tally, check
 from processes import WITH_TORCH
+from strict_codegen import as_if_large, no_needless_rerun
 
 from fxfusion.front.tuning import Tuner
 from fxfusion.testing.programs import FRAGMENTS, HAZARDS, build
@@ -33,7 +34,8 @@ def failure_of(program, tally, targets):
     with mock.patch.object(Tuner, "_measure", return_value=0.5), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         try:
-            check(program, tally, targets)
+            with as_if_large(), no_needless_rerun():
+                check(program, tally, targets)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
     return None

@@ -58,6 +58,9 @@ def check(program, tally, targets=("portable", "native")):
             tally.refused.add(key)
             return
         assert _held_by(case.model) == held, f"target={target}: the caller's model was changed"
+        for name, entry in result.report.items():  # such a region stays in torch, and agrees
+            unbuilt = [each.reason for each in entry.rejections if ".compile " in each.reason]
+            assert not (name.startswith("engine.") and unbuilt), unbuilt[0]
         fired = {rewrite.pass_name for rewrite in result.report.rewrites}
         tally.fired.update(fired)
         if fired:

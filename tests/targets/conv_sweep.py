@@ -9,6 +9,7 @@ import random
 import sys
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,9 @@ from torch import nn
 
 import fxfusion
 from fxfusion.support.comparison import difference
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from strict_codegen import as_if_large, no_needless_rerun
 
 EPILOGUES = {
     "none": lambda y, residual: y,
@@ -102,10 +106,12 @@ def cases(count, seed):
 def outcomes(model, images, target):
     dynamic = {axis: torch.export.Dim.AUTO for axis in range(images[0].ndim) if axis != 1}
     shapes = (dynamic,) if len(images) > 1 else None
-    module = fxfusion.optimize(model, images[:1], target=target, dynamic_shapes=shapes)
+    result = fxfusion.PassRunner(target=target).run(model, images[:1], dynamic_shapes=shapes)
+    for entry in result.report.values():  # such a region stays in torch, and agrees
+        assert not any(".compile " in each.reason for each in entry.rejections), entry.rejections
     for image in images:
         try:
-            problem = difference(model(image), module(image))
+            problem = difference(model(image), result.module(image))
         except fxfusion.InputError:
             if image is images[0]:
                 raise
@@ -130,7 +136,8 @@ def main():
         tally = Counter()
         for model, images in cases(options.convs, options.seed):
             print(*str(model).split(), "on", *(list(image.shape) for image in images), flush=True)
-            tally.update(outcomes(model, images, target))
+            with as_if_large(), no_needless_rerun():
+                tally.update(outcomes(model, images, target))
         print(f"{target}: {tally['right']} right, {tally['wrong']} wrong, {tally['refused']} refused")
         wrong += tally["wrong"]
     return 1 if wrong else 0

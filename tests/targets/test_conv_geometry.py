@@ -4,7 +4,7 @@ import pytest
 from processes import python
 
 # How many random convs each target gets here. conv_sweep.py takes any number.
-CONVS = {"native": 40, "onnxruntime": 6}
+CONVS = {"native": 40, "onnxruntime": 6, "codegen": 16}
 
 
 @pytest.mark.parametrize("target", CONVS)

@@ -151,13 +151,7 @@ class Translation:
         made = function(k, **given)
         require(isinstance(made, list) == isinstance(described, list), "this overload has other results")
         for tensor, shape in zip(leaves(made), shapes):
-            # Sizes that the inputs' rules make equal may be spelt differently. From here on, torch's spelling holds.
-            k.needs += [
-                gap
-                for own, size in zip(tensor.shape, shape)
-                if own != size
-                for gap in (own - size + 1, size - own + 1)
-            ]
+            k.equate(tensor.shape, shape)  # from here on, torch's spelling holds
         return made
 
 
@@ -249,9 +243,9 @@ class Program(Translation):
             getattr(each, "free_symbols", set()) <= self.symbols.keys() for each in described.strides
         )
         # An input that is laid out otherwise is copied, which an expanded one would have no room for.
-        strides = (
-            self.sizes(described.strides) if is_known and _is_apart(described, self) else dense_strides(shape)
-        )
+        strides = self.sizes(described.strides) if is_known else dense_strides(shape)
+        if not is_apart([*map(example, shape)], [*map(example, strides)]):
+            strides = dense_strides(shape)
         is_read = any(op_name(user) != "sym_size" for user in node.users)
         self.inputs.append(Port(shape, strides if is_read else None, described.dtype))
         self.lowering.needs += shape
@@ -291,13 +285,10 @@ class Program(Translation):
             self.lowering.copied(x, range(x.ndim), Buffer(x.dtype, x.numel, place))
 
 
-def _is_apart(described: Type, translation: Translation) -> bool:
+def is_apart(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """True if no two elements share memory."""
-    pairs = zip(
-        map(example, translation.sizes(described.strides)), map(example, translation.sizes(described.shape))
-    )
     reach = 1
-    for stride, size in sorted(pairs):
+    for stride, size in sorted(zip(strides, shape)):
         if (size > 1 and stride < reach) or not stride:
             return False
         reach += (size - 1) * stride

@@ -13,6 +13,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
@@ -24,11 +25,26 @@ from fxfusion.support.errors import Refused
 KERNELS = Path(__file__).parent / "kernels"
 KERNEL_NAMES = ("product", "sliding", "winograd", "attention")  # as jobs.h counts them
 MAX_CACHE_BYTES = 256 << 20
-_FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-w"]
+_FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-w"]
+_ARITHMETIC = ["-fno-fast-math", "-fno-trapping-math", "-fno-math-errno"]  # whatever CFLAGS says
 _X86 = platform.machine() in ("x86_64", "AMD64")
 _THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
 _ADVICE = "Install GCC (the package gcc or build-essential), or set CC to a C compiler that has OpenMP."
 Warn = Callable[[str], None]
+
+
+class OneWarning:
+    """Gives only the first of its messages. The regions of a saved module share a new one, by this name."""
+
+    has_warned = False
+
+    def __call__(self, message: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(message, stacklevel=1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OneWarning, ()
 
 
 class Cpu(NamedTuple):
@@ -41,7 +57,7 @@ class Compiler:
 
     def __init__(self, words: Sequence[str]) -> None:
         program = [*itertools.takewhile(lambda word: not word.startswith("-"), words)]
-        self.command = [*program, *_FLAGS, *_THIS_CPU, f"-I{KERNELS}", *words[len(program) :]]
+        self.command = [*program, *_FLAGS, *_THIS_CPU, f"-I{KERNELS}", *words[len(program) :], *_ARITHMETIC]
         # These name the compiler's version and every feature of the CPU.
         macros = self._run("-E", "-dM", KERNELS / "region.h")
         lanes, vectors = (re.search(rf"#define {name} (\d+)", macros) for name in ("LANES", "VECTORS"))
@@ -51,7 +67,9 @@ class Compiler:
         if "__clang__" not in macros:  # these turn a clamp into branches, and so into slower vector code
             self.command += ["-fno-thread-jumps", "-fno-tree-pre"]
         sources = [path.read_text() for path in sorted(KERNELS.glob("*.[ch]"))]
-        self._identity = "\n".join([*words, *_FLAGS, *_THIS_CPU, *sorted(macros.splitlines()), *sources])
+        self._identity = "\n".join(
+            [*words, *_FLAGS, *_THIS_CPU, *_ARITHMETIC, *sorted(macros.splitlines()), *sources]
+        )
         self._library: Future[Any] | None = None
         self._lock = threading.Lock()
 

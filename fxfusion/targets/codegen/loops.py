@@ -154,7 +154,8 @@ def innermost(
         except Undecided as question:
             size = question.size
         else:
-            return ["{", *body.outer, pragma, header, *body.inner, "}", "}"]
+            # What is hoisted may lie out of bounds in a row where this piece is empty.
+            return [f"if ({start} < {stop}) {{", *body.outer, pragma, header, *body.inner, "}", "}"]
         below, above = assumed | {size: True}, assumed | {size: False}
         slope, rest = split_off(size, j)
         if type(slope) is not int or any(each.is_inner for each in atoms_in(rest)):

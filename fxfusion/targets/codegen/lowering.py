@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -83,7 +83,15 @@ class Lowering:
         return x if x.cost <= limit or x.shape[-1:] == [1] else self.stored(x)
 
     def stored(self, x: Tensor) -> Tensor:
-        return x if not x.depth or self.absorb(x) or x.located() else x.become(self.copied(x, x.order))
+        if not x.depth or self.absorb(x):
+            return x
+        if found := x.located():  # a view needs no copy, and forgets the rules that it went through
+            return x.become(replace(in_memory(found[0], x.shape, found[1], x.age), order=x.order))
+        return x.become(self.copied(x, x.order))
+
+    def equate(self, shape: Sequence[Size], other: Sequence[Size]) -> None:
+        """Sizes that the inputs' rules make equal may be spelt differently, and may differ where a size is 1."""
+        self.needs += [gap for a, b in zip(shape, other) if a != b for gap in (a - b + 1, b - a + 1)]
 
     def copied(self, x: Tensor, order: Sequence[int], buffer: Buffer | None = None) -> Tensor:
         buffer = buffer or Buffer(x.dtype, x.numel)

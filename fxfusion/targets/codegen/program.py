@@ -151,7 +151,7 @@ class Source:
         return str(int(field) if isinstance(field, bool) else field)
 
     def _loops(self, step: Loops, first_use: dict[Buffer, Step]) -> list[str]:
-        block = max(1, TASK_ELEMENTS // example(sum(loop.work for loop in step.loops)))
+        rows, block = step.loops[0].rows, atom("block")
         held = 0
         for writer in step.loops:
             buffer: Any = writer.written
@@ -163,8 +163,9 @@ class Source:
                 held += (pitch * block + LINE - 1) // LINE * LINE
         calls = [f"{self._function(loop)}(frame, {self._operands(loop)}, r0, r1);" for loop in step.loops]
         return [
+            f"const long block = least({rows}, ceil_div({TASK_ELEMENTS}, {sum(loop.work for loop in step.loops)}));",
             f"char *own = scratch(worker, {held});",
-            f"for (long r0, r1; own && next_rows(worker, {step.loops[0].rows}, {block}, &r0, &r1);) {{",
+            f"for (long r0, r1; own && next_rows(worker, {rows}, block, &r0, &r1);) {{",
             *calls,
             "}",
         ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -16,9 +15,9 @@ from torch import nn
 
 from fxfusion.ir.ops import op_name
 from fxfusion.support.errors import Refused
-from fxfusion.support.torch_internals import is_jit_tracing
-from fxfusion.targets.codegen.blueprint import Blueprint, Program
-from fxfusion.targets.codegen.compiler import Compiler, Warn, system_compiler
+from fxfusion.support.torch_internals import is_traced, without_autocast
+from fxfusion.targets.codegen.blueprint import Blueprint, Program, is_apart
+from fxfusion.targets.codegen.compiler import Compiler, OneWarning, Warn, system_compiler
 from fxfusion.targets.codegen.program import LINE, Kernel, Source
 from fxfusion.targets.codegen.sizes import FUNCTIONS
 from fxfusion.targets.codegen.weights import PlainWeights
@@ -79,7 +78,8 @@ class Code:
     def __init__(
         self, compiler: Compiler, blueprint: Blueprint, constants: Sequence[torch.Tensor], warn: Warn
     ) -> None:
-        program = Program(compiler.cpu, blueprint, constants)
+        with without_autocast():
+            program = Program(compiler.cpu, blueprint, constants)
         steps = program.lowering.steps
         source = Source(steps, len(program.symbols))
         kernels = compiler.kernels(warn) if any(isinstance(step, Kernel) for step in steps) else None
@@ -123,6 +123,8 @@ class Code:
             ):
                 return None
             if wanted_strides and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted_strides)):
+                if not is_apart(shape, wanted_strides):
+                    return None
                 copies.append((place, wanted_strides))
         # An odd number of lines keeps buffers of one size out of each other's cache sets.
         starts = [*itertools.accumulate(((max(slot) // LINE + 1 | 1) * LINE for slot in slots), initial=0)]
@@ -137,23 +139,25 @@ class CodegenRegion(nn.Module):
     """Saved modules refer to this class by its name. They hold its blueprint, and compile that when they load."""
 
     def __init__(
-        self, blueprint: Blueprint, constants: Sequence[torch.Tensor], code: Code | None = None
+        self,
+        blueprint: Blueprint,
+        constants: Sequence[torch.Tensor],
+        warn: OneWarning,
+        code: Code | None = None,
     ) -> None:
         super().__init__()
         if code is None:
             try:
-                code = Code(system_compiler(), blueprint, constants, warnings.warn)
+                code = Code(system_compiler(), blueprint, constants, warn)
             except Refused as refusal:
-                warnings.warn(
-                    f"This module runs op by op in torch, which is slower, because {refusal}", stacklevel=1
-                )
-        self.code = code
+                warn(f"This module runs op by op in torch, which is slower, because {refusal}")
+        self.code, self._warn = code, warn
         self.seconds: Any = None  # an array to which each call adds the time of each step
         self._parts = blueprint, code.plain_weights if code else constants.copy  # type: ignore[attr-defined]
         self._memory = _memory.setdefault(None, Memory())
 
     def plan_for(self, inputs: Sequence[torch.Tensor]) -> Plan | None:
-        if self.code is None or is_jit_tracing():
+        if self.code is None or is_traced():
             return None
         return self.code.plan(
             *[(x.shape, x.stride(), x.dtype, x.is_cpu, x.is_neg(), type(x)) for x in inputs]
@@ -197,13 +201,13 @@ class CodegenRegion(nn.Module):
 
     def _in_torch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         blueprint, plain_weights = self._parts
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast():
             results = blueprint.module.forward(*inputs, *plain_weights())
         return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
     def __reduce__(self) -> tuple[Any, ...]:
         blueprint, plain_weights = self._parts
-        return CodegenRegion, (blueprint, plain_weights())
+        return CodegenRegion, (blueprint, plain_weights(), self._warn)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CodegenRegion:
         return self  # nothing in it ever changes

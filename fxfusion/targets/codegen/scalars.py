@@ -133,5 +133,6 @@ class Body:
 
     def _divide(self, size: Size) -> None:
         for each in atoms_in(size) if self.divisible is not None else ():
-            if type(each.divisor) is int and split_off(self.divisible, each.divisor)[1] == 0:
+            is_factor = type(each.divisor) is int and split_off(self.divisible, each.divisor)[1] == 0
+            if is_factor and each.divisor != self.divisible:
                 raise Divided(each.divisor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,7 @@ from torch import fx
 from fxfusion import REG_TARGET, Reject, Target, TensorDesc, Value
 from fxfusion.support.errors import Refused
 from fxfusion.targets.codegen.blueprint import Blueprint, try_form
-from fxfusion.targets.codegen.compiler import Compiler, working_compiler
+from fxfusion.targets.codegen.compiler import Compiler, OneWarning, working_compiler
 from fxfusion.targets.codegen.region import Code, CodegenRegion
 
 
@@ -33,7 +32,7 @@ class Codegen(Target):
     reads_every_size = True
 
     def __init__(self) -> None:
-        self._has_warned = False
+        self._warn = OneWarning()
 
     @cached_property
     def _compiler(self) -> Compiler | Reject:
@@ -41,11 +40,6 @@ class Codegen(Target):
             return working_compiler(self._warn)
         except Refused as refusal:
             return self._without_kernels(refusal)
-
-    def _warn(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(message, stacklevel=1)
 
     def _without_kernels(self, refusal: Refused) -> Reject:
         self._warn(f"fxfusion falls back on PyTorch's own kernels, which are slower, because {refusal}")
@@ -64,6 +58,7 @@ class Codegen(Target):
         assert isinstance(self._compiler, Compiler)
         blueprint, constants = Blueprint.of(region)
         try:
-            return CodegenRegion(blueprint, constants, Code(self._compiler, blueprint, constants, self._warn))
+            code = Code(self._compiler, blueprint, constants, self._warn)
         except Refused as refusal:
             return self._without_kernels(refusal)
+        return CodegenRegion(blueprint, constants, self._warn, code)

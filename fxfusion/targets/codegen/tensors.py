@@ -24,6 +24,7 @@ from fxfusion.targets.codegen.sizes import (
 )
 
 Rule = Callable[[Body, Index], Scalar]
+DIVIDING_DEPTH = 10  # each quotient or bound in an index multiplies the length of the text inside it
 
 
 @dataclass(eq=False)
@@ -105,7 +106,11 @@ def derived(
 def moved(x: Tensor, shape: Index, source: Callable[[Index], Index], order: Any = None) -> Tensor:
     """Each element is the one of x at ``source(index)``."""
     order = x.order if order is None and len(shape) == x.ndim else order
-    return derived([x], shape, lambda body, index: x.at(body, source(index)), order=order)
+    result = derived([x], shape, lambda body, index: x.at(body, source(index)), order=order)
+    probe = source([counter(f"i{axis}", size) for axis, size in enumerate(shape)])
+    if any(each.is_index and each[0] != "i" for size in probe for each in atoms_in(size)):
+        result.depth += DIVIDING_DEPTH
+    return result
 
 
 def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:

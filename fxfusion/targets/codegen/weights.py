@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,13 +80,15 @@ class Constant:
     restore: Callable[[], torch.Tensor] | None = None
     packings: dict[Any, Panels] = field(default_factory=dict)
 
-    def packed(self, cpu: Cpu, axes: Sequence[int], groups: int = 1, may_narrow: bool = False) -> Panels:
-        """``axes`` orders the tensor as [groups * columns, depth], or as [groups, columns, depth]."""
-        key = tuple(axes), groups, may_narrow
+    def packed(
+        self, cpu: Cpu, axes: Sequence[int], groups: int = 1, may_narrow: bool = False, is_stack: bool = False
+    ) -> Panels:
+        """``axes`` orders the tensor as [groups * columns, *depth], or a stack as [groups, columns, depth]."""
+        key = tuple(axes), groups, may_narrow, is_stack
         if self.is_trial or key in self.packings:
             return self.packings.get(key) or Panels(Address(Buffer(torch.float32)), cpu.widest)
         ordered = self.plain.permute(*axes)
-        shape, columns = ordered.shape, ordered.shape[0] // groups if ordered.ndim != 3 else ordered.shape[1]
+        shape, columns = ordered.shape, ordered.shape[1] if is_stack else ordered.shape[0] // groups
         matrices = ordered.reshape(groups, columns, -1)
         dtype = narrowest_exact(matrices) if may_narrow else torch.float32
         panels = self.packings[key] = pack(matrices, panel_width(cpu, columns), dtype)
@@ -110,19 +111,16 @@ class PlainWeights:
     """Gives a region's constants as the model had them. What its kernels hold in no exact form waits on disk."""
 
     def __init__(self, constants: Sequence[Constant], in_use: set[int]) -> None:
-        self._sources = [each.plain if id(each.plain) in in_use else each.restore for each in constants]
-        self._lock = threading.Lock()
+        self._sources: list[Any] = [
+            each.plain if id(each.plain) in in_use else each.restore for each in constants
+        ]
         if spilled := {
             place: each.plain for place, each in enumerate(constants) if self._sources[place] is None
         }:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            torch.save(spilled, self._file)
+            with tempfile.NamedTemporaryFile() as file:  # the mapping outlives the name
+                torch.save(spilled, file.name)
+                spilled = torch.load(file.name, weights_only=True, mmap=True)
+            self._sources = [spilled.get(place, each) for place, each in enumerate(self._sources)]
 
     def __call__(self) -> list[torch.Tensor]:
-        found: list[Any] = [each() if callable(each) else each for each in self._sources]
-        if any(each is None for each in found):
-            with self._lock:
-                self._file.seek(0)
-                spilled = torch.load(self._file, weights_only=True)
-            return [spilled.get(place, each) for place, each in enumerate(found)]
-        return found
+        return [each() if callable(each) else each for each in self._sources]

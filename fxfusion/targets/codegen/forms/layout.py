@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ def axis_of(x: Tensor, dim: Any) -> int:
 
 @form("reshape flatten unflatten squeeze unsqueeze reshape_as", ANY)
 def _reshape(k: Lowering, input: Tensor, **_: Any) -> Tensor:
+    k.equate([input.numel], [math.prod(k.shape)])
     return reshaped(input, k.shape)
 
 
@@ -75,6 +77,7 @@ def _slice(
     require(not isinstance(start, Tensor), "its start is a tensor")
     axis = axis_of(input, dim)
     first = most(_from_start(start, input.shape[axis]), 0)
+    k.needs.append(input.shape[axis] - first - (k.shape[axis] - 1) * step)  # torch assumes sizes above 1
     return shifted(input, axis, k.shape[axis], lambda i: first + i * step)
 
 
@@ -90,6 +93,7 @@ def _select(k: Lowering, input: Tensor, dim: int, index: Size) -> Tensor:
 def _split(k: Lowering, input: Tensor, dim: int, split_size: Any = None, chunks: Any = None) -> list[Tensor]:
     axis = axis_of(input, dim)
     sizes = [shape[axis] if len(shape) == input.ndim else 1 for shape in k.shape]
+    k.equate([sum(sizes)], [input.shape[axis]])
     k.shared(input)
     return [
         reshaped(shifted(input, axis, size, lambda i, start=start: start + i), shape)  # type: ignore[misc]

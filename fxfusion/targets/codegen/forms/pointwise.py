@@ -33,6 +33,7 @@ def apply(k: Lowering, formula: str, *operands: Any, dtype: Any = None, within: 
     order = [*range(rank - lead.ndim), *(axis + rank - lead.ndim for axis in lead.order)] if lead else []
     inner = next((axis - rank for axis in reversed(order) if shape[axis] != 1), None)
     for each in tensors:
+        k.equate([b if a == 1 else a for a, b in zip(each.shape[::-1], shape[::-1])], shape[::-1])
         is_hoisted = inner is None or each.ndim < -inner or each.shape[inner] == 1
         if each.cost > 1 and not is_hoisted and 2 * example(each.numel) <= example(math.prod(shape)):
             k.stored(each)

@@ -105,7 +105,7 @@ def _matmul(k: Lowering, input: Tensor, other: Tensor, bias: Tensor | None = Non
         input = expanded(input, [*batch, *([1, *input.shape])[-2:]])
     if other.constant and (other.ndim == 2 or other.shape == [groups, depth, columns]):
         axes = (1, 0) if other.ndim == 2 else (0, 2, 1)
-        panels = other.constant.packed(k.cpu, axes, groups, may_narrow=True)
+        panels = other.constant.packed(k.cpu, axes, groups, may_narrow=True, is_stack=other.ndim == 3)
     else:
         matrices = expanded(other, [*batch, depth, columns]) if batch else other
         panels = _panels(k, reshaped(matrices, [groups, depth, columns]))

@@ -108,7 +108,7 @@ def _sliding(
 def _merged_groups(weight: torch.Tensor, groups: int, merged: int) -> torch.Tensor:
     """Narrow groups as the blocks on the diagonal of wider ones."""
     blocks = weight.flatten(2).unflatten(0, (groups // merged, merged, -1))
-    diagonal = torch.eye(merged, device="cpu")
+    diagonal = torch.eye(merged, dtype=weight.dtype, device="cpu")
     return torch.einsum("gmoit,mn->gmotni", blocks, diagonal).flatten(3).flatten(1, 2)
 
 

@@ -4,7 +4,7 @@
 #include "team.h"
 
 // Python reads LANES and VECTORS, to pack the weights.
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(AS_IF_AVX512)  // the second tests its geometry on any CPU
 #define LANES 16
 #elif defined(__AVX2__)
 #define LANES 8
@@ -13,7 +13,7 @@
 #endif
 // A tile of ROWS x VECTORS sums, a row of weights and one input fill the 16 or 32 registers.
 #define ROWS 6
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if LANES == 16 || defined(__aarch64__)
 #define VECTORS 4
 #else
 #define VECTORS 2

@@ -15,7 +15,7 @@ typedef struct {
 
 static Plan plan_for(const Product *job, long threads) {
   const long depth = job->y.kernel * job->x.kernel * job->depth, width = job->weights.width;
-  Plan plan = {.rows = job->input.count * job->y.size * job->x.size, .chunk = CHUNK_BYTES / 4 / width};
+  Plan plan = {.rows = job->input.count * job->y.size * job->x.size, .chunk = CHUNK_BYTES / 16 / width * 4};
   plan.panels = ceil_div(job->columns >> job->halves, width);
   plan.streams = depth * job->columns * 4 > CACHED_BYTES;
   // Where the weights are the larger part, each thread reads its own; otherwise each reads its own rows.

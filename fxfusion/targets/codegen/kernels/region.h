@@ -52,7 +52,8 @@ INLINE float finite_only(Frame *frame, float x) {
 
 static void work(Worker worker, Step *const *steps, long count) {
   Frame *frame = worker.frame;
-  for (long step = 0; step < count; step++) {
+  // After a step that has done nothing, a later one might take what lies in its buffers for indices.
+  for (long step = 0; step < count && !worker.starved; step++) {
     const bool timed = frame->seconds && worker.id == 0;
     const double started = timed ? omp_get_wtime() : 0;
     steps[step](&worker, frame, frame->sizes);

@@ -34,6 +34,7 @@ typedef struct {
   Counter *arrived,
       (*taken)[2];  // each thread's tasks are counted in turns, so that the idle count can be reset
   long id, count, turn, helping, first, last;
+  bool starved;  // a step has found too little scratch
 } Worker;
 
 typedef void Kernel(Worker *worker, const void *job);
@@ -44,7 +45,8 @@ INLINE void give_up(Frame *frame) { __atomic_store_n(&frame->gave_up, 1, __ATOMI
 static inline void *scratch(Worker *worker, long bytes) {
   Frame *frame = worker->frame;
   if (bytes <= frame->scratch_bytes) return frame->scratch + worker->id * frame->scratch_bytes;
-  if (worker->id == 0) frame->wanted_bytes = most(frame->wanted_bytes, bytes);
+  if (worker->id == 0) frame->wanted_bytes = bytes;
+  worker->starved = true;
   return 0;
 }
 

@@ -5,7 +5,7 @@
 #include "elementary.h"
 #include "jobs.h"
 
-#if LANES > 4
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -29,7 +29,7 @@ INLINE Vector pick(Integers first, Vector a, Vector b) {
 
 // The part functions touch the first `count` lanes only, or all if there are fewer. Of `larger` and
 // `smaller`, the second operand is the result if either is NaN.
-#if LANES == 16
+#ifdef __AVX512F__
 INLINE __mmask16 first_lanes(long count) { return (1u << least(count, LANES)) - 1; }
 INLINE Vector load_part(const float *from, long count) {
   return _mm512_maskz_loadu_ps(first_lanes(count), from);
@@ -53,7 +53,10 @@ INLINE Integers widened(Halves x) { return (Integers)_mm256_cvtepu16_epi32((__m1
 #else
 INLINE Vector load_part(const float *from, long count) {
   if (count >= LANES) return load(from);
-  return (Vector){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0};
+  Vector part = {from[0]};
+  UNROLLED
+  for (int lane = 1; lane < LANES - 1; lane++) part[lane] = lane < count ? from[lane] : 0;
+  return part;
 }
 INLINE void store_part(float *to, Vector x, long count) {
   count >= LANES ? store(to, x) : (void)memcpy(to, &x, count * sizeof(float));
@@ -78,7 +81,7 @@ INLINE Vector load_as(Format format, const void *from, long index) {
   if (format == FLOAT32) return load((const float *)from + index);
   const Halves halves = *(const Halves *)((const uint16_t *)from + index);
   if (format == BFLOAT16) return (Vector)(widened(halves) << 16);
-#if LANES == 16
+#ifdef __AVX512F__
   return _mm512_cvtph_ps((__m256i)halves);
 #elif LANES == 8 && defined(__F16C__)
   return _mm256_cvtph_ps((__m128i)halves);
