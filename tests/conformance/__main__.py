@@ -24,6 +24,7 @@ from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.target_registry import registered_targets
 
 from .cases import cases_of, operators, some
+from .coverage import GENERATED, called_by
 from .own_samples import OWN_SAMPLES
 from .tally import Tally
 from .workers import judge_in_children
@@ -63,8 +64,11 @@ def _dynamic(cases, count, seed):
     help="A seeded share of op_db's samples.",
 )
 @click.option("--most", type=click.IntRange(1), help="At most so many samples of an op in float32.")
+@click.option(
+    "--generated", is_flag=True, help="Only the ops whose samples call one that codegen has a form for."
+)
 @click.option("--seed", default=0)
-def main(names, whole, targets, share, most, seed):
+def main(names, whole, targets, share, most, generated, seed):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -77,6 +81,9 @@ def main(names, whole, targets, share, most, seed):
         ops = [*some([op for op in ops if op not in OWN_SAMPLES], SLICE_OPS, seed), *OWN_SAMPLES]
     most = most or (None if whole else SLICE_SAMPLES)
     by_op = {op: cases_of(op, seed, most) for op in ops}
+    if generated:
+        by_op = {op: cases for op, cases in by_op.items() if called_by(cases) & GENERATED.keys()}
+        ops = [*by_op]
 
     def run(cases, batch_size):
         theirs = [case for case in cases if case.op not in OWN_SAMPLES]

@@ -31,17 +31,21 @@ class Calls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def unexercised():
+def called_by(cases):
+    """The overloads that these cases call, and their ops' names."""
     calls = Calls()
     with torch.inference_mode():
-        for case in (case for op in operators() for case in cases_of(op, seed=0, most=24)):
+        for case in cases:
             with contextlib.suppress(Exception):  # eager refuses a few samples
                 tensors = [*map(values.copied, case.tensors)]
                 with calls:
                     case(tensors)
-    return sorted(
-        {*FORMS, *ALLOWED, *GENERATED} - {*map(str, calls.seen), *map(target_name, calls.seen)} - MADE_BY_US
-    )
+    return {*map(str, calls.seen), *map(target_name, calls.seen)}
+
+
+def unexercised():
+    called = called_by(case for op in operators() for case in cases_of(op, seed=0, most=24))
+    return sorted({*FORMS, *ALLOWED, *GENERATED} - called - MADE_BY_US)
 
 
 if __name__ == "__main__":

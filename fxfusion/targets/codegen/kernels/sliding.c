@@ -187,7 +187,9 @@ void sliding(Worker *worker, const Sliding *job) {
       for (long y = band.top; y < band.top + band.height; y++) {
         float *row = slab + (y - band.top) * row_stride, *start = row + across.padding * WIDEST;
         const long inside = y >= first && y < first + rows ? size : 0;
-        fill(row, across.padding * WIDEST, padding);
+        // The producer leaves the lanes beyond its channels alone, and the maximum would find NaNs in them.
+        const bool has_gaps = conv && !job->weights.data && job->channels % LANES;
+        fill(row, (across.padding + has_gaps * inside) * WIDEST, padding);
         fill(start + inside * WIDEST, row_stride - (across.padding + inside) * WIDEST, padding);
         for (long x = 0; conv && x < inside; x++) outputs[(y - first) * size + x] = start + x * WIDEST;
       }
