@@ -257,8 +257,7 @@ def reducing(x: Tensor, axis: int, how: Reduction, buffer: Buffer) -> Loop:
     has_nan = how.operator in ("max", "min") and buffer.dtype.is_floating_point
     if along_rows:
         pragma = f"{SIMD} reduction({how.operator} : total)" + " reduction(| : nan)" * has_nan
-        kind = "uint64_t" if (how.operator, buffer.dtype) == ("+", torch.int64) else C_TYPES[buffer.dtype]
-        loop.lines = [f"{kind} total = {identity};", "int nan = 0;"]
+        loop.lines = [f"{C_TYPES[buffer.dtype]} total = {identity};", "int nan = 0;"]
         loop.lines += innermost(loop, add, x.shape[axis], pragma)
         loop.lines += innermost(loop, put("nan ? INF - INF : total" if has_nan else "total"), 1, "")
     else:
@@ -283,7 +282,7 @@ def scanning(x: Tensor, axis: int, buffer: Buffer) -> Loop:
         value = x.at(body, index).text
         body.inner.append(f"{body.element(Address(buffer, dot(index, strides)))} = total += {value};")
 
-    loop.lines = [f"{'double' if x.dtype.is_floating_point else 'uint64_t'} total = 0;"]
+    loop.lines = [f"{'double' if x.dtype.is_floating_point else 'int64_t'} total = 0;"]
     loop.lines += innermost(loop, write, x.shape[axis], "")
     return loop
 

@@ -24,8 +24,6 @@ def apply(k: Lowering, formula: str, *operands: Any, dtype: Any = None, within: 
     dtype = dtype or k.dtype
     kinds = within if isinstance(within, list) else [within or dtype] * len(operands)
     tensors = [each for each in operands if isinstance(each, Tensor)]
-    if dtype in INTEGERS and set(formula) <= set("{0123}+-* "):  # C lets only unsigned numbers wrap around
-        formula = formula.replace("{", "(uint64_t){")
     for number, kind in zip(operands, kinds):
         check_fits(number, kind)
     rank = max((each.ndim for each in tensors), default=0)
@@ -144,9 +142,7 @@ def _bitwise_not(k: Lowering, input: Tensor) -> Tensor:
 @form("abs", NUMBERS)
 def _abs(k: Lowering, input: Tensor) -> Tensor:
     return apply(
-        k,
-        "from_bits(bits_of({}) & 0x7fffffff)" if k.dtype in FLOAT else "{0} < 0 ? -(uint64_t){0} : {0}",
-        input,
+        k, "from_bits(bits_of({}) & 0x7fffffff)" if k.dtype in FLOAT else "{0} < 0 ? -{0} : {0}", input
     )
 
 

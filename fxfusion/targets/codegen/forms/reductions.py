@@ -19,7 +19,6 @@ from fxfusion.targets.codegen.sizes import Index, Size, dense_strides
 from fxfusion.targets.codegen.tensors import Tensor, expanded, in_memory, reshaped
 
 SUM = Reduction(0, "{} + {}", "+")
-WRAPPING_SUM = Reduction(0, "(uint64_t){} + {}", "+")
 SHORT_SUM = 128  # float32 adds this many without losing digits that matter
 
 
@@ -68,7 +67,7 @@ def _extreme(k: Lowering, x: Tensor, axes: Iterable[int], name: str) -> Tensor:
 @form("sum", (*FLOAT, torch.int64))
 def _sum(k: Lowering, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
     x = input if input.dtype == k.dtype else apply(k, "{}", input)
-    return reshaped(_along(k, x, _axes(x, dim), SUM if k.dtype in FLOAT else WRAPPING_SUM, k.dtype), k.shape)
+    return reshaped(_along(k, x, _axes(x, dim), SUM, k.dtype), k.shape)
 
 
 @form("mean")

@@ -1,0 +1,65 @@
+"""Has small models take the paths of large ones under ``target="codegen"``, and sees when a region gives up.
+
+A region that gives up is run again in torch. It then agrees with eager, whatever is wrong with its kernels.
+"""
+
+import ctypes
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from fxfusion.targets.codegen import program, region, winograd_pass
+
+THREADS_VARIABLE = "FXFUSION_TEST_THREADS"
+
+
+@contextmanager
+def as_if_large(threads=None):
+    """Threads share even a few rows, and any 3x3 conv with a few channels is worth Winograd's algorithm.
+
+    The workspace starts as NaNs, so that reading what no step has written shows.
+    """
+    threads = threads or int(os.environ.get(THREADS_VARIABLE, 1))
+    take = region.Memory.take
+
+    def take_poisoned(memory, size):
+        block = take(memory, size)
+        ctypes.memset(block.address, 0xFF, size)
+        return block
+
+    with (
+        mock.patch.object(region.Memory, "take", take_poisoned),
+        mock.patch.object(region, "MIN_SHARED_WORK", 0),
+        mock.patch.object(program, "TASK_ELEMENTS", 32),
+        mock.patch.multiple(winograd_pass, MAX_WEIGHT_GROWTH=3, TRANSFORM_COST=0, WEIGHT_COST=0),
+        mock.patch.object(torch, "get_num_threads", lambda: threads),
+    ):
+        yield
+
+
+@contextmanager
+def reruns():
+    """Gives a list, to which each call that a region leaves to torch adds its inputs and results."""
+    found, in_torch = [], region.CodegenRegion._in_torch
+
+    def watched(self, inputs):
+        found.append(tensors := list(inputs))
+        tensors += (results := in_torch(self, inputs))
+        return results
+
+    with mock.patch.object(region.CodegenRegion, "_in_torch", watched):
+        yield found
+
+
+def are_ordinary(tensors):
+    """With such inputs and results, a region has no reason to give up."""
+    return all(x.numel() and x.isfinite().all() for x in tensors)
+
+
+@contextmanager
+def no_needless_rerun():
+    with reruns() as found:
+        yield
+    assert not any(map(are_ordinary, found)), "a region gave up on ordinary inputs"
