@@ -20,6 +20,7 @@ TOKENS = 12
 class Architecture:
     construct: Callable[[], nn.Module]
     inputs: Callable[[int], Inputs]  # by keyword, for a batch size
+    fitting_batch: int = 16  # of the inputs to which batch norms are fitted
 
     def build(self) -> nn.Module:
         """The model in eval mode, with weights that let no mistake hide behind a zero or a one."""
@@ -28,7 +29,7 @@ class Architecture:
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 _enliven(name, parameter)
-            _fit_batch_norms(model, self.inputs(16))
+            _fit_batch_norms(model, self.inputs(self.fitting_batch))
         return model
 
 
@@ -82,7 +83,7 @@ def _timm(name: str, size: int = 64, **options: Any) -> Architecture:
     )
 
 
-def _transformers(
+def from_transformers(
     model_type: str, inputs: Callable[[int], Inputs], attention: str = "eager", /, **options: Any
 ) -> Architecture:
     def construct() -> nn.Module:
@@ -94,8 +95,8 @@ def _transformers(
 
 
 _LAYERS: dict[str, Any] = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-_WORDS: dict[str, Any] = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_TEXT = _LAYERS | _WORDS | {"intermediate_size": 48}
+WORDS: dict[str, Any] = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_TEXT = _LAYERS | WORDS | {"intermediate_size": 48}
 _GROUPED = _TEXT | {"num_key_value_heads": 2, "head_dim": 8}
 _VISION = _LAYERS | {"intermediate_size": 48, "image_size": 32, "patch_size": 8}
 _BART = {
@@ -160,23 +161,23 @@ ARCHITECTURES = {
     "timm/swin_v2": _timm(
         "swinv2_tiny_window8_256", img_size=64, embed_dim=24, depths=(2, 1), num_heads=(2, 4)
     ),
-    "transformers/bert": _transformers("bert", text, **_TEXT),
-    "transformers/bert_sdpa": _transformers("bert", text, "sdpa", **_TEXT),
-    "transformers/distilbert": _transformers("distilbert", text, hidden_dim=48, **_LAYERS, **_WORDS),
-    "transformers/albert": _transformers("albert", text, embedding_size=16, **_TEXT),
-    "transformers/mpnet": _transformers("mpnet", text, **_TEXT),
-    "transformers/gpt2": _transformers("gpt2", text, **_LAYERS, **_WORDS),
-    "transformers/gpt_neox": _transformers("gpt_neox", text, **_TEXT),
-    "transformers/gptj": _transformers("gptj", text, rotary_dim=4, **_LAYERS, **_WORDS),
-    "transformers/opt": _transformers("opt", text, ffn_dim=48, **_LAYERS, **_WORDS),
-    "transformers/bloom": _transformers("bloom", text, **_LAYERS, **_WORDS),
-    "transformers/llama": _transformers("llama", text, **_GROUPED),
-    "transformers/qwen3_sdpa": _transformers("qwen3", text, "sdpa", **_GROUPED),
-    "transformers/gemma": _transformers("gemma", text, **_GROUPED),
-    "transformers/t5": _transformers(
-        "t5", text_pairs, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, **_WORDS
+    "transformers/bert": from_transformers("bert", text, **_TEXT),
+    "transformers/bert_sdpa": from_transformers("bert", text, "sdpa", **_TEXT),
+    "transformers/distilbert": from_transformers("distilbert", text, hidden_dim=48, **_LAYERS, **WORDS),
+    "transformers/albert": from_transformers("albert", text, embedding_size=16, **_TEXT),
+    "transformers/mpnet": from_transformers("mpnet", text, **_TEXT),
+    "transformers/gpt2": from_transformers("gpt2", text, **_LAYERS, **WORDS),
+    "transformers/gpt_neox": from_transformers("gpt_neox", text, **_TEXT),
+    "transformers/gptj": from_transformers("gptj", text, rotary_dim=4, **_LAYERS, **WORDS),
+    "transformers/opt": from_transformers("opt", text, ffn_dim=48, **_LAYERS, **WORDS),
+    "transformers/bloom": from_transformers("bloom", text, **_LAYERS, **WORDS),
+    "transformers/llama": from_transformers("llama", text, **_GROUPED),
+    "transformers/qwen3_sdpa": from_transformers("qwen3", text, "sdpa", **_GROUPED),
+    "transformers/gemma": from_transformers("gemma", text, **_GROUPED),
+    "transformers/t5": from_transformers(
+        "t5", text_pairs, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, **WORDS
     ),
-    "transformers/bart": _transformers("bart", text_pairs, d_model=32, **_BART, **_WORDS),
-    "transformers/vit": _transformers("vit", _pixels, **_VISION),
-    "transformers/clip": _transformers("clip_vision_model", _pixels, **_VISION),
+    "transformers/bart": from_transformers("bart", text_pairs, d_model=32, **_BART, **WORDS),
+    "transformers/vit": from_transformers("vit", _pixels, **_VISION),
+    "transformers/clip": from_transformers("clip_vision_model", _pixels, **_VISION),
 }

@@ -17,12 +17,11 @@ import numpy as np
 import psutil
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.models import load
 from benchmarks.peak import peak_loop
 from benchmarks.peers import CONTENDERS, NO_WINOGRAD, READ_ONNX, Call, Inputs, export_onnx
+from fxfusion.benchmarking.flops import flop_counter
 from fxfusion.support.comparison import largest_error
 from fxfusion.support.errors import first_line
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
@@ -92,8 +91,7 @@ def _costs(row: Row) -> Iterator[None]:
 
 
 def _flops(model: nn.Module, inputs: Inputs) -> int:
-    """Of the model's matrix products and convs. The counter knows attention only when it is written out."""
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with flop_counter() as counter:
         model(*inputs)
     return counter.get_total_flops()
 

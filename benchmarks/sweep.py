@@ -5,6 +5,7 @@ python -m benchmarks.sweep                  # all of them
 python -m benchmarks.sweep timm/ llama      # those whose name contains one of these
 python -m benchmarks.sweep --shard 1 2      # the first of two halves
 python -m benchmarks.sweep --target onnxruntime
+python -m benchmarks.sweep --realistic      # codegen at real sizes, timed against native
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from tqdm import tqdm
 
 import fxfusion
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
+from benchmarks.realistic import REALISTIC
+from benchmarks.timed_sweep import Race, markdown
 from fxfusion.support.comparison import difference, largest_error
 from fxfusion.support.errors import first_line
 
@@ -58,11 +61,16 @@ def disagreement(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[f
     return max(error / peak for error, peak in map(largest_error, expected, actual)), None
 
 
+def _is_deaf(architecture: Architecture, model: nn.Module, example: Inputs) -> bool:
+    """An output that hardly depends on the input would agree whatever the passes did."""
+    other = architecture.inputs(len(next(iter(example.values()))))
+    return not difference(outputs(model, example), outputs(model, other), 1e-2)
+
+
 def sweep_one(name: str, architecture: Architecture, targets: Sequence[str]) -> Iterator[Outcome]:
     model = architecture.build()
     example = architecture.inputs(EXAMPLE_BATCH)
-    # An output that hardly depends on the input would agree whatever the passes did.
-    deaf = not difference(outputs(model, example), outputs(model, architecture.inputs(EXAMPLE_BATCH)), 1e-2)
+    deaf = _is_deaf(architecture, model, example)
     for target, shapes in itertools.product(targets, ("static", "dynamic batch")):
         outcome = Outcome(name, target, shapes)
         try:
@@ -93,11 +101,32 @@ def _check(outcome: Outcome, architecture: Architecture, model: nn.Module, examp
     return None
 
 
+def race_one(name: str, architecture: Architecture, seconds: float) -> Race:
+    """At batch 1."""
+    race = Race(name)
+    try:
+        model, example = architecture.build(), architecture.inputs(1)
+        result = fxfusion.PassRunner(target="codegen").run(model, (), example)
+        race.left_in_torch = len(result.report["engine.codegen"].rejections)
+        race.error, race.failure = disagreement(model, result.module, architecture.inputs(1))
+        if _is_deaf(architecture, model, example):
+            race.failure = "the output ignores the input"
+        race.time(fxfusion.optimize(model, (), example), result.module, example, seconds)
+    except Exception as error:
+        race.failure = f"{type(error).__name__}: {first_line(error)}"
+    tqdm.write(f"{name}: {race.failure or 'ok'}, {race.speed_up or 0:.2f}x", sys.stderr)
+    return race
+
+
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
 @click.option("--shard", type=(click.IntRange(1), click.IntRange(1)), default=(1, 1), metavar="INDEX COUNT")
 @click.option("--target", "targets", multiple=True, default=TARGETS, show_default=True)
-def main(names: tuple[str, ...], shard: tuple[int, int], targets: tuple[str, ...]) -> None:
+@click.option("--realistic", is_flag=True, help="Check and time codegen at real sizes, and print Markdown.")
+@click.option("--seconds", default=1.5, show_default=True, help="Timing for each, with --realistic.")
+def main(
+    names: tuple[str, ...], shard: tuple[int, int], targets: tuple[str, ...], realistic: bool, seconds: float
+) -> None:
     for part in names:
         if not any(part in name for name in ARCHITECTURES):
             raise click.UsageError(f"No architecture is named like {part!r}: {', '.join(ARCHITECTURES)}")
@@ -106,6 +135,10 @@ def main(names: tuple[str, ...], shard: tuple[int, int], targets: tuple[str, ...
     if index > min(count, len(chosen)):
         raise click.UsageError(f"There is no shard {index} of {count} for {len(chosen)} architectures")
     chosen = chosen[index - 1 :: count]
+    if realistic:
+        races = [race_one(name, REALISTIC[name], seconds) for name in tqdm(chosen, disable=None)]
+        click.echo(markdown(races))
+        sys.exit(1 if any(race.failure for race in races) else 0)
     outcomes = [
         each for name in tqdm(chosen, disable=None) for each in sweep_one(name, ARCHITECTURES[name], targets)
     ]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fxfusion.accelerating.accelerating import acceleration_report as acceleration_report
     from fxfusion.accelerating.explaining import explain as explain
     from fxfusion.benchmarking.measure import benchmark as benchmark
+    from fxfusion.benchmarking.profiling import profile as profile
     from fxfusion.capturing.keeping import keep as keep
     from fxfusion.editor import ModelEditor as ModelEditor
     from fxfusion.front.bisecting import bisect as bisect
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "accelerating.accelerating": ["accelerate", "acceleration_report"],
     "benchmarking.measure": ["benchmark"],
+    "benchmarking.profiling": ["profile"],
     "front.bisecting": ["bisect"],
     "accelerating.explaining": ["explain"],
     "torch_compile.inductor": ["inductor_pass"],

@@ -6,6 +6,7 @@ from torch import nn
 
 from benchmarks import sweep
 from benchmarks.architectures import ARCHITECTURES, Architecture
+from benchmarks.realistic import REALISTIC
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass
 
 
@@ -24,6 +25,7 @@ def test_a_slice_of_the_sweep(name):
 def add_toy(monkeypatch, forward):
     toy = Architecture(lambda: Fn(forward, layer=nn.Linear(4, 4)), lambda batch: {"x": torch.randn(batch, 4)})
     monkeypatch.setitem(ARCHITECTURES, "toy", toy)
+    monkeypatch.setitem(REALISTIC, "toy", toy)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,26 @@ def test_a_model_that_ignores_its_input_fails_the_sweep(monkeypatch):
     result = run("toy")
     assert result.exit_code == 1
     assert "ignores the input" in result.output
+
+
+def test_each_architecture_has_a_realistic_size():
+    assert list(REALISTIC) == list(ARCHITECTURES)
+
+
+def test_the_realistic_sweep_checks_and_times(monkeypatch):
+    add_toy(monkeypatch, lambda self, x: self.layer(x).tanh())
+    result = run("toy", "--realistic", "--seconds", "0")
+    assert result.exit_code == 0, result.output
+    assert "1 of 1 agree with eager. Over `native`, the geometric mean is" in result.output
+
+    @REG_DECOMPOSE_PASS(["tanh"])
+    class Wrong(DecomposePass):
+        def replacement(self, node):
+            return node["input"].sigmoid()
+
+    result = run("toy", "--realistic", "--seconds", "0")
+    assert result.exit_code == 1
+    assert "0 of 1 agree" in result.output and "largest error" in result.output
 
 
 def test_shards_cover_every_architecture_once(monkeypatch):

@@ -78,10 +78,9 @@ def benchmark(
 
     Takes the keywords of PassRunner too. Both run without gradients, on copies of the state and the inputs.
     """
-    if not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
-        raise ConfigError(f"seconds must be a number from 0 up, not {seconds!r}")
+    check_seconds(seconds)
     runner, model = PassRunner(**settings), as_module(model)
-    args, kwargs = _real_examples(model, example_inputs, example_kwargs)
+    args, kwargs = real_examples("benchmark", model, example_inputs, example_kwargs)
     started = time.perf_counter()
     result = runner.run(model, args, kwargs, dynamic_shapes)
     optimize_seconds = time.perf_counter() - started
@@ -93,9 +92,9 @@ def benchmark(
         raise InputError("A model on the meta device cannot be timed, because it computes nothing")
     accelerators = [device for device in devices if device.type != "cpu"]
     # A call may update the state, which an unfrozen result shares with the model.
-    original, optimized = structural_copy(model.module() if is_program else model, _copier()), result.module
+    original, optimized = structural_copy(model.module() if is_program else model, copier()), result.module
     if {*map(id, state)} & {id(tensor) for _, tensor in named_tensors(optimized)}:
-        optimized = structural_copy(optimized, _copier())
+        optimized = structural_copy(optimized, copier())
     calls = {
         "original": _caller(original, args, kwargs, accelerators),
         "optimized": _caller(optimized, args, kwargs, accelerators),
@@ -129,18 +128,23 @@ def benchmark(
     )
 
 
-def _real_examples(model: Any, example_inputs: Any, example_kwargs: Any) -> tuple[Any, Any]:
+def check_seconds(seconds: Any) -> None:
+    if not isinstance(seconds, (int, float)) or not 0 <= seconds < math.inf:
+        raise ConfigError(f"seconds must be a number from 0 up, not {seconds!r}")
+
+
+def real_examples(caller: str, model: Any, example_inputs: Any, example_kwargs: Any) -> tuple[Any, Any]:
     if example_inputs is None and example_kwargs is None:
         if isinstance(model, ExportedProgram) and model.example_inputs is not None:
             return model.example_inputs
-        raise InputError("benchmark needs example inputs to run the model on")
+        raise InputError(f"{caller} needs example inputs to run the model on")
     examples = as_arguments(example_inputs), dict(example_kwargs or {})
     if any(isinstance(leaf, TensorDesc) for leaf in pytree.tree_leaves(examples)):
-        raise InputError("benchmark needs real tensors to run the model on, not TensorDescs")
+        raise InputError(f"{caller} needs real tensors to run the model on, not TensorDescs")
     return examples
 
 
-def _copier() -> Callable[[torch.Tensor], torch.Tensor]:
+def copier() -> Callable[[torch.Tensor], torch.Tensor]:
     """Unlike clone, it keeps strides, and keeps views of one buffer together."""
     memo: dict[int, Any] = {}
 
@@ -153,7 +157,7 @@ def _copier() -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def _caller(module: nn.Module, args: Any, kwargs: Any, accelerators: list[torch.device]) -> Callable[[], Any]:
-    args, kwargs = pytree.tree_map_only(torch.Tensor, _copier(), (args, kwargs))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, copier(), (args, kwargs))
 
     def call() -> Any:
         outputs = module(*args, **kwargs)

@@ -13,7 +13,7 @@ import torch.export
 from torch import fx
 from torch.fx.proxy import TracerBase
 
-from fxfusion.ir.provenance import LIBRARIES
+from fxfusion.ir.provenance import is_library
 from fxfusion.support.patching import Patches
 
 _create_node = TracerBase.create_node
@@ -24,7 +24,7 @@ def _own_frames() -> str | None:
     """As a traceback lists them, from the call of export inwards."""
     entries, frame = [], inspect.currentframe()
     while frame is not None and (code := frame.f_code) is not _EXPORT:
-        if not code.co_filename.startswith(LIBRARIES):
+        if not is_library(code.co_filename):
             line = linecache.getline(code.co_filename, frame.f_lineno, frame.f_globals).strip()
             entries.append(f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}\n    {line}')
         frame = frame.f_back

@@ -17,6 +17,7 @@ from tabulate import tabulate
 from torch.export import Dim
 
 from fxfusion.accelerating import explaining
+from fxfusion.benchmarking import profiling
 from fxfusion.benchmarking.measure import Benchmark, benchmark
 from fxfusion.benchmarking.models import EMBEDDED
 from fxfusion.capturing.exporting import export_module
@@ -126,6 +127,18 @@ def _check_agreement(results: dict[str, Any]) -> None:
             raise FxFusionError(
                 f"The outputs of {source} disagree: {result.mismatch}. --verify finds the pass."
             )
+
+
+def profile(source: str, given: Given, json_file: Path | None) -> None:
+    settings = _settings(given)
+    if given["threads"]:
+        torch.set_num_threads(given["threads"])
+    workload = _prepare(source, given)
+    subject = workload.model, workload.args, workload.kwargs, workload.dynamic_shapes
+    with progress(f"Optimising and timing {source}"), examples.named_on_failure(workload):
+        result = profiling.profile(*subject, seconds=given["seconds"], **settings)
+    _print("\n".join(filter(None, [result.table(given["top"]), workload.note])), json_file)
+    _write_json(json_file, {"model": source, "seconds": result.seconds, **dataclasses.asdict(result)})
 
 
 def explain(pass_name: str, source: str, given: Given, json_file: Path | None) -> None:

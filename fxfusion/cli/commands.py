@@ -1,4 +1,4 @@
-"""The four commands. Each imports its work, and with it torch, only once its arguments have been read."""
+"""The commands. Each imports its work, and with it torch, only once its arguments have been read."""
 
 from __future__ import annotations
 
@@ -10,7 +10,15 @@ import click
 
 from fxfusion.cli.console import OneLineGroup, progress
 from fxfusion.cli.files import OutputFile
-from fxfusion.cli.options import html_option, json_option, model_options, pass_options, run_options
+from fxfusion.cli.options import (
+    html_option,
+    json_option,
+    model_options,
+    pass_options,
+    run_options,
+    seconds_option,
+    threads_option,
+)
 
 _MODELS = """\b
 A MODEL is one of:
@@ -72,20 +80,14 @@ def optimize(
 @model_options
 @pass_options
 @run_options
-@click.option(
-    "--seconds",
-    type=click.FloatRange(min=0),
-    default=2.0,
-    metavar="S",
-    help="How long to time each model. Default: 2.",
-)
+@seconds_option(2.0)
 @click.option(
     "--generate",
     type=click.IntRange(min=2),
     metavar="N",
     help="Time generate() for N tokens, with the KV cache and in float32 unless --dtype says otherwise.",
 )
-@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="How many threads PyTorch uses.")
+@threads_option
 @json_option
 @html_option
 def bench(models: tuple[str, ...], json_file: Path | None, html_file: Path | None, **given: Any) -> None:
@@ -102,6 +104,22 @@ def bench(models: tuple[str, ...], json_file: Path | None, html_file: Path | Non
             "--generate needs a MODEL, such as hf:NAME, and takes neither --html nor --dynamic."
         )
     _actions().bench(models, given, json_file, html_file)
+
+
+@main.command(epilog=_MODELS)
+@click.argument("model")
+@model_options
+@pass_options
+@run_options
+@seconds_option(1.0)
+@threads_option
+@click.option(
+    "--top", type=click.IntRange(min=1), default=15, metavar="N", help="Rows in each table. Default: 15."
+)
+@json_option
+def profile(model: str, json_file: Path | None, **given: Any) -> None:
+    """Time each kernel or op of the optimised MODEL."""
+    _actions().profile(model, given, json_file)
 
 
 @main.command(epilog=_MODELS)

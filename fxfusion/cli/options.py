@@ -111,7 +111,7 @@ pass_options = _together(
     click.option(
         "--target",
         metavar="NAME",
-        help="What to lower the graph for: portable, native, inductor, onnxruntime, auto or a plug-in's target. "
+        help="What to lower the graph for: portable, native, codegen, inductor, onnxruntime, auto or a plug-in's. "
         "Default: native, or portable for a .pt2 output.",
     ),
     click.option(
@@ -138,6 +138,16 @@ run_options = _together(
         help="Write the graph here after each pass that changes it.",
     ),
 )
+
+threads_option = click.option(
+    "--threads", type=click.IntRange(min=1), metavar="N", help="How many threads PyTorch uses."
+)
+
+
+def seconds_option(default: float) -> Decorator:
+    help = f"How long to time each model. Default: {default:g}."
+    return click.option("--seconds", type=click.FloatRange(min=0), default=default, metavar="S", help=help)
+
 
 json_option = click.option(
     "--json",

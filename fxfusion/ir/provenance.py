@@ -14,7 +14,9 @@ from torch import fx
 _FRAME = re.compile(
     r'File "(?P<file>[^"]+)", line (?P<line>\d+)[^\n]*(?:\n(?!\s*File ")\s*(?P<code>[^\n]*))?'
 )
-LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, _PACKAGE + os.sep)
+_EMBEDDED_MODELS = os.path.join(_PACKAGE, "benchmarking", "models.py")
 
 
 class Origin:
@@ -66,12 +68,17 @@ def origin_of(replaced: Sequence[fx.Node], pass_name: str) -> Origin:
     return Origin((*passes, pass_name), sources)
 
 
+def is_library(file: str) -> bool:
+    """Whether it is torch's or fxfusion's code, and not a model's."""
+    return file.startswith(_LIBRARIES) and not file.startswith(_EMBEDDED_MODELS)
+
+
 def source_line(node: fx.Node) -> str:
     """The innermost line of the user's code that led to this node, or the nearest thing that is known."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    own = [frame for frame in frames if not frame["file"].startswith(LIBRARIES)]
+    own = [frame for frame in frames if not is_library(frame["file"])]
     forward = node.meta.get("forward_source", "")
-    place = "" if forward.startswith(LIBRARIES) else forward
+    place = "" if is_library(forward) else forward
     if own:
         code = (own[-1]["code"] or "").strip()
         place = f"{own[-1]['file']}:{own[-1]['line']}" + (f": {code}" if code else "")

@@ -51,12 +51,19 @@ class EngineCall(nn.Module):
         if self.expected is None:
             return self.compiled(*inputs)
         with torch.no_grad():
-            results = self.compiled(*self.laid_out(inputs))
-            sizes = {name: inputs[index].shape[axis] for name, (index, axis) in self.symbols.items()}
-            if problem := why_unlike(results, self.expected, sizes):
-                raise PassError(f"The module that {self.owner}.compile returned {problem}")
-            # It may return an input, a constant, or a buffer that its next call overwrites.
-            return [result.clone(memory_format=torch.contiguous_format) for result in results]
+            return self._checked(self.compiled(*self.laid_out(inputs)), inputs)
+
+    def timed_call(self, *inputs: torch.Tensor) -> tuple[Any, Any]:
+        """The results and the timed steps, from a module that has this method."""
+        results, steps = self.compiled.timed_call(*self.laid_out(inputs))  # type: ignore[attr-defined]
+        return results if self.expected is None else self._checked(results, inputs), steps
+
+    def _checked(self, results: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        sizes = {name: inputs[index].shape[axis] for name, (index, axis) in self.symbols.items()}
+        if problem := why_unlike(results, self.expected or (), sizes):
+            raise PassError(f"The module that {self.owner}.compile returned {problem}")
+        # It may return an input, a constant, or a buffer that its next call overwrites.
+        return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
     __call__ = forward  # there are no hooks to look for
 

@@ -7,6 +7,7 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -198,6 +199,20 @@ class CodegenRegion(nn.Module):
             memory.scratch_bytes = max(memory.scratch_bytes, (status // 4096 + 1) * 4096)
 
     __call__ = forward  # a region has no hooks to look for
+
+    def timed_call(self, *inputs: torch.Tensor) -> tuple[list[torch.Tensor], list[tuple[Any, ...]]]:
+        """For ``profile``. The last step is the time that is spent outside the compiled code."""
+        if (plan := self.plan_for(inputs)) is None or self.code is None:
+            return self._in_torch(inputs), []
+        self.seconds = seconds = (ctypes.c_double * len(plan.flops))()
+        try:
+            started = perf_counter()
+            results = self.forward(*inputs)
+            rest = perf_counter() - started - sum(seconds)
+        finally:
+            self.seconds = None
+        steps = [(name, *cost, calls) for (name, calls), *cost in zip(self.code.steps, seconds, plan.flops)]
+        return results, [*steps, ("region call", rest, 0, [])]
 
     def _in_torch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         blueprint, plain_weights = self._parts
