@@ -18,13 +18,14 @@ from fxfusion.support.patching import Patches
 
 _create_node = TracerBase.create_node
 _EXPORT = inspect.unwrap(torch.export.export).__code__
+_WRAPPER = ("<string>", "<lambda>")  # torch generates it round the model
 
 
 def _own_frames() -> str | None:
     """As a traceback lists them, from the call of export inwards."""
     entries, frame = [], inspect.currentframe()
     while frame is not None and (code := frame.f_code) is not _EXPORT:
-        if not is_library(code.co_filename):
+        if not is_library(code.co_filename) and (code.co_filename, code.co_name) != _WRAPPER:
             line = linecache.getline(code.co_filename, frame.f_lineno, frame.f_globals).strip()
             entries.append(f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}\n    {line}')
         frame = frame.f_back

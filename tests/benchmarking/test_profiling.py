@@ -144,6 +144,11 @@ def test_state_inputs_and_random_numbers_are_left_alone():
     assert model.count == 0 and x.eq(1).all() and torch.equal(state, torch.get_rng_state())
 
 
+def test_a_model_of_torchs_own_layers_has_their_names_for_lines():
+    (row,) = profile(nn.Sequential(nn.Linear(2, 2)).eval(), torch.ones(2), target="portable").rows
+    assert row.source == "in 0"
+
+
 def test_a_model_with_no_work_prints():
     assert "0 calls" in str(profile(nn.Identity().eval(), torch.randn(2)))
 
