@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-ROUNDS = 1 << 20  # a few milliseconds
+ROUNDS = 1 << 18  # about a millisecond, so that few calls are interrupted
 
 
 def peak_loop() -> Callable[[], int]:
