@@ -62,7 +62,7 @@ def _of_graphs(
             part,
             graph,
             explaining.explain(
-                pass_or_name, *graph.subject, **(part.settings if own_settings else {}) | settings
+                pass_or_name, graph.program(), **(part.settings if own_settings else {}) | settings
             ),
         )
         for part in parts_in(model).values()

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 
-from fxfusion.accelerating import sizes
+from fxfusion.accelerating import gate, sizes
 from fxfusion.accelerating.calls import Call
 from fxfusion.accelerating.flat_module import FlatModule, Plan
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.accelerating.report import GraphReport
 from fxfusion.capturing import trials
-from fxfusion.capturing.model import Captured
+from fxfusion.capturing.model import Captured, exported
 from fxfusion.front.runner import PassRunner
 from fxfusion.ir.aliasing import INPUTS
 from fxfusion.pipeline.report import Report
@@ -66,9 +66,14 @@ class BuiltGraph:
         self.report = GraphReport(self._described(call), report, time.perf_counter() - started)
 
     @property
-    def subject(self) -> tuple[Any, ...]:
+    def _subject(self) -> tuple[Any, ...]:
         """What ``optimize`` was given."""
         return self._flat, (self._examples,), None, self._dynamic_shapes
+
+    def program(self) -> ExportedProgram:
+        """The capture again, for those who run the passes on it more than once."""
+        with gate.alone():
+            return exported(self._flat, (self._examples,), {}, self._dynamic_shapes, frozen=True)
 
     def _build(self, call: Call, choices: list[sizes.Choice], runner: PassRunner) -> Report:
         for choice in choices:
@@ -77,7 +82,7 @@ class BuiltGraph:
             self._dynamic_shapes = ([each or None for each in axes],) if choice.dynamic else None
             try:
                 with sharing_weights(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-                    result = runner.run(*self.subject)
+                    result = runner.run(*self._subject)
                 break
             except (PassError, ConfigError):
                 raise
@@ -134,7 +139,7 @@ class BuiltGraph:
 
     def _unrewritten_answer(self) -> list[Any]:
         with torch.inference_mode(False):
-            module = PassRunner(passes=[], target="portable").run(*self.subject).module
+            module = PassRunner(passes=[], target="portable").run(*self._subject).module
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 return list(module(copy.copy(self._examples)))

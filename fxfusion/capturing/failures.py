@@ -44,7 +44,7 @@ def _advice(model: nn.Module, error: Exception, functions: set[str]) -> str:
     if "is a view and is being modified inplace" in text:
         return "It runs only without gradients: pass freeze=True."
     if "Cache" in text:
-        return f"Hugging Face decoders can be captured only with use_cache=False. With a cache, use {USE_THE_BACKEND}."
+        return "Hugging Face decoders can be captured only with use_cache=False. With a cache, use fxfusion.accelerate."
     if "not a known type" in text or "register_dataclass" in text or "pytree" in text:
         return (
             "Register a dataclass among its inputs or outputs with torch.export.register_dataclass, or use "
@@ -53,7 +53,9 @@ def _advice(model: nn.Module, error: Exception, functions: set[str]) -> str:
     if functions & {"pack_padded_sequence", "pad_packed_sequence"}:
         return f"It packs sequences, whose shapes depend on data. Use {USE_THE_BACKEND}."
     if "data-dependent" in text:
-        return f"It branches on a tensor's contents: use torch.cond, or {USE_THE_BACKEND}."
+        return (
+            f"It branches on a tensor's contents: use torch.cond, fxfusion.accelerate, or {USE_THE_BACKEND}."
+        )
     for path, part in model.named_modules():
         if isinstance(part, torch.jit.ScriptModule):
             return f"Its part {path} is TorchScript. Use {USE_THE_BACKEND}."

@@ -109,13 +109,13 @@ def capture_model(
             f"{type(model).__name__} needs example inputs; only a GraphModule without hooks can come without"
         )
     with own_gradients(model, frozen) as dropped:
-        program = _export(model, args, kwargs, dynamic_shapes, frozen)
+        program = exported(model, args, kwargs, dynamic_shapes, frozen)
     captured = _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
     captured.has_gradients = not dropped
     return captured
 
 
-def _export(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:
+def exported(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:
     _, found = _flatten(signature_of(model.forward), args, kwargs, dims)
     wider = {id(leaf.example): wide for leaf in found if (wide := size_one.widened(leaf)) is not leaf.example}
     if wider:
