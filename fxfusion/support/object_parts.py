@@ -136,7 +136,7 @@ def _items(item: Any, kind: Any) -> list[Any]:
     if kind is functools.partial:
         return [item.func, item.args, item.keywords]
     if kind in _METHODS:
-        return [item.__self__, getattr(item, "__func__", item.__name__)]
+        return [item.__self__, item.__func__ if isinstance(item, types.MethodType) else item.__name__]
     if kind in _DESCRIPTORS:
         return [item.fget, item.fset, item.fdel] if kind is property else [item.__func__]
     if kind is weakref.ref:

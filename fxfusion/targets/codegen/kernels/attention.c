@@ -41,23 +41,20 @@ static bool next_keys(const Attention *job, const Queries *queries, Keys *block)
 INLINE void tile(int rows, int vectors, long depth, const float *a, long row_step, long step, const float *b,
                  const float *kept, float *to) {
   Vector sums[ROWS][VECTORS];
-  UNROLLED
-  for (int i = 0; i < rows; i++) UNROLLED
-  for (int j = 0; j < vectors; j++) {
-    sums[i][j] = kept ? load(to + i * WIDEST + j * LANES) * load(kept + j * LANES) : splat(0);
-  }
-  _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a += step, b += WIDEST) {
-    UNROLLED
-    for (int i = 0; i < rows; i++) UNROLLED
-    for (int j = 0; j < vectors; j++) {
-      sums[i][j] = add_product(sums[i][j], splat(a[i * row_step]), load(b + j * LANES));
+  UNROLLED(i, rows)
+    UNROLLED(j, vectors) {
+      sums[i][j] = kept ? load(to + i * WIDEST + j * LANES) * load(kept + j * LANES) : splat(0);
     }
+  _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a += step, b += WIDEST) {
+    UNROLLED(i, rows)
+      UNROLLED(j, vectors) {
+        sums[i][j] = add_product(sums[i][j], splat(a[i * row_step]), load(b + j * LANES));
+      }
   }
-  UNROLLED
-  for (int i = 0; i < rows; i++) UNROLLED
-  for (int j = 0; j < vectors; j++) {
-    store(to + i * WIDEST + j * LANES, sums[i][j]);
-  }
+  UNROLLED(i, rows)
+    UNROLLED(j, vectors) {
+      store(to + i * WIDEST + j * LANES, sums[i][j]);
+    }
 }
 
 INLINE void multiply(int vectors, long rows, long depth, const float *a, long row_step, long step,
@@ -73,8 +70,7 @@ INLINE void multiply(int vectors, long rows, long depth, const float *a, long ro
 INLINE Vector exp_of(Vector x) {
   float each[LANES];
   store(each, x);
-  EACH_LANE
-  for (int lane = 0; lane < LANES; lane++) each[lane] = decay(each[lane]);
+  EACH_LANE(lane, LANES) each[lane] = decay(each[lane]);
   return load(each);
 }
 
@@ -134,8 +130,7 @@ INLINE float across_lanes(Vector x) {
   typedef float Four __attribute__((vector_size(16)));
   Four parts[LANES / 4], sum = {0};
   memcpy(parts, &x, sizeof x);
-  UNROLLED
-  for (int i = 0; i < LANES / 4; i++) sum += parts[i];
+  UNROLLED(i, LANES / 4) sum += parts[i];
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
@@ -168,16 +163,14 @@ static Vector attend_one(const Attention *job, const Queries *queries, float *sc
     for (long d = 0; d < value_depth; d += 4 * LANES) {
       Vector sums[4] = {{0}};
       for (long key = 0; key < block.count; key++) {
-        UNROLLED
-        for (int j = 0; j < 4; j++) {
+        UNROLLED(j, 4) {
           const long at = d + j * LANES;
           if (at < value_depth)
             sums[j] +=
                 scores[key] * load_part(block.values + key * block.value_stride + at, value_depth - at);
         }
       }
-      UNROLLED
-      for (int j = 0; j < 4; j++) {
+      UNROLLED(j, 4) {
         const long at = d + j * LANES, count = value_depth - at;
         if (count > 0) store_part(result + at, load_part(result + at, count) * kept + sums[j], count);
       }

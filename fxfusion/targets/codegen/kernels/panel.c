@@ -3,115 +3,101 @@
 
 #define UNROLLING 4
 #define STREAM_AHEAD 2048  // bytes
+#define EACH_SUM(i, j) \
+  UNROLLED(i, rows)    \
+    UNROLLED(j, vectors)
 
 INLINE long bytes_of(Format format) { return format == FLOAT32 ? 4 : 2; }
+
+INLINE void add_products(int rows, int vectors, Format format, const float **inputs, long k,
+                         const char *weights, Vector sums[][VECTORS]) {
+  Vector factors[VECTORS];
+  UNROLLED(j, vectors) factors[j] = load_as(format, weights, j * LANES);
+  EACH_SUM(i, j) sums[i][j] = add_product(sums[i][j], splat(inputs[i][k]), factors[j]);
+}
+
+INLINE void store_tile(int rows, int vectors, const Strip *strip, const long *at, Vector sums[][VECTORS]) {
+  const long offset = strip->output_offset, last = strip->columns - (vectors - 1) * LANES;
+  const float low = strip->low, high = strip->high;
+  float *const *outputs = strip->outputs;
+#define PART (j < vectors - 1 ? LANES : last)
+  if (strip->bias)
+    EACH_SUM(i, j) sums[i][j] += load_part(strip->bias + j * LANES, PART);
+  if (strip->resumes)
+    EACH_SUM(i, j) sums[i][j] += load_part(outputs[at[i]] + offset + j * LANES, PART);
+  if (strip->residual) {
+    EACH_SUM(i, j)
+      sums[i][j] += load_part(strip->residual + at[i] * strip->residual_stride + j * LANES, PART);
+  }
+  if (low > -INF)
+    EACH_SUM(i, j) sums[i][j] = larger(splat(low), sums[i][j]);
+  if (high < INF)
+    EACH_SUM(i, j) sums[i][j] = smaller(splat(high), sums[i][j]);
+  EACH_SUM(i, j) store_part(outputs[at[i]] + offset + j * LANES, sums[i][j], PART);
+}
 
 // A tile with few sums keeps several of each, for successive k, so that no multiply-add waits for the last.
 INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long row, const char *ahead,
                  long pace) {
   const int copies = rows * vectors <= 2 ? 4 : rows * vectors <= 6 ? 2 : 1;
-  const long width = strip->width, depth = strip->depth, last = strip->columns - (vectors - 1) * LANES;
+  const long depth = strip->depth, step = strip->width * bytes_of(format);
+  const int lines = ceil_div(vectors * LANES * (rows > 2 ? 4 : UNROLLING * bytes_of(format)), LINE);
   Vector sums[UNROLLING][ROWS][VECTORS];
-  UNROLLED
-  for (int i = 0; i < rows; i++) UNROLLED
-  for (int j = 0; j < vectors; j++) {
-    UNROLLED
-    for (int copy = 0; copy < copies; copy++) sums[copy][i][j] = (Vector){0};
+  long at[ROWS];
+  UNROLLED(i, rows) at[i] = row + i;
+  at[rows - 1] = least(at[rows - 1], strip->rows - 1);  // an odd last row is computed twice
+  EACH_SUM(i, j) {
+    UNROLLED(copy, copies) sums[copy][i][j] = (Vector){0};
+    if (j * LANES * 4 % LINE == 0)
+      __builtin_prefetch(strip->outputs[at[i]] + strip->output_offset + j * LANES, 1);
   }
-  UNROLLED
-  for (int i = 0; i < rows; i++)
-    for (int j = 0; j < vectors * LANES; j += LINE / 4) {
-      __builtin_prefetch(strip->outputs[row + i] + strip->output_offset + j, 1);
-      if (strip->residual) __builtin_prefetch(strip->residual + (row + i) * strip->residual_stride + j);
+  if (strip->residual) {
+    EACH_SUM(i, j) {
+      if (j * LANES * 4 % LINE == 0)
+        __builtin_prefetch(strip->residual + at[i] * strip->residual_stride + j * LANES);
     }
+  }
 
   const char *weights = strip->weights;
   for (long tap = 0; tap < strip->taps; tap++) {
     const float *inputs[ROWS];
-    UNROLLED
-    for (int i = 0; i < rows; i++) {
-      inputs[i] = strip->inputs[(row + i) * strip->inputs_stride + tap] + strip->input_offset;
-    }
-#define ADD_PRODUCTS(copy, k)                                                            \
-  do {                                                                                   \
-    Vector factors[VECTORS];                                                             \
-    UNROLLED                                                                             \
-    for (int j = 0; j < vectors; j++) factors[j] = load_as(format, weights, j * LANES);  \
-    UNROLLED                                                                             \
-    for (int i = 0; i < rows; i++) UNROLLED                                              \
-    for (int j = 0; j < vectors; j++) {                                                  \
-      sums[copy][i][j] = add_product(sums[copy][i][j], splat(inputs[i][k]), factors[j]); \
-    }                                                                                    \
-    weights += width * bytes_of(format);                                                 \
-  } while (0)
+    UNROLLED(i, rows) inputs[i] = strip->inputs[at[i] * strip->inputs_stride + tap] + strip->input_offset;
     long k = 0;
-    _Pragma("GCC unroll 1") for (; k + UNROLLING <= depth; k += UNROLLING) {
-      if (rows <= 2) {  // memory sets the pace
-        UNROLLED
-        for (int at = 0; at < UNROLLING * vectors * LANES * bytes_of(format); at += LINE) {
-          __builtin_prefetch(weights + STREAM_AHEAD + at);
-        }
-      } else {
-        UNROLLED
-        for (int at = 0; at < vectors * LANES * 4; at += LINE) __builtin_prefetch(ahead += pace, 0, 2);
+    for (; k + UNROLLING <= depth; k += UNROLLING) {
+      UNROLLED(line, lines) {
+        if (rows > 2)
+          __builtin_prefetch(ahead += pace, 0, 2);
+        else
+          __builtin_prefetch(weights + STREAM_AHEAD + line * LINE);  // memory sets the pace
       }
-      UNROLLED
-      for (int u = 0; u < UNROLLING; u++) ADD_PRODUCTS(u % copies, k + u);
+      UNROLLED(u, UNROLLING) {
+        add_products(rows, vectors, format, inputs, k + u, weights, sums[u % copies]);
+        weights += step;
+      }
     }
-    _Pragma("GCC unroll 1") for (; k < depth; k++) ADD_PRODUCTS(0, k);
+#pragma GCC unroll 1
+    for (; k < depth; k++, weights += step) add_products(rows, vectors, format, inputs, k, weights, sums[0]);
   }
-
-#define EACH_SUM                          \
-  UNROLLED                                \
-  for (int i = 0; i < rows; i++) UNROLLED \
-  for (int j = 0; j < vectors; j++)
-#define PART (j < vectors - 1 ? LANES : last)
-  const long offset = strip->output_offset;
-  float *const *outputs = strip->outputs + row;
-  const float low = strip->low, high = strip->high;
-  EACH_SUM UNROLLED
-  for (int copy = 1; copy < copies; copy++) sums[0][i][j] += sums[copy][i][j];
-  if (strip->bias) EACH_SUM sums[0][i][j] += load_part(strip->bias + j * LANES, PART);
-  if (strip->resumes) EACH_SUM sums[0][i][j] += load_part(outputs[i] + offset + j * LANES, PART);
-  if (strip->residual) {
-    EACH_SUM sums[0][i][j] +=
-        load_part(strip->residual + (row + i) * strip->residual_stride + j * LANES, PART);
-  }
-  if (low > -INF) EACH_SUM sums[0][i][j] = larger(splat(low), sums[0][i][j]);
-  if (high < INF) EACH_SUM sums[0][i][j] = smaller(splat(high), sums[0][i][j]);
-  EACH_SUM store_part(outputs[i] + offset + j * LANES, sums[0][i][j], PART);
+  EACH_SUM(i, j)
+    UNROLLED(copy, copies - 1) sums[0][i][j] += sums[copy + 1][i][j];
+  store_tile(rows, vectors, strip, at, sums[0]);
 }
 
 INLINE void tiles(int vectors, const Strip *strip) {
   if (strip->format == BFLOAT16) return tile(1, vectors, BFLOAT16, strip, 0, 0, 0);
   if (strip->format == FLOAT16) return tile(1, vectors, FLOAT16, strip, 0, 0, 0);
+  if (strip->rows == 1) return tile(1, vectors, FLOAT32, strip, 0, 0, 0);
+  if (strip->rows == 2) return tile(2, vectors, FLOAT32, strip, 0, 0, 0);
   // The tiles take turns to fetch the next panel, evenly, so that memory is busy all the time.
   const long count = ceil_div(strip->rows, ROWS), lines = ceil_div(vectors * LANES * 4, LINE);
   const long pace = strip->ahead ? least(LINE, ceil_div(UNROLLING * strip->width * 4, count * lines)) : 0;
   const long span = strip->taps * (strip->depth / UNROLLING) * lines * pace;
   const char *ahead = strip->ahead ? strip->ahead : strip->weights;
-  for (long row = 0, rows; row < strip->rows; row += rows, ahead += span) {
-    const long left = strip->rows - row;
-    rows = left <= ROWS ? left : left < 2 * ROWS - 2 ? left - 4 : ROWS;  // four rows keep the CPU busy
-    switch (rows) {
-      case 6:
-        tile(6, vectors, FLOAT32, strip, row, ahead, pace);
-        break;
-      case 5:
-        tile(5, vectors, FLOAT32, strip, row, ahead, pace);
-        break;
-      case 4:
-        tile(4, vectors, FLOAT32, strip, row, ahead, pace);
-        break;
-      case 3:
-        tile(3, vectors, FLOAT32, strip, row, ahead, pace);
-        break;
-      case 2:
-        tile(2, vectors, FLOAT32, strip, row, ahead, pace);
-        break;
-      default:
-        tile(1, vectors, FLOAT32, strip, row, ahead, pace);
-    }
+  for (long row = 0, left; (left = round_up(strip->rows - row, 2)) > 0; ahead += span) {
+    if (left == 4 || left == 8)
+      tile(4, vectors, FLOAT32, strip, row, ahead, pace), row += 4;
+    else
+      tile(ROWS, vectors, FLOAT32, strip, row, ahead, pace), row += ROWS;
   }
 }
 

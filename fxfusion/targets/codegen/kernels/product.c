@@ -72,8 +72,7 @@ static void apply_gate(const Product *job, long first, long rows, const float **
   for (long i = 0; i < rows; inputs[i++] = gated, gated += job->depth) {
     const float *gate = job->gate + (first + i) / (job->y.size * job->x.size) * job->depth,
                 *input = inputs[i];
-    EACH_LANE
-    for (long k = 0; k < job->depth; k++) gated[k] = input[k] * gate[k];
+    EACH_LANE(k, job->depth) gated[k] = input[k] * gate[k];
   }
 }
 

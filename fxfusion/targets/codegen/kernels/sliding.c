@@ -19,21 +19,17 @@ INLINE void add_row(int kernel, int stride, const Axis *across, const float *inp
   if (!kernel) {
     for (long t = 0; t < across->kernel; t++, input += across->dilation * WIDEST) {
       const Vector weight = load(weights + t * width);
-      UNROLLED
-      for (int i = 0; i < PIXELS; i++) sums[i] += load(input + i * across->stride * WIDEST) * weight;
+      UNROLLED(i, PIXELS) sums[i] += load(input + i * across->stride * WIDEST) * weight;
     }
     return;
   }
   Vector taps[PIXELS];
-  UNROLLED
-  for (int t = 0; t < kernel; t++) taps[t] = load(weights + t * width);
-  UNROLLED
-  for (int at = 0; at < (PIXELS - 1) * stride + kernel; at++) {
+  UNROLLED(t, kernel) taps[t] = load(weights + t * width);
+  UNROLLED(at, (PIXELS - 1) * stride + kernel) {
     const Vector pixel = load(input + at * WIDEST);
-    UNROLLED
-    for (int t = at % stride; t < kernel; t += stride) {
+    UNROLLED(t, kernel) {
       const int i = (at - t) / stride;
-      if (at >= t && i < PIXELS) sums[i] = add_product(sums[i], pixel, taps[t]);
+      if (at >= t && (at - t) % stride == 0 && i < PIXELS) sums[i] = add_product(sums[i], pixel, taps[t]);
     }
   }
 }
@@ -41,8 +37,7 @@ INLINE void add_row(int kernel, int stride, const Axis *across, const float *inp
 // The CPU's maximum drops a NaN, so where there is one, torch computes the region.
 INLINE void maximum_row(const Axis *across, const float *input, Vector *best, Integers *nan) {
   for (long t = 0; t < across->kernel; t++, input += across->dilation * WIDEST) {
-    UNROLLED
-    for (int i = 0; i < PIXELS; i++) {
+    UNROLLED(i, PIXELS) {
       const Vector pixel = load(input + i * across->stride * WIDEST);
       best[i] = larger(pixel, best[i]), *nan |= pixel != pixel;
     }
@@ -70,8 +65,7 @@ INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, cons
       float *stored = result.data + first * result.stride + band->channel;
       for (long c = 0; c < channels; c += LANES) {
         Vector sums[PIXELS];
-        UNROLLED
-        for (int i = 0; i < PIXELS; i++) sums[i] = start[c / LANES];
+        UNROLLED(i, PIXELS) sums[i] = start[c / LANES];
         _Pragma("GCC unroll 1") for (long row = 0; row < down.kernel; row++) {
           if (takes_maximum)
             maximum_row(&across, corner + row * step + c, sums, &nan);
@@ -81,15 +75,14 @@ INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, cons
         }
         if (x + PIXELS <= across.size && c + LANES <= channels && !result.residual) {
           float *to = stored + c;
-          UNROLLED
-          for (int i = 0; i < PIXELS; i++, to += result.stride) {
+          UNROLLED(i, PIXELS) {
             store(to, clamped(sums[i], result.low, result.high));
             __builtin_prefetch(to + PIXELS * result.stride, 1);
+            to += result.stride;
           }
         } else {
           Vector held[PIXELS];
-          UNROLLED
-          for (int i = 0; i < PIXELS; i++) held[i] = sums[i];
+          UNROLLED(i, PIXELS) held[i] = sums[i];
           for (long i = 0; i < least(PIXELS, across.size - x); i++)
             finish(&result, first + i, band->channel + c, held[i], channels - c);
         }
@@ -102,18 +95,12 @@ INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, cons
 static void consume(Frame *frame, const Sliding *job, const Band *band) {
   if (!job->weights.data) return slide(0, 0, true, frame, job, band);
   switch (job->x.dilation == 1 && job->x.stride <= 2 ? job->x.kernel * 10 + job->x.stride : 0) {
-    case 31:
-      return slide(3, 1, false, frame, job, band);
-    case 32:
-      return slide(3, 2, false, frame, job, band);
-    case 51:
-      return slide(5, 1, false, frame, job, band);
-    case 52:
-      return slide(5, 2, false, frame, job, band);
-    case 71:
-      return slide(7, 1, false, frame, job, band);
-    default:
-      return slide(0, 0, false, frame, job, band);
+    case 31: return slide(3, 1, false, frame, job, band);
+    case 32: return slide(3, 2, false, frame, job, band);
+    case 51: return slide(5, 1, false, frame, job, band);
+    case 52: return slide(5, 2, false, frame, job, band);
+    case 71: return slide(7, 1, false, frame, job, band);
+    default: return slide(0, 0, false, frame, job, band);
   }
 }
 
@@ -127,8 +114,8 @@ static void copy_rows(const Sliding *job, const Band *band, long first, long las
     const float *from = in.data + band->image * in.image_stride + y * in.row_stride + band->channel;
     float *to = band->slab + (y - band->top) * band->row_stride + job->x.padding * WIDEST;
     for (long x = 0; x < in.width; x++, from += in.pixel_stride, to += WIDEST) {
-      UNROLLED
-      for (int c = 0; c < WIDEST; c += LANES) {
+      UNROLLED(j, VECTORS) {
+        const long c = j * LANES;
         if (c < band->channels) store(to + c, load_part(from + c, band->channels - c));
       }
     }

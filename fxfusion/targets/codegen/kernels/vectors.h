@@ -11,8 +11,8 @@
 
 #define WIDEST (VECTORS * LANES)
 #define LINE 64  // bytes
-#define UNROLLED _Pragma("GCC unroll 32")
-#define EACH_LANE _Pragma("omp simd")
+#define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
+#define EACH_LANE(i, count) _Pragma("omp simd") for (long i = 0; i < (count); i++)
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
@@ -54,8 +54,7 @@ INLINE Integers widened(Halves x) { return (Integers)_mm256_cvtepu16_epi32((__m1
 INLINE Vector load_part(const float *from, long count) {
   if (count >= LANES) return load(from);
   Vector part = {from[0]};
-  UNROLLED
-  for (int lane = 1; lane < LANES - 1; lane++) part[lane] = lane < count ? from[lane] : 0;
+  UNROLLED(lane, LANES - 2) part[lane + 1] = lane + 1 < count ? from[lane + 1] : 0;
   return part;
 }
 INLINE void store_part(float *to, Vector x, long count) {

@@ -56,17 +56,14 @@ INLINE void transform_input(int tile, const Product *conv, const Planes *planes,
     float *to = planes->inputs + row * planes->depth + c;
     Vector d[36];
     for (int i = 0; i < side; i++) {
-      UNROLLED
-      for (int j = 0; j < side; j++) d[i * side + j] = load_part(pixels[i * side + j] + c, depth - c);
+      UNROLLED(j, side) d[i * side + j] = load_part(pixels[i * side + j] + c, depth - c);
       spread(tile, d + i * side);
     }
     for (int j = 0; j < side; j++) {
       Vector column[6];
-      UNROLLED
-      for (int i = 0; i < side; i++) column[i] = d[i * side + j];
+      UNROLLED(i, side) column[i] = d[i * side + j];
       spread(tile, column);
-      UNROLLED
-      for (int i = 0; i < side; i++) store(to + (i * side + j) * plane, column[i]);
+      UNROLLED(i, side) store(to + (i * side + j) * plane, column[i]);
     }
   }
 }
@@ -87,20 +84,16 @@ INLINE void transform_result(int tile, Frame *frame, const Product *conv, const 
     Vector m[24];
     for (int j = 0; j < side; j++) {
       Vector column[6];
-      UNROLLED
-      for (int i = 0; i < side; i++) column[i] = load(from + (i * side + j) * plane);
+      UNROLLED(i, side) column[i] = load(from + (i * side + j) * plane);
       gather(tile, column);
-      UNROLLED
-      for (int i = 0; i < tile; i++) m[i * side + j] = column[i];
+      UNROLLED(i, tile) m[i * side + j] = column[i];
     }
     for (int i = 0; i < height; i++) {
       Vector line[6];
-      UNROLLED
-      for (int j = 0; j < side; j++) line[j] = m[i * side + j];
+      UNROLLED(j, side) line[j] = m[i * side + j];
       gather(tile, line);
       doubt += (tile == 2 ? line[0] + line[1] : (line[0] + line[1]) + (line[2] + line[3])) * 0.f;
-      UNROLLED
-      for (int j = 0; j < tile; j++) {
+      UNROLLED(j, tile) {
         if (j < width) finish(&result, corner + i * size + j, c, line[j] + bias, count);
       }
     }
