@@ -3,7 +3,6 @@
 A region that gives up is run again in torch. It then agrees with eager, whatever is wrong with its kernels.
 """
 
-import ctypes
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -19,15 +18,15 @@ THREADS_VARIABLE = "FXFUSION_TEST_THREADS"
 def as_if_large(threads=None):
     """Threads share even a few rows, and any 3x3 conv with a few channels is worth Winograd's algorithm.
 
-    The workspace starts as NaNs, so that reading what no step has written shows.
+    The workspace starts as NaNs, so that reading what no step has written shows. It has no spare room, so that
+    AddressSanitizer sees a step run past its end.
     """
     threads = threads or int(os.environ.get(THREADS_VARIABLE, 1))
-    take = region.Memory.take
 
     def take_poisoned(memory, size):
-        block = take(memory, size)
-        ctypes.memset(block.address, 0xFF, size)
-        return block
+        memory.idle.clear()
+        owner = torch.full((size,), 0xFF, dtype=torch.uint8, device="cpu")
+        return region.Block(owner.data_ptr(), size, owner)
 
     with (
         mock.patch.object(region.Memory, "take", take_poisoned),
