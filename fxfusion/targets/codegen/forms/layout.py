@@ -61,7 +61,7 @@ def _transpose(k: Lowering, input: Tensor, dim0: int = -2, dim1: int = -1) -> Te
 
 @form("movedim", ANY)
 def _movedim(k: Lowering, input: Tensor, source: Any, destination: Any) -> Tensor:
-    numbered = torch.empty(range(2, input.ndim + 2), device="meta").movedim(source, destination)
+    numbered = torch.empty([*range(2, input.ndim + 2)], device="meta").movedim(source, destination)
     return permuted(input, [size - 2 for size in numbered.shape])
 
 
