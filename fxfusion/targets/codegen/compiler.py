@@ -157,14 +157,16 @@ def _cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> c
             _keep(built.read_bytes(), path)
             return ctypes.CDLL(str(path))
         except OSError as error:
-            warn(
-                f"The cache {path.parent} cannot be used ({error.strerror or error}), so every start compiles "
-                "again, which is slower. Set FXFUSION_CACHE_DIR to a folder that you can write to."
-            )
+            cause = error.strerror or error
         try:
-            return ctypes.CDLL(str(built))
-        except OSError as error:
+            library = ctypes.CDLL(str(built))
+        except OSError as error:  # so the fault is the compiler's, and not the cache's
             raise Refused(f"the compiled code cannot be loaded ({error}). {_ADVICE}") from None
+        warn(
+            f"The cache {path.parent} cannot be used ({cause}), so every start compiles "
+            "again, which is slower. Set FXFUSION_CACHE_DIR to a folder that you can write to."
+        )
+        return library
 
 
 def _checksum(name: str, content: bytes) -> bytes:
