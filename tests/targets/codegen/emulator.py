@@ -1,0 +1,66 @@
+"""Has regions compiled for aarch64, and run under qemu-user."""
+
+import itertools
+import os
+import struct
+import subprocess
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from fxfusion.targets.codegen import compiler
+from fxfusion.targets.codegen.region import CodegenRegion
+
+CC, QEMU, LIBRARIES = "aarch64-linux-gnu-gcc", "qemu-aarch64", "/usr/aarch64-linux-gnu"
+SCRATCH_BYTES, PAGE = 2 << 20, 4096
+
+
+@contextmanager
+def on_aarch64(folder):
+    subprocess.run([CC, Path(__file__).with_suffix(".c"), "-o", folder / "emulator"], check=True)
+    built = {}
+
+    def unloaded(identity, build, warn):
+        """Stands for a library that this process cannot load."""
+        is_region = "REGION(" in identity.splitlines()[-1]
+        if identity not in built:
+            built[identity] = folder / (f"{len(built)}.so" if is_region else "kernels.so")
+            build(folder, built[identity])
+        return SimpleNamespace(run=SimpleNamespace(path=built[identity])) if is_region else defaultdict(int)
+
+    def call(region, *inputs):
+        plan, code, threads = region.plan_for(inputs), region.code, torch.get_num_threads()
+        assert not plan.copies
+        outputs = [allocate() for allocate in plan.outputs]
+        memory = b"\xff" * (plan.workspace_bytes + threads * SCRATCH_BYTES)
+        buffers = [plan.sizes, memory, *map(_bytes_of, [*code.tensors, *inputs, *outputs])]
+        *offsets, _ = itertools.accumulate(((len(x) // PAGE + 1) * PAGE for x in buffers), initial=4 * PAGE)
+        header = [threads, SCRATCH_BYTES, len(code.tensors), len(buffers), *offsets]
+        with open(folder / "buffers", "wb") as file:
+            for offset, content in zip([0, *offsets], [struct.pack(f"{len(header)}q", *header), *buffers]):
+                file.seek(offset)
+                file.write(content)
+        arguments = [folder / "buffers", code.run.path, folder / "kernels.so", *compiler.KERNEL_NAMES]
+        subprocess.run([QEMU, "-L", LIBRARIES, folder / "emulator", *arguments], check=True)
+        after = bytearray((folder / "buffers").read_bytes())
+        return [
+            torch.frombuffer(after, dtype=x.dtype, count=x.numel(), offset=offset).view(x.shape)
+            for x, offset in zip(outputs, offsets[-len(outputs) :])
+        ]
+
+    with (
+        mock.patch.dict(os.environ, CC=CC, CFLAGS=""),
+        mock.patch.multiple(compiler, _THIS_CPU=[], _cached=unloaded),
+        mock.patch.object(CodegenRegion, "__call__", call),
+    ):
+        yield
+
+
+def _bytes_of(x):
+    """From its first element to the end of its storage."""
+    whole = torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+    return whole[x.storage_offset() * x.itemsize :].numpy().tobytes()

@@ -1,0 +1,81 @@
+"""The kernels for other CPUs and compilers. Each build compiles them all, so most wait for --all-builds."""
+
+import os
+import platform
+import shutil
+import subprocess
+
+import pytest
+import torch.nn.functional as F
+from targets.codegen import emulator
+from targets.codegen.kernel_cases import FAMILIES
+from targets.codegen.pass_cases import PASSES
+from targets.codegen.together import Together, case
+
+from fxfusion.targets.codegen.compiler import KERNELS, Compiler, system_compiler
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+
+
+@pytest.fixture
+def all_builds(request):
+    if not request.config.getoption("--all-builds"):
+        pytest.skip("needs --all-builds")
+
+
+def needs(*programs):
+    return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {' and '.join(programs)}")
+
+
+def elementary(m, x):
+    x = 4 * x
+    return (
+        [f(x) for f in (F.silu, F.gelu, F.softplus, F.elu, F.tanh)],
+        x.exp(),
+        x.erf(),
+        x.softmax(0),
+        x.long(),
+    )
+
+
+def assert_all_agree(lanes):
+    assert system_compiler().cpu.lanes in lanes
+    tables = [family() for family in FAMILIES] + [cases()[0] for cases in PASSES.values()]
+    for cases in [*tables, {"elementary functions": case(elementary, [7, 37])}]:
+        built = Together(cases)
+        assert built.left_to_torch == []
+        built.assert_agrees()
+
+
+def test_the_geometry_of_avx512(monkeypatch):
+    # Optimising vectors that are wider than the CPU's takes a minute.
+    monkeypatch.setenv("CFLAGS", os.environ.get("CFLAGS", "") + " -DAS_IF_AVX512 -O0")
+    assert_all_agree([16])
+
+
+@on_x86
+def test_without_avx(monkeypatch, all_builds):
+    monkeypatch.setenv("CFLAGS", os.environ.get("CFLAGS", "") + " -march=x86-64")
+    assert_all_agree([4])
+
+
+@needs("clang")
+def test_clang(monkeypatch, all_builds):
+    monkeypatch.setenv("CC", "clang")
+    assert_all_agree([4, 8, 16])
+
+
+@needs(emulator.CC, emulator.QEMU)
+def test_aarch64(tmp_path, all_builds):
+    with emulator.on_aarch64(tmp_path):
+        assert system_compiler().cpu.widest == 16
+        assert_all_agree([4])
+
+
+@on_x86
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs(name)) for name in ("gcc", "clang")])
+def test_the_intrinsics_of_avx512_compile(tmp_path, all_builds, name):
+    compiler = Compiler([name, "-march=skylake-avx512"])
+    assert compiler.cpu.lanes == 16
+    subprocess.run([*compiler.command, "-c", *KERNELS.glob("*.c")], cwd=tmp_path, check=True)

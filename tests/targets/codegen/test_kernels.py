@@ -1,0 +1,39 @@
+import pytest
+import torch
+from targets.codegen.kernel_cases import FAMILIES, exact_in, tied, with_cache
+from targets.codegen.together import Together, case, kernels_of, regions_of, steps_of
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_agree_with_eager_on_one_two_and_three_threads(family):
+    built = Together(family())
+    assert built.left_to_torch == []
+    assert set(kernels_of(built.module)) == FAMILIES[family]
+    assert len(kernels_of(built.module)) >= len(built.cases)
+    built.assert_agrees()
+
+
+def held_bytes(built):
+    return sum(x.nbytes for region in regions_of(built.module) for x in region.code.tensors)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 4), (torch.bfloat16, 2), (torch.float16, 2)])
+def test_a_weight_is_held_in_16_bits_only_if_all_of_it_is_exact(dtype, size):
+    layer = exact_in(dtype if size == 2 else torch.bfloat16, nn.Linear(8, 128, bias=False))
+    if size == 4:
+        layer.weight.data[-1, -1] = 0.1
+    built = Together({"linear": case(layer, torch.eye(8))})
+    assert held_bytes(built) == size * layer.weight.numel()
+    assert torch.equal(built.module(built.example)[0], layer.weight.T)
+
+
+def test_a_tied_embedding_is_held_once():
+    (region,) = regions_of(Together({"tied": tied(torch.float32)}).module)
+    assert len(region.code.tensors) == 1
+
+
+def test_attention_reads_a_cache_where_it_lies():
+    assert [name for name, _ in steps_of(Together({"step": with_cache(1, 120)}).module)] == ["attention"]

@@ -1,0 +1,78 @@
+"""The loop generator, on random chains and on the groups of ``match.fuse()``."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Fn, ops, weight
+from strict_codegen import as_if_large, no_needless_rerun
+from targets.codegen.chains import chain, grouped_at_random
+from targets.codegen.together import Together, case, regions_of, steps_of
+
+from fxfusion import REG_FUSION_PASS, PatternFusionPass, pattern
+from fxfusion.testing import assert_fires
+
+CHAINS_IN_A_MODEL = 8
+
+
+def pytest_generate_tests(metafunc):
+    if "first" in metafunc.fixturenames:
+        count = metafunc.config.getoption("--chains")
+        metafunc.parametrize("first", range(0, count, CHAINS_IN_A_MODEL))
+
+
+def test_random_chains_agree_with_eager(first):
+    """The models take turns: static or dynamic, and with or without groups."""
+    turn = first // CHAINS_IN_A_MODEL
+    dynamic, grouped = turn % 2 == 1, turn % 4 >= 2
+    cases = dict(chain(seed, dynamic) for seed in range(first, first + CHAINS_IN_A_MODEL))
+    with grouped_at_random(first) if grouped else nullcontext():
+        built = Together(cases, {"n": 6} if dynamic else None)
+    assert not [reason for reason in built.left_to_torch if ".compile " in reason]
+    built.assert_agrees()
+    if dynamic:
+        built.assert_agrees_where_it_may({"n": 12})
+
+
+def test_axes_move_as_in_eager():
+    moves = [(0, 2), (-1, 1), ((0, 1), (3, 0))]
+    built = Together({"moves": case(lambda m, x: [x.sin().movedim(*to) * 2 for to in moves], [2, 3, 4, 5])})
+    assert built.left_to_torch == []
+    built.assert_agrees()
+
+
+def add_norm():
+    @REG_FUSION_PASS(default=False)
+    class AddNorm(PatternFusionPass):
+        @pattern
+        def both(self, x, residual, gain, shape: list, eps: float):
+            total = x + residual
+            return total, F.rms_norm(total, shape, gain, eps)
+
+        def replacement(self, match):
+            return match.fuse()
+
+    return AddNorm
+
+
+@pytest.mark.parametrize("among", ["every pass", "no other pass"])
+def test_a_user_s_group_is_one_loop_under_native(among):
+    def forward(m, x, y):
+        return (total := x + y).erfinv(), F.rms_norm(total, (21,), m.gain, 1e-5)
+
+    fused = add_norm()
+    settings = {"passes": None, "switches": {"AddNorm": "on"}} if among == "every pass" else {}
+    inputs, rows = (torch.rand(5, 21) / 2, torch.rand(5, 21) / 2), {0: torch.export.Dim("rows")}
+    with as_if_large(3), no_needless_rerun():
+        model = Fn(forward, gain=weight(21))
+        module = assert_fires(
+            fused, model, inputs, target="native", dynamic_shapes=(rows, rows), **settings
+        ).module
+    assert [(name, set(calls)) for name, calls in steps_of(module)] == [("loop", {"add", "rms_norm"})]
+    assert ops(module)["erfinv"] == 1
+
+
+def test_a_group_stays_in_torch_under_portable():
+    model = Fn(lambda m, x: (y := x + x.sin(), F.rms_norm(y, (4,), m.gain, 1e-5)), gain=weight(4))
+    assert not regions_of(assert_fires(add_norm(), model, torch.randn(3, 4), target="portable").module)

@@ -1,0 +1,148 @@
+"""A compiled region as a module: other sizes and layouts, Python threads, and saving."""
+
+import copy
+import io
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Fn, randomized
+from processes import python
+from strict_codegen import reruns
+from targets.codegen.kernel_cases import exact_in, tied, with_cache
+from targets.codegen.pass_cases import PASSES
+from targets.codegen.together import Together, case, kernels_of, regions_of
+from torch import nn
+
+import fxfusion
+from fxfusion.support.comparison import difference
+from fxfusion.targets.codegen.compiler import Compiler
+
+
+def network():
+    """It has every kernel that takes images."""
+    layers = nn.Sequential(
+        nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(16, 12, 3, padding=1), nn.SiLU(),
+        nn.Conv2d(12, 40, 1), nn.ReLU6(), nn.Conv2d(40, 40, 3, 1, 1, groups=40),
+        nn.Conv2d(40, 20, 1, groups=10), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(20, 5),
+    )  # fmt: skip
+    return randomized(layers).eval()
+
+
+def block(m, x):
+    q, k, v = m.heads(m.norm(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+    x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+    return m.down(F.silu(m.gate(x)) * m.up(x)) + (x @ x.mT).softmax(-1) @ x
+
+
+def transformer():
+    linears = {"heads": (16, 48), "gate": (16, 64), "up": (16, 64), "down": (64, 16)}
+    return Fn(block, norm=nn.LayerNorm(16), **{name: nn.Linear(*sizes) for name, sizes in linears.items()})
+
+
+def test_new_sizes_compile_nothing():
+    cases = {
+        "images": case(network(), ["batch", 3, "height", "width"]),
+        "text": case(transformer(), ["batch", "length", 16]),
+        "step": with_cache(1, "length"),
+    }
+    built = Together(cases, {"batch": 2, "height": 32, "width": 40, "length": 9})
+    assert built.left_to_torch == []
+    assert set(kernels_of(built.module)) == {"product", "sliding", "winograd", "attention"}
+    with mock.patch.object(Compiler, "region", side_effect=AssertionError("it compiles")):
+        for sizes in [(2, 32, 40, 9), (1, 9, 71, 2), (5, 17, 10, 130)]:
+            built.assert_agrees(dict(zip(["batch", "height", "width", "length"], sizes)))
+
+
+def test_inputs_may_lie_otherwise_than_the_example():
+    model, x = network(), torch.randn(2, 3, 12, 12)
+    module = fxfusion.optimize(model, x, target="codegen")
+    others = [
+        x.mT,
+        x.contiguous(memory_format=torch.channels_last),
+        x[:1].expand_as(x),
+        x.repeat(1, 1, 1, 2)[..., 1::2],
+    ]
+    with reruns() as given_up:
+        assert [difference(model(other), module(other)) for other in others] == [None] * len(others)
+    assert not given_up
+
+
+def test_a_kernel_gets_more_scratch_when_it_needs_it():
+    built = Together({"wide": case(nn.MaxPool2d(3, 1), [1, 4, 11, 5000])})
+    (region,) = regions_of(built.module)
+    with mock.patch.object(region._memory, "scratch_bytes", 4096):
+        built.assert_agrees(threads=[3])
+        assert region._memory.scratch_bytes > 4096
+
+
+def test_python_threads_share_a_module():
+    model, length = transformer(), torch.export.Dim("length")
+    module = fxfusion.optimize(model, torch.randn(2, 9, 16), dynamic_shapes=({1: length},), target="codegen")
+    inputs = [torch.randn(2, 100 + 40 * place, 16) for place in range(4)]
+    alone = [*map(module, inputs)]
+    assert difference([*map(model, inputs)], alone) is None
+
+    def repeats_itself(x, expected):
+        return all(torch.equal(module(x), expected) for _ in range(100))
+
+    with reruns() as given_up, ThreadPoolExecutor(len(inputs)) as pool:
+        assert all(pool.map(repeats_itself, inputs, alone))
+    assert not given_up
+
+
+def with_every_packing():
+    return Together(
+        {
+            "images": case(network(), [2, 3, 32, 32]),
+            "gated": PASSES["builtin.GatedMlp"]()[0]["two linears"],
+            "tied": tied(torch.bfloat16),
+            "float16": case(exact_in(torch.float16, nn.Linear(5, 9)), [2, 5]),
+            "stack": case(lambda m, x: x @ m.stack, [3, 2, 4], stack=torch.randn(3, 4, 5)),
+        }
+    )
+
+
+def saved(module):
+    torch.save(module, file := io.BytesIO())
+    file.seek(0)
+    return file
+
+
+def test_a_saved_module_holds_no_machine_code_and_compiles_as_it_loads():
+    built = with_every_packing()
+    with zipfile.ZipFile(saved(built.module)) as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    assert b"CodegenRegion" in content
+    assert b"\x7fELF" not in content and b"#include" not in content
+    original, built.module = built.module, torch.load(saved(built.module), weights_only=False)
+    assert kernels_of(built.module) == kernels_of(original)
+    built.assert_agrees()
+    assert torch.equal(copy.deepcopy(original)(built.example)[0], built.module(built.example)[0])
+
+
+def test_without_a_compiler_a_saved_module_runs_in_torch(monkeypatch):
+    built = with_every_packing()
+    file = saved(built.module)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.warns(UserWarning, match="op by op.*Install GCC") as caught:
+        loaded = torch.load(file, weights_only=False)
+    assert len(caught) == 1
+    assert built.differences(built.example, loaded(built.example)) == {}
+
+
+def test_a_new_process_loads_a_saved_module(tmp_path):
+    model, x = network(), torch.randn(2, 3, 12, 12)
+    torch.save((fxfusion.optimize(model, x, target="codegen"), x, model(x).detach()), tmp_path / "saved.pt")
+    code = """
+import torch, warnings
+warnings.filterwarnings("error", ".*op by op")
+module, x, expected = torch.load("saved.pt", weights_only=False)
+torch.testing.assert_close(module(x), expected)
+"""
+    done = python("-c", code, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,102 @@
+"""Many cases as one model, since each region costs a compilation."""
+
+import contextlib
+
+import torch
+from helpers import Fn
+from strict_codegen import as_if_large, reruns
+from torch import nn
+
+import fxfusion
+from fxfusion.support.comparison import difference
+from fxfusion.targets.codegen.region import CodegenRegion
+
+
+def regions_of(module):
+    return [each for each in module.modules() if isinstance(each, CodegenRegion)]
+
+
+def steps_of(module):
+    """The name of each step, and the ops that it computes."""
+    steps = (step for region in regions_of(module) for step in region.code.steps)
+    return [(name, [op for op, _ in calls]) for name, calls in steps]
+
+
+def kernels_of(module):
+    return [name for name, _ in steps_of(module) if name != "loop"]
+
+
+def case(function, *shapes, **parts):
+    """A model, and the shape of each input or the input itself."""
+    return function if isinstance(function, nn.Module) else Fn(function, **parts), shapes
+
+
+class Many(nn.Module):
+    def __init__(self, models):
+        super().__init__()
+        self.models = nn.ModuleList(models)
+        self.eval()
+
+    def forward(self, inputs):
+        return [model(*own) for model, own in zip(self.models, inputs)]
+
+
+class Together:
+    """In a shape, a letter is a dynamic size."""
+
+    def __init__(self, cases, sizes=None, off=(), **settings):
+        self.cases, self.model = cases, Many(model for model, _ in cases.values())
+        self.example = self.inputs(sizes)
+        dims = [[_dims(shape) for shape in shapes] for _, shapes in cases.values()]
+        with as_if_large():
+            switches = dict.fromkeys(["builtin.BatchLinears", *off], "off")  # that one would mix the cases
+            runner = fxfusion.PassRunner(target="codegen", switches=switches, **settings)
+            result = runner.run(self.model, (self.example,), dynamic_shapes=sizes and (dims,))
+        self.module, self.report = result.module, result.report
+        assert regions_of(self.module), self.left_to_torch
+
+    @property
+    def left_to_torch(self):
+        reasons = (f"{each.node}: {each.reason}" for each in self.report["engine.codegen"].rejections)
+        return [reason for reason in reasons if "is a constant" not in reason]
+
+    def rewritten_by(self, name):
+        """The names of the cases in which this pass fired."""
+        paths = (
+            path for each in self.report[name].rewrites for path, _ in each.meta["nn_module_stack"].values()
+        )
+        places = {int(path.split(".")[1]) for path in paths if path.startswith("models.")}
+        return {case for place, case in enumerate(self.cases) if place in places}
+
+    def inputs(self, sizes=None):
+        return [
+            [x if torch.is_tensor(x) else torch.randn([(sizes or {}).get(n, n) for n in x]) for x in shapes]
+            for _, shapes in self.cases.values()
+        ]
+
+    def differences(self, inputs, results):
+        with torch.no_grad():
+            found = zip(self.cases, map(difference, self.model(inputs), results))
+        return {name: problem for name, problem in found if problem}
+
+    def assert_agrees(self, sizes=None, threads=(1, 2, 3)):
+        inputs = self.inputs(sizes) if sizes else self.example
+        for count in threads:
+            with as_if_large(count), reruns() as given_up:
+                results = self.module(inputs)
+            assert not given_up, "a region gave up"
+            assert self.differences(inputs, results) == {}
+
+    def assert_agrees_where_it_may(self, sizes):
+        """Capture may have ruled these sizes out, and eager may have no answer for them."""
+        try:
+            self.model(self.inputs(sizes))
+        except (RuntimeError, IndexError, ValueError):
+            return
+        with contextlib.suppress(fxfusion.InputError):
+            self.assert_agrees(sizes)
+
+
+def _dims(shape):
+    if not torch.is_tensor(shape):
+        return {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if isinstance(size, str)}
