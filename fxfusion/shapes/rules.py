@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxfusion.ir.desc import same_shape, same_size
+from fxfusion.ir.desc import has_order, same_shape, same_size
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.support.torch_internals import OpOverload, storage_id, suggest_memory_format
@@ -130,7 +130,10 @@ def _batch_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
     )
     if fit and not training and x.is_cpu and x.ndim > 1 and same_shape(x.stride(), result.stride()):
         return result
-    return torch.ops.aten.batch_norm.default(x, *options)
+    result = torch.ops.aten.batch_norm.default(x, *options)
+    if not x.is_cpu or (x.ndim in (4, 5) and has_order(x, [0, *range(2, x.ndim), 1])):
+        return result
+    return result.contiguous(memory_format=suggest_memory_format(x))
 
 
 def recurrent_results(x: torch.Tensor, hx: Any, *options: Any) -> tuple[torch.Tensor, ...]:

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from fxfusion.shapes.rules import fake_kernel
 
@@ -15,6 +16,18 @@ def test_batch_norm_has_the_real_kernel_s_strides(shape):
         arguments = x, *torch.ones(4, shape[1]), False, 0.1, 1e-5, False
         real, inferred = batch_norm(*arguments), fake_kernel(batch_norm)(*arguments)
         assert (inferred.shape, inferred.stride()) == (real.shape, real.stride())
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_fake_batch_norm_lays_its_result_out_as_the_real_one(training):
+    permuted = [torch.empty_permuted((2, 3, 4, 5), order) for order in itertools.permutations(range(4))]
+    for x in [*permuted, torch.empty(2, 3, 9).unfold(-1, 5, 1)]:
+        arguments = x.fill_(1), *(torch.ones(3) for _ in range(4))
+        real, options = batch_norm(*arguments, training, 0.1, 1e-5, False), (training, 0.1, 1e-5, False)
+        with FakeTensorMode() as mode:
+            assert (
+                fake_kernel(batch_norm)(*map(mode.from_tensor, arguments), *options).stride() == real.stride()
+            )
 
 
 def test_batch_norm_rejects_statistics_for_other_channels():
