@@ -32,8 +32,8 @@ def _cost(conv: Value, tile: int) -> float:
 class Winograd(CodegenPass, DecomposePass):
     """A 3x3 conv becomes Winograd's, on tiles of 4x4 or 2x2 pixels, where that is less work at the example's size.
 
-    The conv has stride 1 and no groups or dilation. Its weight becomes 4 or 16/9 times as large, so it is done from
-    the first layer on until all weights together take 2.35 times their bytes.
+    The conv has stride 1 and no groups or dilation, and not all its weights are whole numbers. Its weight becomes 4 or
+    16/9 times as large, so it is done from the first layer on until all weights together take 2.35 times their bytes.
     """
 
     def applies_to(self, graph: Graph) -> Any:
@@ -53,7 +53,10 @@ class Winograd(CodegenPass, DecomposePass):
         return {*for_each_axis(conv["stride"], 2), *for_each_axis(conv["dilation"], 2)} == {1} or SKIP
 
     def replacement(self, conv: Value) -> Any:
-        growth = {tile: ((tile + 2) ** 2 / 9 - 1) * conv["weight"].constant.numel() for tile in POINTS}
+        weight = conv["weight"].constant
+        if not (weight[0].frac().any() or weight.frac().any()):
+            return Reject("its weights are whole numbers, so the model may count on an exact result")
+        growth = {tile: ((tile + 2) ** 2 / 9 - 1) * weight.numel() for tile in POINTS}
         tile = min(
             [0, *(tile for tile in POINTS if growth[tile] <= self.room)], key=lambda tile: _cost(conv, tile)
         )

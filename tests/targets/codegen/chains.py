@@ -22,7 +22,7 @@ STEPS = [
     "torch.cat([x.flatten(), y.flatten()])", "torch.stack([x, x.sin()], {a})", "torch.stack([x, -x], -1)",
     "F.pad(x, ({n}, 1))", "F.pad(x, (1, -1, {n}, 0), value=2.0)", "F.pad(x, (1, {n}), 'reflect')",
     "F.pad(x, ({n}, 2), 'replicate')", "x.index_select({a}, torch.tensor([1, 0, 1]))", "x.tril({n} - 2)",
-    "x.gather({a}, (x > 0).long())", "x + y", "x * y", "y - x", "x + y", "x.relu()", "x.tanh()", "x.clamp(-1, 1)",
+    "x.gather({a}, (x > 0.3).long())", "x + y", "x * y", "y - x", "x + y", "x.relu()", "x.tanh()", "x.clamp(-1, 1)",
     "torch.where(x > y, x, 0.5)", "x + x.transpose({a}, {b})", "x + x.flip({a})", "x * x.roll(1, {a})",
     "x.sum({a})", "x.amax({a}, True)", "x - x.mean({a}, True)", "x.mean(({a}, {b}))", "x.softmax({a})",
     "x.cumsum({a})", "F.rms_norm(x, x.shape[-1:], eps=0.1)", "F.glu(x, {a})",

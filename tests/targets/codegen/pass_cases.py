@@ -37,6 +37,11 @@ def winograd():
         "dilated": conv(3, dilation=(2, 1)),
         "grouped": conv(3, groups=2),
         "3x2": conv((3, 2)),
+        "counts the holes in a mask": case(
+            lambda m, x: F.conv2d((x > 2.4).float(), m.ones) == 0,
+            [2, 12, 9, 8],
+            ones=torch.ones(20, 12, 3, 3),
+        ),
         "one pixel": layers(nn.Conv2d(12, 20, 3), shape=[1, 12, 3, 3]),
     }
 
