@@ -117,6 +117,8 @@ class Recorder(GraphWriter):
             return self.attribute(self.graph.value(self.unwrap(args[0])), function.__self__.__name__)
         if name.startswith("__") and hasattr(operator, name):
             return self.call(getattr(operator, name), args, kwargs)
+        if function is torch.Tensor.unflatten:  # its body would dispatch to itself again
+            return self.method(name, *args, **kwargs)
         if inspect.isfunction(function):
             by_hand = spellings.FUNCTIONALS.get(function)
             if self.role == "pattern":

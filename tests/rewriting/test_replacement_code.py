@@ -134,7 +134,7 @@ def test_a_fused_call_keeps_its_random_draws_in_order():
 
 def test_a_call_with_several_results_fuses_and_the_report_says_what_runs():
     cls = fusing(lambda self, x: call("split", x.exp()))
-    result = fxfusion.PassRunner(passes=[cls]).run(
+    result = fxfusion.PassRunner(passes=[cls], target="portable").run(
         Fn(lambda m, x: x.exp().split(2)[1] * 2), x := torch.randn(6)
     )
     assert_close(result.module(x), x.exp()[2:4] * 2)
@@ -267,3 +267,14 @@ def test_what_cannot_be_recorded_is_refused(insert, reason):
     _, entry = run(after_exp(insert), Fn(lambda m, x: x.exp()), torch.randn(2))
     assert reason in reasons(entry)
     assert not TOTAL.any()
+
+
+def test_unflattening_a_real_tensor_by_a_size_that_may_not_divide_it_is_refused():
+    twos = torch.full((12,), 2.0)
+    doubling = make_pass(
+        lambda self, x: x + x, lambda self, m: m["x"] * twos.unflatten(0, (m["x"].shape[0], -1)).mean()
+    )
+    model = Fn(lambda m, x: x + x)
+    _, entry = run(doubling, model, torch.randn(4, 3), dynamic_shapes=({0: Dim.AUTO},))
+    assert entry.effect_times == 0
+    assert "unflatten(float32[12])" in reasons(entry)

@@ -40,6 +40,8 @@ class Layer:
         if not all(type(factor) in (int, float) and factor == 1 for factor in factors):
             return None
         layer = cls(node)
+        if type(layer.groups) is not int:
+            return None
         empty = any(type(size) is int and size == 0 for size in layer.weight.shape)
         return layer if not empty and (layer.is_conv or layer.weight.ndim == 2) else None
 

@@ -130,6 +130,7 @@ def _conv(
     require(weight.constant, "its weight is not a frozen constant")
     rank, (columns, depth, *kernel), held = weight.ndim - 2, weight.shape, weight.constant
     down, across = _axes(k, rank, kernel, stride, dilation, padding)
+    fixed(groups)
     require(depth * groups < MAX_CHANNELS // 16 * 15, "it has too many channels")
     require(
         not k.is_trial or is_finite(held.plain), "a weight is not finite, which zeros of padding would spread"
