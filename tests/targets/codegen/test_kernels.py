@@ -1,5 +1,6 @@
 import pytest
 import torch
+from targets.codegen.blocks import block
 from targets.codegen.kernel_cases import FAMILIES, exact_in, tied, with_cache
 from targets.codegen.together import Together, case, kernels_of, regions_of, steps_of
 from torch import nn
@@ -14,6 +15,15 @@ def test_kernels_agree_with_eager_on_one_two_and_three_threads(family):
     assert set(kernels_of(built.module)) == FAMILIES[family]
     assert len(kernels_of(built.module)) >= len(built.cases)
     built.assert_agrees()
+
+
+def test_random_blocks_agree_with_eager(blocks):
+    dynamic = blocks[0] // len(blocks) % 4 == 3
+    built = Together(dict(block(seed, dynamic) for seed in blocks), {"n": 40} if dynamic else None)
+    assert built.left_to_torch == []
+    built.assert_agrees()
+    if dynamic:
+        built.assert_agrees_where_it_may({"n": 25 + blocks[0] % 101})
 
 
 def held_bytes(built):

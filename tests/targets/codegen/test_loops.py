@@ -13,21 +13,13 @@ from targets.codegen.together import Together, case, regions_of, steps_of
 from fxfusion import REG_FUSION_PASS, PatternFusionPass, pattern
 from fxfusion.testing import assert_fires
 
-CHAINS_IN_A_MODEL = 8
 
-
-def pytest_generate_tests(metafunc):
-    if "first" in metafunc.fixturenames:
-        count = metafunc.config.getoption("--chains")
-        metafunc.parametrize("first", range(0, count, CHAINS_IN_A_MODEL))
-
-
-def test_random_chains_agree_with_eager(first):
+def test_random_chains_agree_with_eager(chains):
     """The models take turns: static or dynamic, and with or without groups."""
-    turn = first // CHAINS_IN_A_MODEL
+    turn = chains[0] // len(chains)
     dynamic, grouped = turn % 2 == 1, turn % 4 >= 2
-    cases = dict(chain(seed, dynamic) for seed in range(first, first + CHAINS_IN_A_MODEL))
-    with grouped_at_random(first) if grouped else nullcontext():
+    cases = dict(chain(seed, dynamic) for seed in chains)
+    with grouped_at_random(chains[0]) if grouped else nullcontext():
         built = Together(cases, {"n": 6} if dynamic else None)
     assert not [reason for reason in built.left_to_torch if ".compile " in reason]
     built.assert_agrees()
