@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +15,9 @@ from fxfusion.accelerating.parts import Part, Shared
 from fxfusion.accelerating.report import AccelerationReport, PartReport
 from fxfusion.accelerating.weights import Snapshot
 from fxfusion.accelerating.wrapping import part_of, unwrap, wrap
+from fxfusion.budget.inputs import as_call
 from fxfusion.front.runner import PassRunner
-from fxfusion.support.errors import CaptureError, ConfigError, InputError, did_you_mean
+from fxfusion.support.errors import CaptureError, ConfigError, InputError, did_you_mean, first_line
 from fxfusion.support.module_copies import structural_copy
 
 M = TypeVar("M", bound=nn.Module)
@@ -35,11 +37,30 @@ def accelerate(model: M, *, progress: bool = True, **settings: Any) -> M:
     with torch.inference_mode(False), torch.no_grad():
         twin = structural_copy(model, Snapshot(model))
     unwrap(twin)
-    shared = Shared(settings, runner, progress)
+    shared = Shared({name: x for name, x in settings.items() if name != "calibration"}, runner, progress)
     for path, module in twin.named_modules():
         if _is_part(module, is_root=module is twin):
             wrap(module, Part(module, path, shared))
+    if runner.budget and runner.budget.calibration:
+        _show_calibration(twin, runner.budget.calibration, shared)
     return twin
+
+
+def _show_calibration(twin: nn.Module, items: Sequence[Any], shared: Shared) -> None:
+    if twin.training:
+        raise ConfigError("An error budget is for inference. Call model.eval() first.")
+    shared.wholly_eager = shared.calibrating = True
+    try:
+        for number, (args, kwargs) in enumerate(map(as_call, items)):
+            try:
+                with torch.no_grad():
+                    twin(*args, **kwargs)
+            except Exception as error:
+                raise InputError(
+                    f"Calibration input {number} is no input of {type(twin).__name__}.forward: {first_line(error)}"
+                ) from error
+    finally:
+        shared.wholly_eager = shared.calibrating = False
 
 
 def _check_model(model: Any) -> None:

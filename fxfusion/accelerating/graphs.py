@@ -17,6 +17,8 @@ from fxfusion.accelerating.calls import Call
 from fxfusion.accelerating.flat_module import FlatModule, Plan
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.accelerating.report import GraphReport
+from fxfusion.accelerating.samples import Samples
+from fxfusion.budget.error import over_budget
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
 from fxfusion.front.runner import PassRunner
@@ -45,7 +47,12 @@ class PureRunner(PassRunner):
 
 class BuiltGraph:
     def __init__(
-        self, module: nn.Module, call: Call, earlier: Sequence[sizes.Shapes], runner: PassRunner
+        self,
+        module: nn.Module,
+        call: Call,
+        earlier: Sequence[sizes.Shapes],
+        runner: PassRunner,
+        samples: Samples,
     ) -> None:
         started = time.perf_counter()
         self.numbers = call.numbers
@@ -54,15 +61,22 @@ class BuiltGraph:
         self._flat = FlatModule(module, self._plan)
         self._examples = [x.detach().clone() for x in call.inputs]
         expected = self._reference(call)
-        report = self._build(call, sizes.choices(call, earlier), runner)
-        problem = difference(expected, self._answer(call))
+        self.probation = samples.probation(self._examples, runner)
+        earlier = [*earlier, *([x.shape for x in inputs] for inputs in samples.inputs)]
+        report = self._build(call, sizes.choices(call, earlier), samples.runner_for(call, runner))
+        self._max_error = runner.budget.max_error if runner.budget and report.error else None
+        problem = self._difference(expected, self._answer(call))
         self._is_exact = problem is None
         if problem:
             # A user's pass is free to change the answer, as in optimize. The capture is not.
             all_ours = all(each.pass_name.startswith(("builtin.", "engine.")) for each in report.rewrites)
-            if all_ours or difference(expected, self._unrewritten_answer()):
+            if (all_ours and not self._max_error) or difference(expected, self._unrewritten_answer()):
                 raise Unfit(f"its graph does not give eager's answer: {problem}")
-            report.notes.append(f"Your passes change the answer: {problem}. verify=True finds the rewrite.")
+            report.notes.append(
+                f"On the call that it was built for, {problem}."
+                if self._max_error
+                else f"Your passes change the answer: {problem}. verify=True finds the rewrite."
+            )
         self.report = GraphReport(self._described(call), report, time.perf_counter() - started)
 
     @property
@@ -109,9 +123,27 @@ class BuiltGraph:
 
     def check_grad_mode(self, call: Call) -> None:
         """A model may look at torch.is_grad_enabled(), so each mode is compared once."""
-        if self._is_exact and (problem := difference(self._reference(call), self._answer(call))):
+        if self._is_exact and (problem := self._difference(self._reference(call), self._answer(call))):
             raise Unfit(f"its graph does not give eager's answer in both modes of autograd: {problem}")
         self.grad_modes.add(torch.is_grad_enabled())
+
+    def stays_in_budget(self, call: Call) -> bool:
+        """While it is on probation, each new call is compared with eager."""
+        probation = self.probation
+        if probation is None or not self._max_error:
+            self.probation = None
+        elif probation.is_new(call.inputs):
+            if not probation.passes(call.inputs, self._reference(call), self._answer(call)):
+                return False
+            self.probation = None if probation.is_over else probation
+        return True
+
+    def _difference(self, expected: Any, actual: Any) -> str | None:
+        return (
+            over_budget(expected, actual, self._max_error)
+            if self._max_error
+            else difference(expected, actual)
+        )
 
     def _reference(self, call: Call) -> list[Any]:
         self._plan.reference, self._plan.grad_enabled = call, torch.is_grad_enabled()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Hashable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from fxfusion.accelerating.gradients import without_backward
 from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.accelerating.report import PartReport
+from fxfusion.accelerating.samples import Samples
 from fxfusion.accelerating.sizes import Shapes
 from fxfusion.accelerating.watching import Readable, Watch, has_effects, is_collecting_outputs
 from fxfusion.front.runner import PassRunner
@@ -42,6 +43,7 @@ class Shared(threading.local):
     """What the parts of one model have in common, in each thread."""
 
     wholly_eager = False
+    calibrating = False  # calls run eagerly, and each part keeps its inputs
 
     def __init__(self, settings: dict[str, Any], runner: PassRunner, progress: bool) -> None:
         self.settings, self.runner, self.progress = settings, runner, progress
@@ -63,12 +65,13 @@ class _History:
     shapes: list[Shapes] = field(default_factory=list)  # of those that led to a build
     deferred: bool = False
     changed_state: bool = False
+    samples: Samples = field(default_factory=Samples)
 
 
 class Part:
     def __init__(self, module: nn.Module, path: str, shared: Shared) -> None:
         self.module, self.path, self._shared = module, path, shared
-        self.settings = shared.settings
+        self.settings, self.budget = shared.settings, shared.runner.budget
         self.report = PartReport(type(module).__name__)
         self._histories: dict[Hashable, _History] = {}
         self._refusals: dict[Hashable, str] = {}  # why calls of a form are never captured
@@ -85,6 +88,8 @@ class Part:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._shared.wholly_eager:
+            if self._shared.calibrating:
+                self._keep_sample(args, kwargs)
             return type(self.module).forward(self.module, *args, **kwargs)
         try:
             call = self._take(args, kwargs)
@@ -106,6 +111,13 @@ class Part:
         if suspect is not None:
             self._refusals[suspect] = reason
         return result
+
+    def _keep_sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with suppress(Unfit):
+            if not (call := Call(args, kwargs, self._convention)).caches:
+                samples = self._histories.setdefault(call.key, _History()).samples
+                samples.are_given = True
+                samples.inputs.append([x.detach() for x in call.inputs])
 
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self.module.training:
@@ -135,6 +147,14 @@ class Part:
         if trainable is not None and call.caches:
             raise WhollyEager("its cache needs gradients; torch.no_grad() avoids that")
         graph, inputs = self._fitting(state, call)
+        if graph is not None and graph.probation is not None:
+            with gate.alone():
+                if not graph.stays_in_budget(call):
+                    state.graphs[call.key] = [each for each in state.graphs[call.key] if each is not graph]
+                    graph.report.report.notes.append(
+                        "A later call was over the budget, so it was built again."
+                    )
+                    graph = None
         if graph is None or has_gradients not in graph.grad_modes:
             graph, inputs = self._prepare(state, call)
         try:
@@ -230,7 +250,7 @@ class Part:
                 if shared.progress
                 else nullcontext()
             ):
-                graph = BuiltGraph(self.module, call, history.shapes, shared.runner)
+                graph = BuiltGraph(self.module, call, history.shapes, shared.runner, history.samples)
         except Unfit:
             state.builds += 1
             raise

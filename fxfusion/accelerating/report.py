@@ -53,6 +53,9 @@ def _lines(part: PartReport) -> list[str]:
     return [
         f"optimised, {_calls(graph.calls)}: {graph.inputs}; "
         f"{graph.report.nodes_before} ops became {graph.report.nodes_after}"
+        + "".join(
+            f"\n    {' '.join(note.split())}" for note in graph.report.notes if graph.report.error is not None
+        )
         for graph in part.graphs
     ] + [f"eager, {_calls(count)}: {reason}" for reason, count in part.eager.items()]
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from fxfusion.accelerating.accelerating import accelerate, acceleration_report
+from fxfusion.accelerating.accelerating import accelerate, acceleration_report, parts_in
 from fxfusion.accelerating.report import AccelerationReport
+from fxfusion.budget.error import over_budget
 from fxfusion.support.comparison import difference
 from fxfusion.support.errors import ConfigError, FxFusionError, InputError, first_line
 from fxfusion.support.timing import MIN_ROUNDS, Timing, speed_up, summarise
@@ -89,10 +90,12 @@ class _Answer:
         self.scores += [scores.clone()] if self._keeps_scores else []
         return scores
 
-    def mismatch(self, other: _Answer) -> str | None:
+    def mismatch(self, other: _Answer, max_error: float | None) -> str | None:
         pairs = zip(self.scores, other.scores)
         parting = next((pair for pair in pairs if not torch.equal(*(x.argmax(-1) for x in pair))), None)
-        return None if parting is None else difference(*parting)
+        if parting is None:
+            return None
+        return difference(*parting) if max_error is None else over_budget(parting[0], parting[1], max_error)
 
 
 def benchmark_generation(
@@ -123,6 +126,7 @@ def benchmark_generation(
     while len(answers[fast]) < MIN_ROUNDS or perf_counter() < deadline:
         for each, runs in answers.items():
             runs.append(_Answer(each, inputs, tokens))
+    budget = parts_in(fast)[""].budget
     original, optimized = (
         GenerationTiming(
             summarise([[run.first_token] for run in runs]), summarise([[run.step] for run in runs])
@@ -133,7 +137,7 @@ def benchmark_generation(
         original,
         optimized,
         torch.equal(expected.ids, actual.ids),
-        expected.mismatch(actual),
+        expected.mismatch(actual, budget.max_error if budget else None),
         first_answer,
         torch.get_num_threads(),
         fast,

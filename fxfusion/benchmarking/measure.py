@@ -14,6 +14,7 @@ from tabulate import tabulate
 from torch import nn
 from torch.export import ExportedProgram
 
+from fxfusion.budget.error import over_budget
 from fxfusion.capturing.exporting import program_state
 from fxfusion.capturing.inputs import as_arguments
 from fxfusion.capturing.methods import as_module
@@ -106,15 +107,14 @@ def benchmark(
             return work()
 
     expected, actual = (undisturbed(call) for call in calls.values())
-    lossy = [
-        info.tolerance
-        for info, _ in runner.schedule(frozen=True)
-        if info.tolerance and info.name in result.report and result.report[info.name].effect_times
-    ]
-    error, mismatch = (
-        _relative_error(expected, actual),
-        difference(expected, actual, max(lossy, default=None)),
+    made = {each.pass_name for each in result.report.rewrites}
+    lossy = [info for info, _ in runner.schedule(frozen=True) if info.name in made]
+    tolerance, steps = (
+        max([0, *(getattr(info, name) or 0 for info in lossy)]) for name in ("tolerance", "steps")
     )
+    error, mismatch = _relative_error(expected, actual), difference(expected, actual, tolerance, steps)
+    if runner.budget and result.report.error:
+        mismatch = over_budget(expected, actual, runner.budget.max_error)
     pause = IDLE_SECONDS if any(info.cls.has_own_threads for info in with_fallbacks(runner.target)) else 0.0
     timings = undisturbed(lambda: time_interleaved(calls, seconds, pause))
     return Benchmark(

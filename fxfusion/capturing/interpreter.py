@@ -29,6 +29,7 @@ higher_order = torch.ops.higher_order
 _ON_SIZES: dict[Any, Any] = {
     int: torch.sym_int, float: torch.sym_float, min: torch.sym_min, max: torch.sym_max, math.sqrt: torch.sym_sqrt,
 }  # fmt: skip
+_INNER_TENSOR = "access_subclass_inner_tensor.default"
 _KEPT_META = (*SOURCE_KEYS, "origin")
 
 
@@ -104,6 +105,10 @@ class Interpreter:
     def call_function(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         recorder, function = self.recorder, node.target
         assert callable(function)
+        if getattr(function, "__name__", "") == _INNER_TENSOR and "fixed" in args[0].node.meta:
+            # A part of a frozen weight, such as the integers of a quantised one, is a plain constant.
+            inner = getattr(args[0].node.meta["attribute"], args[1]).detach()
+            return recorder.graph.value(recorder.graph.attribute(inner, f"{args[0].name}_{args[1]}", True))
         if isinstance(function, OpOverload):
             raised = recomposing.raise_call(node, args, kwargs, self.dispatched)
             return recorder.call(function, args, kwargs) if raised is None else raised

@@ -24,6 +24,7 @@ from fxfusion.capturing.methods import as_module
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.graph import Graph
+from fxfusion.ir.ops import dequantizes_weight
 from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.support.errors import CaptureError, FxFusionError, InputError, first_line
@@ -99,7 +100,7 @@ def capture_model(
             raise InputError("This ExportedProgram holds no example inputs, so they must be given")
         args, kwargs = (args, kwargs) if given else model.example_inputs
         return _from_program(model, None, args, kwargs, None, freeze is not False)
-    frozen = not model.training if freeze is None else freeze
+    frozen = not model.training or _is_converted(model) if freeze is None else freeze
     if isinstance(model, fx.GraphModule) and not has_hooks(model):
         return _from_graph_module(
             model, (args, kwargs) if given else None, dynamic_shapes, frozen, interpreter
@@ -113,6 +114,11 @@ def capture_model(
     captured = _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
     captured.has_gradients = not dropped
     return captured
+
+
+def _is_converted(model: nn.Module) -> bool:
+    """A graph with quantised weights cannot train, although PT2E leaves it in training mode and forbids eval()."""
+    return isinstance(model, fx.GraphModule) and any(map(dequantizes_weight, model.graph.nodes))
 
 
 def exported(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:

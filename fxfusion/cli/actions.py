@@ -20,6 +20,7 @@ from fxfusion.accelerating import explaining
 from fxfusion.benchmarking import profiling
 from fxfusion.benchmarking.measure import Benchmark, benchmark
 from fxfusion.benchmarking.models import EMBEDDED
+from fxfusion.budget.inputs import as_call
 from fxfusion.capturing.exporting import export_module
 from fxfusion.capturing.inputs import Leaf
 from fxfusion.capturing.size_one import widened
@@ -182,9 +183,10 @@ def _settings(given: Given) -> dict[str, Any]:
     if both := sorted(on.keys() & off.keys()):
         raise ConfigError(f"{both[0]} is given to both --enable and --disable")
     from_file = read_switches(given["switches"], known)
-    settings: dict[str, Any] = {
-        key: given[key] for key in ("freeze", "verify", "tune", "max_rewrites", "dump_dir") if key in given
-    }
+    plain = "freeze", "verify", "tune", "max_rewrites", "dump_dir", "precision", "max_error"
+    settings: dict[str, Any] = {key: given[key] for key in plain if key in given}
+    if given.get("calibration"):
+        settings["calibration"] = given["calibration"] = examples.read_calibration_file(given["calibration"])
     settings |= {
         "switches": from_file | on | off,
         "target": given["target"] or "native",
@@ -198,6 +200,8 @@ def _prepare(source: str, given: Given) -> Workload:
     torch.manual_seed(0)  # the same command gives the same inputs and random weights
     with progress(f"Loading {source}"):
         workload = load_model(source, given["random_weights"], generates=bool(given.get("generate")))
+    if given.get("calibration") and not given["inputs"]:
+        workload.args, workload.kwargs = as_call(given["calibration"][0])
     if given["dtype"]:
         examples.convert(workload, given["dtype"])
     if given["inputs"]:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from fxfusion.budget.inputs import read_calibration
 from fxfusion.capturing.exporting import program_signature
 from fxfusion.cli.options import DynamicAxis, InputSpec
 from fxfusion.cli.sources import Workload
 from fxfusion.support.errors import InputError, did_you_mean, first_line
+from fxfusion.support.paths import shown
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import pytree
 
@@ -55,6 +58,16 @@ def set_inputs(workload: Workload, specs: Sequence[InputSpec]) -> None:
             break
         by_position.append(merged.pop(name))
     workload.args, workload.kwargs = tuple(by_position), merged
+
+
+def read_calibration_file(path: Path) -> list[Any]:
+    try:
+        given = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise InputError(
+            f"{shown(path)} is not a list of tensors, or of tuples or dicts of them, that torch.save wrote"
+        ) from error
+    return read_calibration(given)
 
 
 def set_dynamic(workload: Workload, axes: Sequence[DynamicAxis]) -> None:

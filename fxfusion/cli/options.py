@@ -131,6 +131,16 @@ run_options = _together(
         "--verify", is_flag=True, help="Compare each rewrite, and the result with the model, on real values."
     ),
     click.option("--tune", is_flag=True, help="Keep an optional rewrite only where it measures faster."),
+    click.option(
+        "--precision", metavar="NAME", help="int8 or bfloat16, for the layers that the error budget allows."
+    ),
+    click.option(
+        "--calibration",
+        metavar="FILE",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="Real inputs on which to measure the error: a list that torch.save wrote. Default: the example.",
+    ),
+    click.option("--max-error", type=float, metavar="SHARE", help="Of each output's L2 norm. Default: 0.05."),
     click.option("--max-rewrites", type=click.IntRange(min=0), metavar="N", help="Stop after N rewrites."),
     click.option(
         "--dump-dir",

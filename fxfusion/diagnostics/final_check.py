@@ -40,8 +40,9 @@ def compare_with_model(
     """
     interface, remaining = module.interface, map(example_value, examples)
     flat = [next(remaining) if check.is_input else check.value for check in interface.checks]
-    lossy = {info.name: info.tolerance for info in passes if info.tolerance}
-    tolerance = sum(lossy.get(rewrite.pass_name, 0.0) for rewrite in report.rewrites)
+    known = {info.name: info for info in passes}
+    made_by = [known[each.pass_name] for each in report.rewrites if each.pass_name in known]
+    tolerance = sum(info.tolerance or 0.0 for info in made_by)
     if isinstance(model, ExportedProgram):
         keywords = model.call_spec.in_spec.child(1).context
     try:
@@ -50,7 +51,7 @@ def compare_with_model(
         # The lock keeps out another thread's export, which patches nn.Module, and its use of the generators.
         with TRACING_LOCK, _runnable(model, module) as original:
             check_module(original)
-            pair = ModulePair(original, module, tolerance)
+            pair = ModulePair(original, module, tolerance, sum(info.steps for info in made_by))
             compared = _compare(pair, interface, _inputs(model, interface, flat), keywords, report)
     except (MustNotRun, NotTaken) as obstacle:
         gap = f"Could not compare the finished module with the model: {str(obstacle).rstrip('.')}."

@@ -37,9 +37,9 @@ class NotTaken(Exception):
 class ModulePair:
     """The model itself is run, and not a copy, which could share a fault with the copy that was captured."""
 
-    def __init__(self, model: nn.Module, module: nn.Module, tolerance: float) -> None:
+    def __init__(self, model: nn.Module, module: nn.Module, tolerance: float, steps: int = 0) -> None:
         self._model, self._module = Checkpoint(model), Checkpoint(module)
-        self._tolerance = tolerance
+        self._tolerance, self._steps = tolerance, steps
         # Watching would disturb an engine, and only a user's code can hide an op from the graph.
         self._around_module = watched if any(map(_runs_own_code, module.modules())) else nullcontext
         self._first: tuple[Observation, Observation] | None = None
@@ -87,7 +87,7 @@ class ModulePair:
         differing = {
             name: problem
             for name in wanted
-            if (problem := difference(wanted[name], found.get(name), self._tolerance))
+            if (problem := difference(wanted[name], found.get(name), self._tolerance, self._steps))
         }
         if differing and expected.draws and actual.draws and expected.draws != actual.draws:
             redrawn = _results(_observe(self._model, call, len(expected.outputs), _other_draws), list(state))

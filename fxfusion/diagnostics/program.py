@@ -23,10 +23,15 @@ class Program:
     """``nodes`` as a function from the values of ``inputs`` to those of ``outputs``."""
 
     def __init__(
-        self, graph: Graph, inputs: Iterable[fx.Node], nodes: Sequence[fx.Node], outputs: Iterable[fx.Node]
+        self,
+        graph: Graph,
+        inputs: Iterable[fx.Node],
+        nodes: Sequence[fx.Node],
+        outputs: Iterable[fx.Node],
+        example_sizes: bool = True,
     ) -> None:
         inputs = list(inputs)
-        emitter = Emitter(graph, example_sizes=True)
+        emitter = Emitter(graph, example_sizes)
         emitter.run(inputs, nodes)
         self.autocast = graph.autocast
         self.nodes = nodes
@@ -48,20 +53,21 @@ class Program:
                 regions.enter_context(torch.autocast(device_type, dtype))
             for node in self.fx.nodes:
                 if node.op != "placeholder":
-                    known[node] = self._run(node, known)
+                    known[node] = run_node(node, known, self.attributes)
                 if watch and effects.is_call(node):
                     watch(node, known[node])
         return [known[node] for node in self.outputs]
 
-    def _run(self, node: fx.Node, known: Mapping[fx.Node, Any]) -> Any:
-        if node.op == "get_attr":
-            return self.attributes[str(node.target)]
-        args: Any
-        args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-        if node.op == "call_method":
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        function: Any = self.attributes[str(node.target)] if node.op == "call_module" else node.target
-        return function(*args, **kwargs)
+
+def run_node(node: fx.Node, known: Mapping[fx.Node, Any], attributes: Mapping[str, Any]) -> Any:
+    if node.op == "get_attr":
+        return attributes[str(node.target)]
+    args: Any
+    args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    function: Any = attributes[str(node.target)] if node.op == "call_module" else node.target
+    return function(*args, **kwargs)
 
 
 class Copier:

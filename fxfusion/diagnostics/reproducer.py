@@ -45,7 +45,7 @@ def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -
         f"expected = before({', '.join(old_inputs)})",
         "torch.manual_seed(0)",
         f"actual = after({', '.join(new_inputs)})",
-        f"problem = difference(expected, actual, {trial.tolerance!r})",
+        f"problem = difference(expected, actual, {trial.tolerance!r}, {trial.steps})",
         "assert problem is None, problem",
     ]
     return "\n".join(lines) + "\n"

@@ -33,7 +33,10 @@ class NoReference(Exception):
 class Trial:
     """With ``upstream``, both sides start that much earlier in the graph."""
 
-    def __init__(self, rewrite: Rewrite, tolerance: float | None, upstream: Sequence[fx.Node] = ()) -> None:
+    def __init__(
+        self, rewrite: Rewrite, tolerance: float | None, upstream: Sequence[fx.Node] = (), steps: int = 0
+    ) -> None:
+        self.steps = steps
         graph, members = rewrite.graph, rewrite.boundary.members
         self.names = [old.name for old, _ in rewrite.pairs]
         # The results of an autocast region are no more precise than the dtype that it computes in.
@@ -59,7 +62,7 @@ class Trial:
             return f"the replacement raises {type(error).__name__}: {first_line(error)}"
         nearby = None
         for index, (name, old, new) in enumerate(zip(self.names, expected, actual)):
-            if (problem := difference(old, new, self.tolerance)) is None:
+            if (problem := difference(old, new, self.tolerance, self.steps)) is None:
                 continue
             nearby = nearby or self._reference([random.nudged(value) for value in values], real=True)[1]
             if difference(old, new, max(self.tolerance, _rounding(old, nearby[index]))):

@@ -70,7 +70,7 @@ class Verifier:
         return [f"Verified {self._verified} of {self._verified + self._unverified.total()} rewrites.", *gaps]
 
     def examine(self, session: Session, rewrite: Rewrite) -> None:
-        trial = Trial(rewrite, session.tolerance)
+        trial = Trial(rewrite, session.tolerance, steps=session.steps)
         real = self.real_values(rewrite, trial)
         if problem := trial.difference(real, self._random, real=True):
             raise self._failure(session, rewrite, trial, real, f"on the example values, {problem}")
@@ -78,7 +78,7 @@ class Verifier:
             return
         # Random values break whatever the nodes before the match guarantee, so those get to run as well.
         if upstream := upstream_of(rewrite):
-            wider = Trial(rewrite, session.tolerance, upstream)
+            wider = Trial(rewrite, session.tolerance, upstream, session.steps)
             if (found := self._search(wider, self.real_values(rewrite, wider))) is None:
                 return
             found = wider.lead_in(found[0]), found[1]

@@ -6,14 +6,17 @@ import copy
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 from torch import fx
 
+from fxfusion.budget import inputs
+from fxfusion.budget.budget import DEFAULT_MAX_ERROR, Budget, Settings
+from fxfusion.budget.quantized_models import notes_on_quantized, quantized_weights
 from fxfusion.capturing.fusing import notes_on_fused
 from fxfusion.capturing.methods import as_module
 from fxfusion.capturing.model import Captured, capture_model
@@ -66,6 +69,9 @@ class PassRunner:
         tune: bool = False,
         max_rewrites: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
+        precision: str | None = None,
+        calibration: Iterable[Any] | None = None,
+        max_error: float | None = None,
     ) -> None:
         if max_rewrites is not None and (type(max_rewrites) is not int or max_rewrites < 0):
             raise ConfigError(f"max_rewrites must be a whole number from 0 up, not {max_rewrites!r}")
@@ -85,40 +91,65 @@ class PassRunner:
         self.max_rewrites = max_rewrites
         self.dump_dir = dump_dir
         self.schedule(frozen=True)  # a wrong name or order is reported before the model is captured
+        inputs.check_precision(precision, target)
+        inputs.check_max_error(max_error)
+        self.budget: Settings | None = None
+        if not (precision is calibration is max_error is None):
+            given = None if calibration is None else inputs.read_calibration(calibration)
+            self.budget = Settings(precision, given, max_error or DEFAULT_MAX_ERROR)
 
     def schedule(self, frozen: bool) -> list[tuple[PassInfo, str | None]]:
         """The passes in order, each with the reason for which it is skipped, if it is."""
+        switches = self._switches()
+        return choose(registered_passes(), self.passes, switches, self.target, frozen)
+
+    def _switches(self) -> dict[str, bool]:
         load_configured_passes()
         known = registered_passes()
         given = [lookup(item, known).name for item in self.passes or ()]
-        switches = read_switches(self.switches, [*known, *given, *listed_passes(self.target)])
-        return choose(known, self.passes, switches, self.target, frozen)
+        return read_switches(self.switches, [*known, *given, *listed_passes(self.target)])
 
     def run(
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:
         load_configured_passes()
         model = as_module(model)
-        build = partial(self._build, (model, example_inputs, example_kwargs, dynamic_shapes))
-        if self.passes is None and (info := find_target(self.target)).chooses:
-            built = _installed(info).create(self._context(frozen=False)).choose(build)
-        else:
-            built = build(self.target)
+        subject = model, example_inputs, example_kwargs, dynamic_shapes
+        built = self._choose(partial(self._build_within_budget, subject))
         if self.verify:
+            # What a budget has measured is not verified. All the rest is, in a build without that.
+            exact = built if self.budget is None else self._choose(partial(self._build, subject, None))
             known = [*registered_passes().values(), *(info for info, _ in self.schedule(frozen=True))]
             compare_with_model(
-                model, built.module, built.report, built.captured.examples, example_kwargs or (), known
+                model, exact.module, exact.report, exact.captured.examples, example_kwargs or (), known
+            )
+            built.report.notes += (
+                [] if exact is built else [f"Without lossy passes: {note}" for note in exact.report.notes]
             )
         return RunResult(built.module, built.report, built.captured.examples)
 
-    def _build(self, subject: tuple[Any, Any, Any, Any], target: str) -> Built:
+    def _choose(self, build: Callable[[str], Built]) -> Built:
+        if self.passes is None and (info := find_target(self.target)).chooses:
+            return _installed(info).create(self._context(frozen=False)).choose(build)
+        return build(self.target)
+
+    def _build_within_budget(self, subject: tuple[Any, Any, Any, Any], target: str) -> Built:
+        if self.budget is None:
+            return self._build(subject, None, target)
+        budget = Budget(self.budget)
+        return budget.hold(partial(self._build, subject, budget, target))
+
+    def _build(self, subject: tuple[Any, Any, Any, Any], budget: Budget | None, target: str) -> Built:
         runner = copy.copy(self)
-        runner.target = target
+        runner.target, runner.verify = target, self.verify and budget is None
+        if self.budget and budget is None:
+            lossy = [info.name for info, _ in self.schedule(frozen=True) if info.is_lossy]
+            runner.budget, runner.switches = None, self._switches() | dict.fromkeys(lossy, False)
         chain = [*map(_installed, with_fallbacks(target))] if self.passes is None else []
         with without_full_collections():
             captured = capture_model(*subject, self.freeze)
             targets = [info.create(runner._context(captured.graph.frozen)) for info in chain]
-            report = runner.rewrite(captured, targets=targets)
+            report = runner.rewrite(captured, targets=targets, budget=budget)
             module = build_module(captured, [each.finish for each in targets])
         return Built(module, report, captured)
 
@@ -127,14 +158,23 @@ class PassRunner:
         for target in with_fallbacks(self.target) if self.passes is None else ():
             _installed(target)
 
-    def _context(self, frozen: bool) -> PassContext:
-        return PassContext(MappingProxyType(self.options), target=self.target, frozen=frozen, tune=self.tune)
+    def _context(self, frozen: bool, budget: Budget | None = None) -> PassContext:
+        context = PassContext(
+            MappingProxyType(self.options), target=self.target, frozen=frozen, tune=self.tune
+        )
+        precision = self.budget and self.budget.precision
+        return replace(context, precision=precision, calibration=budget and budget.calibration)
 
     def rewrite(
-        self, captured: Captured, ledger: Ledger | None = None, targets: Sequence[Target] = ()
+        self,
+        captured: Captured,
+        ledger: Ledger | None = None,
+        targets: Sequence[Target] = (),
+        budget: Budget | None = None,
     ) -> Report:
         """Runs the stages on a captured graph, in place, and hands regions to the engines of ``targets``."""
-        graph, report = captured.graph, Report()
+        graph, report, quantized = captured.graph, Report(), quantized_weights(captured)
+        budget = budget or (self.budget and Budget(self.budget))
         ledger = ledger or Ledger(self.max_rewrites)
         if self.tune:
             from fxfusion.front.tuning import Tuner
@@ -143,7 +183,7 @@ class PassRunner:
         dumper = None if self.dump_dir is None else Dumper(self.dump_dir, graph)
         verifier = Verifier(captured, dumper.folder if dumper else None) if self.verify else None
         ledger.inspectors += [verifier] if verifier else []
-        context = self._context(graph.frozen)
+        context = self._context(graph.frozen, budget)
         passes = []
         for info, skipped in self.schedule(graph.frozen):
             if (
@@ -155,6 +195,9 @@ class PassRunner:
             report.passes[info.name] = PassReport(info.name, info.stage.name, skipped)
             if skipped is None:
                 passes.append(ActivePass(info, report[info.name], ledger, context))
+        if budget:
+            budget.begin(captured, [active.info for active in passes])
+            ledger.inspectors.append(budget)
         chain = with_fallbacks(self.target)[: None if self.passes is None else 1]
         engines = {info.name: target for info, target in zip(chain, targets) if info.has_engine}
         for name in engines:
@@ -185,7 +228,7 @@ class PassRunner:
             raise
         finally:
             report.nodes_after = graph.call_count()
-            report.notes += notes_on_fused(graph, why_unfused)
+            report.notes += notes_on_fused(graph, why_unfused) + notes_on_quantized(quantized, report)
             report.notes += verifier.conclude() if verifier else []
             if dumper:
                 dumper.graph("final")

@@ -57,6 +57,11 @@ _IMPLIED: dict[str, Arguments] = {
     **{name: {"dim": None, "keepdim": False} for name in REDUCTIONS.split()},
 }
 # Schemas give enum defaults as numbers.
+# Built-in patterns name these, which exist only once torchao is imported.
+_NOT_ALWAYS_LOADED = {
+    *(f"quantized_decomposed::dequantize_per_{each}" for each in ("tensor", "channel", "channel_group")),
+    "quantized_decomposed::quantize_per_tensor", "torchao::quantize_affine", "torchao::choose_qparams_affine",
+}  # fmt: skip
 _ENUM_DEFAULTS = {("ScalarType", 4): torch.int64, ("MemoryFormat", 0): torch.contiguous_format}
 
 
@@ -255,9 +260,19 @@ def op_type(op: str | Callable[..., Any]) -> OpType:
     except AttributeError:
         packet = None
     if not isinstance(packet, OpOverloadPacket):
+        if text in _NOT_ALWAYS_LOADED:
+            return OpType(text, text)
         known = {known.partition(".")[0].removeprefix("aten::") for known in dispatcher_op_names()}
         raise ConfigError(f"There is no op named {text!r}.{did_you_mean(text, sorted(known))}")
     spelling = (
         _spelling(overloads(packet)[0]) if name not in SYNONYMS and name not in ("max", "min") else name
     )
     return OpType(SYNONYMS.get(spelling, spelling), spelling)
+
+
+def dequantizes_weight(node: fx.Node) -> bool:
+    """True for the call with which a graph from PT2E reads a quantised weight."""
+    is_dequantize = isinstance(node.target, OpOverload) and "quantized_decomposed::dequantize" in op_name(
+        node
+    )
+    return is_dequantize and all(source.op == "get_attr" for source in node.all_input_nodes)

@@ -38,6 +38,8 @@ class PassContext:
     target: str = "portable"
     frozen: bool = False
     tune: bool = False
+    precision: str | None = None
+    calibration: Any = None  # under an error budget, the Calibration
 
 
 class FusionBasePass:

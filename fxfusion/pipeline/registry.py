@@ -31,6 +31,11 @@ class PassInfo:
     default: bool = True
     tolerance: Any = None
     file: Path | None = None  # where the class is defined; None for a notebook
+    steps: int = 0
+
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.tolerance or self.steps)
 
     @property
     def builtin(self) -> bool:
@@ -79,11 +84,13 @@ def REG_FUSION_PASS(
     before: Names = (),
     default: bool = True,
     tolerance: float | None = None,
+    steps: int = 0,
 ) -> Callable[[P], P]:
     """Registers a PatternFusionPass or a FusionBasePass.
 
     ``after`` and ``before`` order it among the passes of its stage. With ``default=False`` it runs only when
-    asked for. ``tolerance`` is the error, relative to the largest value, that verify allows a lossy pass.
+    asked for. ``tolerance`` is the error, relative to the largest value, that verify allows a lossy pass,
+    and ``steps`` how far its whole numbers may be off.
     """
     if isinstance(stage, type):
         return REG_FUSION_PASS()(stage)  # used without parentheses
@@ -93,7 +100,7 @@ def REG_FUSION_PASS(
             raise ConfigError(
                 f"{cls.__name__} is a DecomposePass: register it with @REG_DECOMPOSE_PASS([op names])"
             )
-        _register(cls, stage, name, after, before, default, tolerance)
+        _register(cls, stage, name, after, before, default, tolerance, steps)
         return cls
 
     return register
@@ -108,6 +115,7 @@ def REG_DECOMPOSE_PASS(
     before: Names = (),
     default: bool = True,
     tolerance: float | None = None,
+    steps: int = 0,
 ) -> Callable[[P], P]:
     """Registers a DecomposePass for these ops, given by name or as ops. Otherwise as REG_FUSION_PASS."""
     ops: Sequence[Any] = (
@@ -122,7 +130,7 @@ def REG_DECOMPOSE_PASS(
     def register(cls: P) -> P:
         if not (isinstance(cls, type) and issubclass(cls, DecomposePass)):
             raise ConfigError(f"@REG_DECOMPOSE_PASS takes a subclass of DecomposePass, which {cls!r} is not")
-        _register(cls, stage, name, after, before, default, tolerance)
+        _register(cls, stage, name, after, before, default, tolerance, steps)
         cls.op_types = ops
         return cls
 
@@ -137,7 +145,14 @@ def _names(given: Any) -> tuple[str, ...]:
 
 
 def _register(
-    cls: Any, stage: Any, name: str | None, after: Names, before: Names, default: bool, tolerance: Any
+    cls: Any,
+    stage: Any,
+    name: str | None,
+    after: Names,
+    before: Names,
+    default: bool,
+    tolerance: Any,
+    steps: Any,
 ) -> None:
     if not (isinstance(cls, type) and issubclass(cls, FusionBasePass)):
         raise ConfigError(f"{cls!r} must be a subclass of PatternFusionPass, DecomposePass or FusionBasePass")
@@ -153,10 +168,12 @@ def _register(
         )
     if tolerance is not None and not (isinstance(tolerance, (int, float)) and tolerance >= 0):
         raise ConfigError(f"The tolerance of {name} must be a number from 0 up, not {tolerance!r}")
+    if type(steps) is not int or steps < 0:
+        raise ConfigError(f"steps= of {name} must be a whole number from 0 up, not {steps!r}")
     _check_hooks(cls)
     if not isinstance(default, bool):
         raise ConfigError(f"default= of {name} must be True or False, not {default!r}")
-    info = PassInfo(name, cls, stage, _names(after), _names(before), default, tolerance, file_of(cls))
+    info = PassInfo(name, cls, stage, _names(after), _names(before), default, tolerance, file_of(cls), steps)
     with _lock:
         other = _passes.get(name, info)
         if not same_definition(info, other):

@@ -27,6 +27,9 @@ class Report(Mapping[str, PassReport]):
         self.nodes_before = 0
         self.nodes_after = 0
         self.notes: list[str] = []
+        # Under an error budget: the error that was measured, and the precision of each layer by its node's name.
+        self.error: float | None = None
+        self.precisions: dict[str, str] = {}
         self.size_names: Mapping[Any, Any] = {}  # the user's name for each dynamic size
 
     def __getitem__(self, name: str) -> PassReport:

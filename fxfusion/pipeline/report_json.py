@@ -29,6 +29,8 @@ def dump_report(report: Report) -> str:
         "notes": report.notes,
         "passes": [_dump_pass(entry, lister) for entry in report.values()],
     }
+    if report.error is not None:
+        data |= {"error": report.error, "precisions": report.precisions}
     return json.dumps(data, allow_nan=False)
 
 
@@ -50,6 +52,11 @@ def load_report(text: str | bytes) -> Report:
         report.nodes_before, report.nodes_after = _count(data, "nodes_before"), _count(data, "nodes_after")
         report.notes = [_checked(note, "a note", str) for note in _field(data, "notes", list)]
         report.passes = {entry.name: entry for entry in map(_load_pass, _field(data, "passes", list))}
+        if "error" in data:
+            report.error = _field(data, "error", int, float)
+            report.precisions = {
+                k: _checked(v, "a precision", str) for k, v in _field(data, "precisions", dict).items()
+            }
     except ValueError as error:
         raise ConfigError(f"This is not the JSON text of an fxfusion report: {error}") from None
     return report

@@ -40,6 +40,7 @@ class ActivePass:
             recursive=cls.recursive,
             optional=cls.optional,
             tolerance=info.tolerance,
+            steps=info.steps,
         )
         self.session.fusing = info.stage is CustomPassStage.BUILTIN_FUSION
         self.session.shapes_visible = info.stage is not CustomPassStage.BEFORE_INFER_SHAPE

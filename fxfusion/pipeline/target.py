@@ -32,6 +32,7 @@ class Target:
     passes: ClassVar[Sequence[Any]] = ()  # classes or names of passes that run for this target alone
     fallback: ClassVar[str | None] = "portable"  # the target that lowers what this one leaves
     packages: ClassVar[Sequence[str]] = ()  # what must be installed
+    precisions: ClassVar[Sequence[str]] = ()  # the values of precision= for which it has passes
     tried_by_auto: ClassVar[bool] = True
     # False promises that compiled modules take any strides and give new, contiguous tensors, which saves copies.
     guarded: ClassVar[bool] = True

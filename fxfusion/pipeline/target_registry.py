@@ -159,6 +159,8 @@ def _check_settings(cls: type[Target], name: str) -> None:
         raise ConfigError(
             f"{cls.__name__}.packages must be a list of top-level modules, not {cls.packages!r}"
         )
+    if not isinstance(cls.precisions, (list, tuple)) or not all(type(each) is str for each in cls.precisions):
+        raise ConfigError(f"{cls.__name__}.precisions must be a list of names, not {cls.precisions!r}")
     members = [member for member in vars(Target) if not member.startswith("_")]
     for member in members:
         if isinstance(getattr(Target, member), bool) and not isinstance(getattr(cls, member), bool):

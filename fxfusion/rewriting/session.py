@@ -57,6 +57,7 @@ class Session:
     recursive: bool = False
     optional: bool = False  # the rewrite is a bet on speed, which tune=True may call off
     tolerance: Any = None
+    steps: int = 0
     keeps_values: bool = True  # False for an edit, which may change what the graph computes and its types
     current: fx.Node | None = None
 

@@ -25,10 +25,11 @@ def tolerance_for(dtype: torch.dtype) -> float:
     return TOLERANCES.get(real) or torch.finfo(real).eps
 
 
-def difference(expected: Any, actual: Any, tolerance: float | None = None) -> str | None:
+def difference(expected: Any, actual: Any, tolerance: float | None = None, steps: int = 0) -> str | None:
     """None if ``actual`` agrees with the reference ``expected``, and otherwise how it differs.
 
-    Both are tensors, plain values or nests of them. ``tolerance`` widens that of each tensor's dtype.
+    Both are tensors, plain values or nests of them. ``tolerance`` widens that of each tensor's dtype, and
+    whole numbers may be off by ``steps``.
     """
     wanted, found = named_leaves("output", expected), named_leaves("output", actual)
     if len(wanted) != len(found):
@@ -36,7 +37,7 @@ def difference(expected: Any, actual: Any, tolerance: float | None = None) -> st
     for (place, reference), (other_place, result) in zip(wanted, found):
         if place != other_place:
             return f"found {other_place} in place of {place}"
-        if problem := _leaf_difference(reference, result, tolerance):
+        if problem := _leaf_difference(reference, result, tolerance, steps):
             return f"{place}: {problem}" if len(wanted) > 1 else problem
     return None
 
@@ -59,7 +60,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def _leaf_difference(expected: Any, actual: Any, tolerance: float | None) -> str | None:
+def _leaf_difference(expected: Any, actual: Any, tolerance: float | None, steps: int) -> str | None:
     if type(expected) is float and type(actual) is float:
         expected, actual = (torch.tensor(number, dtype=torch.float64) for number in (expected, actual))
     if not torch.is_tensor(expected) and not torch.is_tensor(actual):
@@ -71,6 +72,9 @@ def _leaf_difference(expected: Any, actual: Any, tolerance: float | None) -> str
             return f"the {what} is {getattr(actual, what)}, not {getattr(expected, what)}"
     has_equal = expected.layout == actual.layout == torch.strided and expected.dtype != torch.complex32
     if has_equal and torch.equal(expected, actual):
+        return None
+    is_whole = expected.dtype != torch.bool and not (tolerance_for(expected.dtype) or expected.is_quantized)
+    if steps and is_whole and largest_error(expected, actual)[0] <= steps:
         return None
     return _value_difference(expected, actual, max(tolerance or 0.0, tolerance_for(expected.dtype)))
 

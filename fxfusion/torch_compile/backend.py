@@ -53,7 +53,12 @@ def _runner(options: Mapping[str, Any]) -> PassRunner:
                 f"The fxfusion backend has no option {name!r}.{did_you_mean(str(name), known)} "
                 f"It takes {', '.join(known)}; what your passes read goes under 'options'."
             )
-    return PassRunner(**options)
+    if (runner := PassRunner(**options)).budget:
+        raise ConfigError(
+            "An error budget is measured on a model's outputs, which the backend does not see. "
+            "Give precision=, calibration= and max_error= to fxfusion.accelerate or fxfusion.optimize."
+        )
+    return runner
 
 
 def _fix_float_attributes(graph: fx.Graph) -> None:

@@ -186,7 +186,9 @@ def try_form(cpu: Cpu, call: Value) -> None:
     vals = [*given, *leaves(node.meta["val"])]
     for val in filter(torch.is_tensor, vals):
         require(val.device.type == "cpu", "it is not on the CPU")
-        require(val.dtype in ANY, f"it is not tested in {val.dtype}")
+        require(
+            val.dtype in ANY or op_name(node).startswith("fxfusion::"), f"it is not tested in {val.dtype}"
+        )
         require(example_value(val.numel()) != 0, "a tensor is empty")
     require(
         all(isinstance(val, torch.SymInt) for val in vals if isinstance(val, SYMBOLIC)),

@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 from fxfusion.support.errors import Refused
 
 KERNELS = Path(__file__).parent / "kernels"
-KERNEL_NAMES = ("product", "sliding", "winograd", "attention")  # as jobs.h counts them
+KERNEL_NAMES = ("product", "sliding", "winograd", "attention", "multiply_dots")  # as jobs.h counts them
+DOTS = KERNELS / "dots.c"  # a library of its own
 MAX_CACHE_BYTES = 256 << 20
 _FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-w"]
 _ARITHMETIC = ["-fno-fast-math", "-fno-trapping-math", "-fno-math-errno"]  # whatever CFLAGS says
@@ -50,6 +51,8 @@ class OneWarning:
 class Cpu(NamedTuple):
     lanes: int
     widest: int  # the most columns in a panel
+    int8_dot: int  # how many products one instruction adds up in a lane
+    bfloat16_dot: int
 
 
 class Compiler:
@@ -60,17 +63,18 @@ class Compiler:
         self.command = [*program, *_FLAGS, *_THIS_CPU, f"-I{KERNELS}", *words[len(program) :], *_ARITHMETIC]
         # These name the compiler's version and every feature of the CPU.
         macros = self._run("-E", "-dM", KERNELS / "region.h")
-        lanes, vectors = (re.search(rf"#define {name} (\d+)", macros) for name in ("LANES", "VECTORS"))
-        if not (lanes and vectors):
+        names = "LANES", "VECTORS", "INT8_DOT", "BFLOAT16_DOT"
+        numbers = [int(found[1]) for name in names if (found := re.search(rf"#define {name} (\d+)", macros))]
+        if len(numbers) < len(names):
             raise Refused(f"{self.command[0]} does not behave as a C compiler. {_ADVICE}")
-        self.cpu = Cpu(int(lanes[1]), int(lanes[1]) * int(vectors[1]))
+        self.cpu = Cpu(numbers[0], numbers[0] * numbers[1], *numbers[2:])
         if "__clang__" not in macros:  # these turn a clamp into branches, and so into slower vector code
             self.command += ["-fno-thread-jumps", "-fno-tree-pre"]
         sources = [path.read_text() for path in sorted(KERNELS.glob("*.[ch]"))]
         self._identity = "\n".join(
             [*words, *_FLAGS, *_THIS_CPU, *_ARITHMETIC, *sorted(macros.splitlines()), *sources]
         )
-        self._library: Future[Any] | None = None
+        self._tables: dict[bool, Future[Any]] = {}
         self._lock = threading.Lock()
 
     def _run(self, *arguments: Any) -> str:
@@ -96,27 +100,30 @@ class Compiler:
 
         return _cached(self._identity + source, build, warn)
 
-    def kernels(self, warn: Warn) -> Future[Any]:
+    def kernels(self, warn: Warn, with_dots: bool) -> Future[Any]:
         """The table of kernels. The first call starts to build it, in the background."""
         with self._lock:
-            if self._library is None or (self._library.done() and self._library.exception()):
-                self._library = ThreadPoolExecutor(1).submit(self._load_kernels, warn)
-            return self._library
+            table = self._tables.get(with_dots)
+            if table is None or (table.done() and table.exception()):
+                table = self._tables[with_dots] = ThreadPoolExecutor(1).submit(self._load, warn, with_dots)
+            return table
 
-    def _load_kernels(self, warn: Warn) -> Any:
+    def _load(self, warn: Warn, with_dots: bool) -> Any:
+        common = self._library(sorted({*KERNELS.glob("*.c")} - {DOTS}), warn)
+        functions = [common[name] for name in KERNEL_NAMES[:-1]]
+        functions += [self._library([DOTS], warn)[KERNEL_NAMES[-1]]] if with_dots else []
+        return (ctypes.c_void_p * len(functions))(*(ctypes.cast(each, ctypes.c_void_p) for each in functions))
+
+    def _library(self, sources: Sequence[Path], warn: Warn) -> ctypes.CDLL:
         def build(folder: Path, result: Path) -> None:
-            objects = {path: folder / f"{path.stem}.o" for path in sorted(KERNELS.glob("*.c"))}
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                list(
-                    pool.map(
-                        lambda path: self._run("-ffp-contract=fast", "-c", path, "-o", objects[path]), objects
-                    )
-                )
-            self._run("-shared", *objects.values(), "-Wl,-Bsymbolic", "-o", result)
+            def compiled(source: Path) -> Path:
+                self._run("-ffp-contract=fast", "-c", source, "-o", path := folder / f"{source.stem}.o")
+                return path
 
-        library = _cached(self._identity, build, warn)
-        addresses = [ctypes.cast(library[name], ctypes.c_void_p) for name in KERNEL_NAMES]
-        return (ctypes.c_void_p * len(addresses))(*addresses)
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                self._run("-shared", *pool.map(compiled, sources), "-Wl,-Bsymbolic", "-o", result)
+
+        return _cached(f"{self._identity}\n{sources[0].name}", build, warn)
 
 
 def system_compiler() -> Compiler:

@@ -25,8 +25,10 @@ from fxfusion import (
 from fxfusion.targets.codegen.support import CodegenPass, is_taken
 
 STAGE = CustomPassStage.AFTER_GRAPH_OPTIMIZE
-CONVS = ["conv1d", "conv2d", "fxfusion::winograd_conv2d"]
-PRODUCTS = ["linear", "matmul", "addmm", "baddbmm"]
+PRODUCERS = ["conv2d", "fxfusion::quantized_conv2d"]  # that a sliding window can run
+CONVS = [*PRODUCERS, "conv1d", "fxfusion::winograd_conv2d"]
+LINEARS = ["linear", "fxfusion::quantized_linear"]
+PRODUCTS = [*LINEARS, "matmul", "addmm", "baddbmm"]
 MAX_EPILOGUE = 8
 
 
@@ -62,7 +64,7 @@ def _with_epilogue(y: Any, at_least: int = 0) -> Any:
 
 
 def _is_dense(conv: Value) -> bool:
-    return conv["groups"] == 1
+    return conv.arguments.get("groups", 1) == 1
 
 
 def _is_depthwise(conv: Value) -> bool:
@@ -84,7 +86,7 @@ class InvertedResidual(_Group):
 
     @pattern
     def block(self, x: Value) -> Any:
-        wide = _activated(only_if(call("conv2d", x), _is_narrow))
+        wide = _activated(only_if(call(PRODUCERS, x), _is_narrow))
         return _with_epilogue(only_if(call("conv2d", _read_once(wide)), _is_depthwise))
 
 
@@ -97,7 +99,7 @@ class ConvPool(_Group):
 
     @pattern
     def pooled(self, x: Value) -> Any:
-        image = _activated(only_if(call("conv2d", x), _is_narrow))
+        image = _activated(only_if(call(PRODUCERS, x), _is_narrow))
         return _with_epilogue(call(["max_pool2d", "avg_pool2d"], _read_once(image)))
 
 
@@ -126,7 +128,7 @@ class GatedMlp(_Group):
 
     @pattern
     def gated(self, x: Value) -> Any:
-        y = call("linear", x)
+        y = call(LINEARS, x)
         half = y.shape[-1] // 2
         first, second = y[..., :half], y[..., half:]
         return one_of(call(ops.ACTIVATION, first) * second, call(ops.ACTIVATION, second) * first)

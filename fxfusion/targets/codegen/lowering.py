@@ -44,6 +44,7 @@ class Lowering:
         self.steps: list[Step] = []
         self.fresh: Fresh | None = None
         self.needs: list[Size] = []  # where one of these is not positive, torch must run, if only to raise
+        self.uses_dots = False
         self.masks: dict[Tensor, Tensor] = {}  # as attention reads them
         # The call in hand, and what inference says of its result or results.
         self.call: Any = None

@@ -83,7 +83,8 @@ class Code:
             program = Program(compiler.cpu, blueprint, constants)
         steps = program.lowering.steps
         source = Source(steps, len(program.symbols))
-        kernels = compiler.kernels(warn) if any(isinstance(step, Kernel) for step in steps) else None
+        has_kernels = any(isinstance(step, Kernel) for step in steps)
+        kernels = compiler.kernels(warn, program.lowering.uses_dots) if has_kernels else None
         self.source = source.text
         self.run = compiler.region(source.text, warn).run
         self.run.argtypes, self.run.restype = [*[_POINTER] * 5, _LONG, _LONG, _POINTER], _LONG

@@ -17,7 +17,9 @@ C_TYPES = {
     torch.int64: "int64_t",
     torch.int32: "int32_t",
     torch.int16: "uint16_t",  # the bits of a weight
+    torch.bfloat16: "uint16_t",
     torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
     torch.bool: "uint8_t",
 }
 
@@ -60,7 +62,7 @@ class Divided(Exception):
 
 
 def literal(number: Any, dtype: torch.dtype) -> Scalar:
-    if not dtype.is_floating_point:
+    if not dtype.is_floating_point or dtype == torch.bfloat16:  # of which only 0 is asked for
         whole = int(bool(number) if dtype == torch.bool else number)
         return Scalar(f"(({C_TYPES[dtype]}){whole % 2**64}ull)", dtype, False, "literal", (whole,))
     with np.errstate(over="ignore"):

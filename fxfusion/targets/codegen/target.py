@@ -19,6 +19,13 @@ from fxfusion.targets.codegen.region import Code, CodegenRegion
 class Codegen(Target):
     passes = [
         "builtin.UnitNormGain",
+        "builtin.QuantizedLayer",
+        "builtin.QuantizeDequantize",
+        "builtin.Int8Conv",
+        "builtin.Int8Linear",
+        "builtin.Int8Weights",
+        "builtin.Bfloat16Layer",
+        "builtin.Bfloat16Weights",
         "builtin.Winograd",
         "builtin.InvertedResidual",
         "builtin.ConvPool",
@@ -28,6 +35,7 @@ class Codegen(Target):
         "builtin.Epilogue",
     ]
     fallback = "native"
+    precisions = ("bfloat16", "int8")
     guarded = False
     reads_every_size = True
 

@@ -14,10 +14,18 @@ import torch.nn.functional as F
 
 from fxfusion.targets.codegen.compiler import Cpu
 from fxfusion.targets.codegen.program import Code
+from fxfusion.targets.codegen.rounding import MAX_LOAD, load_in_16_bits
 from fxfusion.targets.codegen.scalars import Address, Buffer
 from fxfusion.targets.codegen.sizes import Size
 
-_FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
+_FORMATS = {
+    torch.float32: "FLOAT32",
+    torch.bfloat16: "BFLOAT16",
+    torch.float16: "FLOAT16",
+    torch.int8: "INT8",
+}
+_WORD_FORMATS = {torch.int8: "INT8_QUADS", torch.bfloat16: "BFLOAT16_PAIRS"}
+WORD_GROUP_BYTES = 16  # dots.c takes four words at a time
 _SAMPLE = 64
 _equal_weights: WeakValueDictionary[Any, torch.Tensor] = WeakValueDictionary()
 
@@ -34,10 +42,15 @@ class Panels:
     address: Address
     width: int
     dtype: torch.dtype = torch.float32
+    fields: dict[str, Any] = field(default_factory=dict)  # the other ones of its struct in jobs.h
 
     @property
     def job(self) -> dict[str, Any]:
-        return {"data": self.address, "width": self.width, "format": Code(_FORMATS[self.dtype])}
+        return {
+            "data": self.address,
+            "width": self.width,
+            "format": Code(_FORMATS.get(self.dtype)),
+        } | self.fields
 
 
 def pack(matrices: torch.Tensor, width: int, dtype: torch.dtype = torch.float32) -> Panels:
@@ -48,8 +61,28 @@ def pack(matrices: torch.Tensor, width: int, dtype: torch.dtype = torch.float32)
     packed[:, :whole] = matrices[:, : whole * width].unflatten(1, (whole, width)).mT
     if whole < panels:
         packed[:, whole] = F.pad(matrices[:, whole * width :].mT, (0, panels * width - columns))
-    data = shared(packed if dtype == torch.float32 else packed.view(torch.int16))
-    return Panels(Address(Buffer(data.dtype, data=data)), width, dtype)
+    return Panels(held_at(shared(packed.view(torch.int16) if dtype.itemsize == 2 else packed)), width, dtype)
+
+
+def held_at(data: torch.Tensor) -> Address:
+    return Address(Buffer(data.dtype, data=data))
+
+
+def _unpacked(panels: Panels, columns: int) -> torch.Tensor:
+    data: Any = panels.address.buffer.data
+    return data.view(panels.dtype).mT.flatten(1, 2)[:, :columns]  # type: ignore[no-any-return]
+
+
+def _runs(words: torch.Tensor) -> torch.Tensor:
+    """As in jobs.h, from the panels of int8 weights in words."""
+    blocks = words.view(torch.int8).view(-1, 4, words.shape[-1], 4).transpose(1, 2).flatten(1)
+    runs = torch.full((len(blocks),), 4, dtype=torch.uint8, device="cpu")
+    for run in (4, 2, 1):
+        unsure = runs == run
+        runs[unsure] = torch.where(
+            load_in_16_bits(blocks[unsure], run).amax(1) > MAX_LOAD, run // 2, run
+        ).byte()
+    return runs
 
 
 def shared(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,12 +123,37 @@ class Constant:
         ordered = self.plain.permute(*axes)
         shape, columns = ordered.shape, ordered.shape[1] if is_stack else ordered.shape[0] // groups
         matrices = ordered.reshape(groups, columns, -1)
-        dtype = narrowest_exact(matrices) if may_narrow else torch.float32
+        own = self.plain.dtype
+        dtype = narrowest_exact(matrices) if may_narrow else own
         panels = self.packings[key] = pack(matrices, panel_width(cpu, columns), dtype)
-        data, back = panels.address.buffer.data, [list(axes).index(axis) for axis in range(len(axes))]
-        assert data is not None
-        self.restore = lambda: (
-            data.view(dtype).mT.flatten(1, 2)[:, :columns].float().reshape(shape).permute(back).contiguous()
+        self._restore_from(lambda: _unpacked(panels, columns).to(own).reshape(shape), axes)
+        return panels
+
+    def _restore_from(self, ordered: Callable[[], torch.Tensor], axes: Sequence[int]) -> None:
+        back = [list(axes).index(axis) for axis in range(len(axes))]
+        self.restore = lambda: ordered().permute(back).contiguous()
+
+    def in_words(self, cpu: Cpu, axes: Sequence[int], depth: int) -> Panels:
+        """For int8 and bfloat16. ``axes`` orders it as [columns, *taps, depth], and each tap is padded."""
+        key = tuple(axes), depth
+        if self.is_trial or key in self.packings:
+            return self.packings.get(key) or Panels(Address(Buffer(torch.float32)), cpu.widest)
+        ordered, dtype = self.plain.permute(*axes), self.plain.dtype
+        shape, columns = ordered.shape, len(ordered)
+        taps = F.pad(ordered.reshape(columns, -1, depth), (0, -depth % (WORD_GROUP_BYTES // dtype.itemsize)))
+        words, padded = taps.contiguous().view(1, columns, -1).view(torch.int32), taps.shape
+        panels = self.packings[key] = pack(words, panel_width(cpu, columns), torch.int32)
+        panels.fields["format"] = Code(_WORD_FORMATS[dtype])
+        if dtype == torch.int8:
+            totals = F.pad(taps.sum((1, 2), dtype=torch.int32).float(), (0, -columns % panels.width))
+            panels.fields["totals"] = held_at(totals)
+            if cpu.int8_dot == 2 and (runs := _runs(panels.address.buffer.data)).min() < 4:  # type: ignore[arg-type]
+                panels.fields["runs"] = held_at(runs)
+        self._restore_from(
+            lambda: (
+                _unpacked(panels, columns).contiguous().view(dtype).view(padded)[..., :depth].reshape(shape)
+            ),
+            axes,
         )
         return panels
 

@@ -19,7 +19,7 @@ WEIGHT_COST = 11  # of reading one from memory
 TRANSFORM_COST = 36  # of moving one number into or out of a plane
 
 
-def _cost(conv: Value, tile: int) -> float:
+def cost(conv: Value, tile: int) -> float:
     (batch, columns, height, width), depth = example_shape(conv), conv["weight"].shape[1]
     if not tile:
         return 9 * depth * columns * math.hypot(batch * height * width, WEIGHT_COST)
@@ -58,7 +58,7 @@ class Winograd(CodegenPass, DecomposePass):
             return Reject("its weights are whole numbers, so the model may count on an exact result")
         growth = {tile: ((tile + 2) ** 2 / 9 - 1) * weight.numel() for tile in POINTS}
         tile = min(
-            [0, *(tile for tile in POINTS if growth[tile] <= self.room)], key=lambda tile: _cost(conv, tile)
+            [0, *(tile for tile in POINTS if growth[tile] <= self.room)], key=lambda tile: cost(conv, tile)
         )
         if not tile:
             return Reject("at this size it would be no faster, or the weights would grow too much")

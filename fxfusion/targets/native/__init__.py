@@ -2,6 +2,7 @@
 
 # isort: off
 from fxfusion.targets.native import kernels as kernels
+from fxfusion.targets.native import dequantize as dequantize
 from fxfusion.targets.native import small_convs as small_convs
 from fxfusion.targets.native import conv as conv
 from fxfusion.targets.native import linear as linear

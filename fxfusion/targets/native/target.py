@@ -10,6 +10,7 @@ from fxfusion.targets.native.reuse import reuse_dead_buffers
 class Native(Target):
     passes = [
         "builtin.UnitNormGain",
+        "builtin.DequantizeOnce",
         "builtin.OnePixelConv",
         "builtin.OneDnnConv",
         "builtin.MklLinear",

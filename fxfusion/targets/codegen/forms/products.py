@@ -48,8 +48,8 @@ def _rows_of(k: Lowering, x: Tensor, shape: Index) -> tuple[Address, list[Size]]
     return found if found and found[1][-1] == 1 else k.locate(rows)
 
 
-def _product(
-    k: Lowering, x: Tensor, panels: Panels, groups: Size, columns: Size, bias: Tensor | None
+def product(
+    k: Lowering, x: Tensor, panels: Panels, groups: Size, columns: Size, bias: Tensor | None, **fields: Any
 ) -> Tensor:
     """x is [..., depth], and its first axes are the groups. The bias is one row, or one for each group."""
     rows, depth = math.prod(x.shape[:-1] if groups == 1 else x.shape[-2:-1]), x.shape[-1]
@@ -60,7 +60,7 @@ def _product(
         "input": [start, 1, 1, rows, 0, 0, strides[1]],
         "y": one_tap(1),
         "x": one_tap(rows),
-        "depth": depth,
+        "depth": depth // (4 // x.dtype.itemsize),
         "columns": columns,
         "groups": groups,
         "group_input": strides[0],
@@ -69,7 +69,9 @@ def _product(
         "weights": panels.job,
         "result": result,
     }
-    age = k.launch(Kernel("product", job, 2 * groups * rows * depth * columns), result, groups * rows)
+    age = k.launch(
+        Kernel("product", job | fields, 2 * groups * rows * depth * columns), result, groups * rows
+    )
     return in_memory(result["data"], k.shape, dense_strides(k.shape), age)
 
 
@@ -81,9 +83,9 @@ def _with_bias(
         and bias.shape[-1:] == [columns]
         and (bias.numel == columns or bias.shape == [groups, 1, columns])
     ):
-        return _product(k, x, panels, groups, columns, bias)
-    product = _product(k, x, panels, groups, columns, None)
-    return apply(k, ADD, product, bias) if bias else product
+        return product(k, x, panels, groups, columns, bias)
+    result = product(k, x, panels, groups, columns, None)
+    return apply(k, ADD, result, bias) if bias else result
 
 
 @form("linear")
@@ -118,8 +120,8 @@ def _addmm(k: Lowering, input: Tensor, mat1: Tensor, mat2: Tensor, beta: Any, al
     require(alpha != 0, "it ignores its product")
     if alpha == beta == 1:
         return _matmul(k, mat1, mat2, input)
-    product = apply(k, "{} * {}", _matmul(k, mat1, mat2), alpha)
-    return apply(k, "{} + {} * {}", product, input, beta) if beta else product
+    scaled = apply(k, "{} * {}", _matmul(k, mat1, mat2), alpha)
+    return apply(k, "{} + {} * {}", scaled, input, beta) if beta else scaled
 
 
 @form("baddbmm")

@@ -53,7 +53,7 @@ def _deviations(k: Lowering, x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Te
     return centred, apply(k, "{0} * {0}", centred)
 
 
-def _extreme(k: Lowering, x: Tensor, axes: Iterable[int], name: str) -> Tensor:
+def extreme(k: Lowering, x: Tensor, axes: Iterable[int], name: str) -> Tensor:
     if x.dtype in FLOAT:
         how = Reduction(-math.inf if name == "max" else math.inf, name + "imum({}, {})", name)
     else:
@@ -78,7 +78,7 @@ def _mean(k: Lowering, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
 for _name in ("max", "min"):
     form(f"a{_name}", NUMBERS)(
         lambda k, input, dim, keepdim, name=_name: reshaped(
-            _extreme(k, input, _axes(input, dim), name), k.shape
+            extreme(k, input, _axes(input, dim), name), k.shape
         )
     )
 
@@ -182,7 +182,7 @@ def _log_softmax(k: Lowering, input: Tensor, dim: int, half_to_float: bool = Fal
 
 def _less_maximum(k: Lowering, input: Tensor, dim: int) -> Tensor:
     require(input.dtype in FLOAT, "it converts its operand")
-    return apply(k, "{} - {}", k.shared(input), _extreme(k, input, _axes(input, dim), "max"))
+    return apply(k, "{} - {}", k.shared(input), extreme(k, input, _axes(input, dim), "max"))
 
 
 @form("cumsum", (*FLOAT, *INTEGERS))

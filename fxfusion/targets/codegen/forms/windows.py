@@ -45,7 +45,7 @@ def _as_image(x: Tensor, rank: int) -> Tensor:
     return reshaped(x, [*([1, *x.shape])[-rank - 2 : -rank], *([1, *x.shape[-rank:]])[-2:]])
 
 
-def _axes(k: Lowering, rank: int, kernel: Any, stride: Any, dilation: Any, padding: Any) -> list[Axis]:
+def window_axes(k: Lowering, rank: int, kernel: Any, stride: Any, dilation: Any, padding: Any) -> list[Axis]:
     kernel, stride, dilation = (for_each_axis(each, rank) for each in (kernel, stride, dilation))
     if isinstance(padding, str):
         padding = [gap * (size - 1) // 2 * (padding == "same") for gap, size in zip(dilation, kernel)]
@@ -54,12 +54,12 @@ def _axes(k: Lowering, rank: int, kernel: Any, stride: Any, dilation: Any, paddi
     return [Axis(1, 1, 1, 1, 0), *axes][-2:]
 
 
-def _images(k: Lowering, x: Tensor) -> list[Any]:
+def images(k: Lowering, x: Tensor) -> list[Any]:
     start, (image, _, row, pixel) = k.locate(x, CHANNELS_LAST)
     return [start, x.shape[0], *x.shape[2:], image, row, pixel]
 
 
-def _launch(k: Lowering, step: Kernel, job: dict[str, Any], channels: Size, bias: Tensor | None) -> Tensor:
+def launch(k: Lowering, step: Kernel, job: dict[str, Any], channels: Size, bias: Tensor | None) -> Tensor:
     shape = [job["input"][1], channels, job["y"].size, job["x"].size]
     rows = math.prod(shape[:1] + shape[2:])
     job["result"] = result = k.result(rows, channels, k.locate(bias)[0] if bias else None)
@@ -83,7 +83,11 @@ def _producer(k: Lowering, x: Tensor) -> Kernel | None:
     whole = in_memory(fresh.result["data"], shape, dense_strides(shape, CHANNELS_LAST))
     if x.shape != shape or found != whole.located() or job["groups"] != 1 or job.get("gate"):
         return None
-    if job["weights"]["format"] != "FLOAT32" or job.get("doubts_nan") or "residual" in fresh.result:
+    if (
+        job["weights"]["format"] in ("BFLOAT16", "FLOAT16", "INT8")
+        or job.get("doubts_nan")
+        or "residual" in fresh.result
+    ):
         return None
     return None if epilogue and (epilogue.operands or epilogue.reads_counters) else fresh.step
 
@@ -101,8 +105,8 @@ def _sliding(
         job |= {"input": [0, x.shape[0], *x.shape[2:]], "producer": producer.job}
         step.calls, step.flops, k.fresh = producer.calls, step.flops + producer.flops, None
     else:
-        job["input"] = _images(k, x)
-    return _launch(k, step, job, x.shape[1], bias)
+        job["input"] = images(k, x)
+    return launch(k, step, job, x.shape[1], bias)
 
 
 def _merged_groups(weight: torch.Tensor, groups: int, merged: int) -> torch.Tensor:
@@ -122,6 +126,18 @@ def _gate(k: Lowering, x: Tensor) -> tuple[Tensor, Address | None]:
     return x, None
 
 
+def reads_runs(channels: int, across: Axis) -> bool:
+    return channels <= FEW_CHANNELS and across.dilation == 1 and across.kernel > 1
+
+
+def in_runs(k: Lowering, x: Tensor, down: Axis, across: Axis, zero: int = 0, spare: int = 0) -> Any:
+    """The image and axes with which a row of the window is one tap. That may read ``spare`` pixels too far."""
+    # Whole rows of zeros would be too short, so these are stored as well.
+    for axis, each, more in ((2, down, 0), (3, across, spare)):
+        x = padded(x, axis, each.padding, each.reach + more - each.padding - x.shape[axis], zero)
+    return k.copied(x, CHANNELS_LAST), down._replace(padding=0), across._replace(kernel=1, padding=0)
+
+
 @form("conv1d conv2d fxfusion::winograd_conv2d")
 def _conv(
     k: Lowering, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, stride: Any = (1,),
@@ -129,7 +145,7 @@ def _conv(
 ) -> Tensor:  # fmt: skip
     require(weight.constant, "its weight is not a frozen constant")
     rank, (columns, depth, *kernel), held = weight.ndim - 2, weight.shape, weight.constant
-    down, across = _axes(k, rank, kernel, stride, dilation, padding)
+    down, across = window_axes(k, rank, kernel, stride, dilation, padding)
     fixed(groups)
     require(depth * groups < MAX_CHANNELS // 16 * 15, "it has too many channels")
     require(
@@ -162,17 +178,14 @@ def _conv(
         panels = held.packed(k.cpu, by_taps, groups)
     if groups == 1 and math.prod(kernel) == 1 and down.padding == across.padding == 0:
         x, job["gate"] = _gate(k, x)
-    if depth <= FEW_CHANNELS and groups == 1 and across.dilation == 1 and across.kernel > 1 and not tile:
-        # Whole rows of zeros would be too short, so these are stored as well.
-        for axis, each in ((2, down), (3, across)):
-            x = padded(x, axis, each.padding, each.reach - each.padding - x.shape[axis])
-        x, depth = k.copied(x, CHANNELS_LAST), depth * across.kernel
-        down, across = down._replace(padding=0), across._replace(kernel=1, padding=0)
-    job |= {"input": _images(k, x), "y": down, "x": across, "depth": depth, "columns": columns // groups}
+    if reads_runs(depth, across) and groups == 1 and not tile:
+        depth *= across.kernel
+        x, down, across = in_runs(k, x, down, across)
+    job |= {"input": images(k, x), "y": down, "x": across, "depth": depth, "columns": columns // groups}
     job |= {"groups": groups, "group_input": depth, "weights": panels.job}
     job |= dict.fromkeys(["group_bias", "group_columns"], columns // groups)
     if not tile:
-        return _launch(k, Kernel("product", job, flops), job, columns, bias)
+        return launch(k, Kernel("product", job, flops), job, columns, bias)
     tiles = x.shape[0] * ceil_div(down.size, tile) * ceil_div(across.size, tile)
     room = (tile + 2) ** 2 * (tiles * (depth + columns + 2 * k.cpu.lanes) + 96)
     shared = (
@@ -180,7 +193,7 @@ def _conv(
         if winograd.shares_tiles(example(tiles), depth, columns)
         else None
     )
-    return _launch(
+    return launch(
         k, Kernel("winograd", {"conv": job, "tile": tile, "shared": shared}, flops), job, columns, bias
     )
 
@@ -192,14 +205,16 @@ for _rank in (1, 2):
         k: Lowering, input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool,
         rank: int = _rank,
     ) -> Tensor:  # fmt: skip
-        return _sliding(k, input, rank, _axes(k, rank, kernel_size, stride, dilation, padding), None, None)
+        return _sliding(
+            k, input, rank, window_axes(k, rank, kernel_size, stride, dilation, padding), None, None
+        )
 
     @form(f"avg_pool{_rank}d")
     def _avg_pool(
         k: Lowering, input: Tensor, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool,
         count_include_pad: bool, divisor_override: int | None = None, rank: int = _rank,
     ) -> Tensor:  # fmt: skip
-        axes = _axes(k, rank, kernel_size, stride, [1], padding)
+        axes = window_axes(k, rank, kernel_size, stride, [1], padding)
         return _averaged(k, input, rank, axes, count_include_pad, divisor_override)
 
     @form(f"adaptive_avg_pool{_rank}d")
@@ -210,7 +225,7 @@ for _rank in (1, 2):
         fixed(*input.shape[-rank:], *k.shape[-rank:])
         require(all(old % new == 0 for old, new in pairs.values()), "its windows differ in size")
         kernel = [old // new for old, new in pairs.values()]
-        return _averaged(k, input, rank, _axes(k, rank, kernel, kernel, [1], [0]), True, None)
+        return _averaged(k, input, rank, window_axes(k, rank, kernel, kernel, [1], [0]), True, None)
 
 
 def _averaged(

@@ -127,6 +127,18 @@ INLINE float exp_minus_one(float x) {
 
 INLINE float from_bfloat16(uint16_t x) { return from_bits((uint32_t)x << 16); }
 
+// To the nearest, and to the even one of two.
+INLINE uint16_t to_bfloat16(float x) {
+  return x != x ? 0x7fc0 : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
+}
+
+#define WHOLE 12582912.f  // a small number plus this is rounded, and stands in the low bits
+
+// Here a NaN gives `low`.
+INLINE float rounded_within(float x, float low, float high) {
+  return (at_most(x > low ? x : low, high) + WHOLE) - WHOLE;
+}
+
 // For a finite number.
 INLINE float from_float16(uint16_t x) {
   const uint32_t size = x & 0x7fff;

@@ -1,5 +1,5 @@
-// What a region asks of each kernel. Python fills these in. Numbers are float32, images are channels-last,
-// and every stride counts elements.
+// What a region asks of each kernel. Python fills these in. Numbers are float32 unless a Format says
+// otherwise, images are channels-last, and every stride counts elements.
 #pragma once
 #include "team.h"
 
@@ -19,15 +19,43 @@
 #define VECTORS 2
 #endif
 
-enum { PRODUCT, SLIDING, WINOGRAD, ATTENTION };  // places in Frame.kernels
-typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Format;
+// Python reads these too. In one lane, an instruction adds up so many products of narrow numbers.
+#if defined(AS_IF_AVX512)
+#define INT8_DOT 1
+#elif defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && LANES == 8) || defined(__ARM_FEATURE_DOTPROD)
+#define INT8_DOT 4
+#elif defined(__AVX512BW__) || LANES == 8
+#define INT8_DOT 2
+#else
+#define INT8_DOT 1
+#endif
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define BFLOAT16_DOT 2
+#else
+#define BFLOAT16_DOT 1
+#endif
+
+enum { PRODUCT, SLIDING, WINOGRAD, ATTENTION, DOTS };  // places in Frame.kernels
+
+// How weights are stored. With the last two the input is narrow too, uint8 or bfloat16, and a depth counts
+// words of 32 bits, of which it is a multiple of four.
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT8_QUADS, BFLOAT16_PAIRS } Format;
 
 // Matrices of [depth][columns], each cut into panels of [depth][width] and padded with zeros to whole panels.
 typedef struct {
   const void *data;
   long width;
   Format format;
+  const float *scales, *totals;  // of each column of int8 weights: what a step is worth, and their sum
+  const uint8_t *runs;  // for each four words of a panel, how many can be added in 16 bits; null if always 4
 } Panels;
+
+// A narrow copy of a result: bfloat16, or clamp(round(x * factor) + zero, low, high) in uint8.
+typedef struct {
+  void *data;
+  Format format;
+  float factor, zero, low, high;
+} Narrowed;
 
 // A generated loop. It changes rows [r0, r1) and columns [j0, j1) of a result, of which `block` is the
 // corner.
@@ -44,10 +72,11 @@ typedef struct {
   float low, high;
   Epilogue *epilogue;
   void *const *operands;  // null if the epilogue reads nothing but the block, so that any run is a row to it
+  Narrowed copy;
 } Result;
 
 typedef struct {
-  const float *data;
+  const void *data;
   long count, height, width, image_stride, row_stride, pixel_stride;
 } Images;
 
@@ -66,6 +95,10 @@ typedef struct {
   const float *gate;  // if not null, [images][depth] factors for the input of a conv with one tap
   bool halves;        // the epilogue joins each column of the first half with that of the second
   bool doubts_nan;    // the weights hold zeros that the model's do not
+  // A uint8 input q stands for q - zero, or else for q * steps[row] + lows[row].
+  float zero;
+  const float *steps, *lows;
+  const void *padding;  // what a tap outside the image reads, if not zeros
   Result result;
 } Product;
 

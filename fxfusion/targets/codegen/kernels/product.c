@@ -34,16 +34,16 @@ static Plan plan_for(const Product *job, long threads) {
   return plan;
 }
 
-INLINE void widen(Format format, const uint16_t *from, long count, float *to) {
+INLINE void widen(Format format, const void *from, long count, float *to) {
   for (long i = 0; i < count; i += LANES) {
-    __builtin_prefetch(from + i + 1024);
+    __builtin_prefetch(from + i * weight_bytes(format) + STREAM_AHEAD);
     store(to + i, load_as(format, from, i));
   }
 }
 
 // One panel, in chunks of its depth. `whole` says what is to be done, and holds the panel's start.
-static void multiply_panel(const Strip *whole, long chunk, bool streams, float *widened) {
-  const long taps_at_once = most(1, chunk / whole->depth), bytes = whole->format == FLOAT32 ? 4 : 2;
+static void multiply_panel(Multiply *multiply, const Strip *whole, long chunk, bool streams, float *widened) {
+  const long taps_at_once = most(1, chunk / whole->depth), bytes = weight_bytes(whole->format);
   const long depth_at_once = round_up(ceil_div(whole->depth, ceil_div(whole->depth, chunk)), 4);
   const char *weights = whole->weights;
   for (long tap = 0; tap < whole->taps; tap += taps_at_once) {
@@ -53,7 +53,9 @@ static void multiply_panel(const Strip *whole, long chunk, bool streams, float *
       strip.depth = least(depth_at_once, whole->depth - k);
       strip.inputs += tap, strip.input_offset = k, strip.weights = weights, strip.resumes = tap || k;
       const long count = strip.taps * strip.depth * strip.width;
-      if (strip.format != FLOAT32 && strip.rows > 1) {
+      if (strip.runs) strip.runs += (tap * whole->depth + k) / 4;
+      if (bytes < 4 && strip.rows > 1) {
+        if (strip.format == INT8) widen(INT8, strip.weights, count, widened);
         if (strip.format == BFLOAT16) widen(BFLOAT16, strip.weights, count, widened);
         if (strip.format == FLOAT16) widen(FLOAT16, strip.weights, count, widened);
         strip.weights = widened, strip.format = FLOAT32;
@@ -61,9 +63,9 @@ static void multiply_panel(const Strip *whole, long chunk, bool streams, float *
       weights += count * bytes;
       strip.ahead = streams ? weights : 0;
       if (tap + strip.taps < whole->taps || k + strip.depth < whole->depth) {
-        strip.bias = strip.residual = 0, strip.low = -INF, strip.high = INF;
+        strip.bias = strip.residual = strip.totals = 0, strip.low = -INF, strip.high = INF;
       }
-      multiply_strip(&strip);
+      multiply(&strip);
     }
   }
 }
@@ -89,7 +91,7 @@ void product(Worker *worker, const Product *job) {
   const Plan plan = plan_for(job, worker->count);
   const Result *result = &job->result;
   const long taps = job->y.kernel * job->x.kernel, width = job->weights.width;
-  const long panel_bytes = taps * job->depth * width * (job->weights.format == FLOAT32 ? 4 : 2);
+  Multiply *multiply = multiplier(worker->frame, job->weights.format);
   const long pointers = round_up(plan.block * (taps + 1) * sizeof(void *), LINE);
   char *own = scratch(worker, CHUNK_BYTES + pointers + (job->gate ? plan.block * job->depth * 4 : 0));
   if (!own) return;
@@ -102,7 +104,7 @@ void product(Worker *worker, const Product *job) {
     const long rows = least(plan.block, plan.rows - first);
     const long r0 = group * job->group_rows + first, origin = group * job->group_columns;
     if (ready != block) {
-      point_at_windows(job, job->input.data + group * job->group_input, first, rows, inputs);
+      point_at_windows(job, job->input.data + group * job->group_input * sizeof(float), first, rows, inputs);
       if (job->gate) apply_gate(job, first, rows, inputs, (float *)(own + CHUNK_BYTES + pointers));
       for (long i = 0; i < rows; i++) outputs[i] = result->data + (r0 + i) * result->stride + origin;
       ready = block;
@@ -111,25 +113,14 @@ void product(Worker *worker, const Product *job) {
     for (long half = 0; half <= job->halves; half++) {
       for (long panel = half * plan.panels + p0; panel < half * plan.panels + p1; panel++) {
         const long column = panel * width, place = (group * plan.panels << job->halves) + panel;
-        const Strip strip = {
-            rows,
-            least(width, job->columns - column),
-            taps,
-            job->depth,
-            inputs,
-            taps,
-            .weights = (const char *)job->weights.data + place * panel_bytes,
-            .width = width,
-            .format = job->weights.format,
-            .outputs = outputs,
-            .output_offset = column,
-            .bias = result->bias ? result->bias + group * job->group_bias + column : 0,
-            .residual =
-                result->residual ? result->residual + r0 * result->residual_stride + origin + column : 0,
-            .residual_stride = result->residual_stride,
-            .low = result->low,
-            .high = result->high};
-        multiply_panel(&strip, plan.chunk, plan.streams, (float *)own);
+        Strip strip = panel_of(job, place, column);
+        strip.rows = rows, strip.inputs = inputs, strip.outputs = outputs, strip.output_offset = column;
+        if (strip.bias) strip.bias += group * job->group_bias;
+        if (job->steps) strip.steps = job->steps + r0, strip.lows = job->lows + r0;
+        if (result->residual)
+          strip.residual = result->residual + r0 * result->residual_stride + origin + column;
+        strip.residual_stride = result->residual_stride;
+        multiply_panel(multiply, &strip, plan.chunk, plan.streams, (float *)own);
       }
     }
     const long j0 = p0 * width, j1 = least(job->columns, p1 * width);

@@ -111,7 +111,8 @@ static void fill(float *from, long count, float value) {
 static void copy_rows(const Sliding *job, const Band *band, long first, long last) {
   const Images in = job->input;
   for (long y = first; y < last; y++) {
-    const float *from = in.data + band->image * in.image_stride + y * in.row_stride + band->channel;
+    const float *from =
+        (const float *)in.data + band->image * in.image_stride + y * in.row_stride + band->channel;
     float *to = band->slab + (y - band->top) * band->row_stride + job->x.padding * WIDEST;
     for (long x = 0; x < in.width; x++, from += in.pixel_stride, to += WIDEST) {
       UNROLLED(j, VECTORS) {
@@ -124,13 +125,12 @@ static void copy_rows(const Sliding *job, const Band *band, long first, long las
 
 static void produce_rows(Frame *frame, const Product *conv, const Band *band, long rows, const float **inputs,
                          float **outputs) {
-  const long taps = conv->y.kernel * conv->x.kernel, width = conv->weights.width, size = conv->x.size;
-  const float *weights = (const float *)conv->weights.data + band->channel * taps * conv->depth;
+  const long size = conv->x.size;
   const Result *result = &conv->result;
-  multiply_strip(&(Strip){
-      rows * size, band->channels, taps, conv->depth, inputs, taps, .weights = weights, .width = width,
-      .outputs = outputs, .bias = result->bias ? result->bias + band->channel : 0, .low = result->low,
-      .high = result->high, .ahead = (const char *)(weights + taps * conv->depth * width)});
+  Strip strip = panel_of(conv, band->channel / conv->weights.width, band->channel);
+  strip.rows = rows * size, strip.inputs = inputs, strip.outputs = outputs;
+  strip.ahead = strip.weights + strip.taps * strip.depth * strip.width * 4;
+  multiplier(frame, strip.format)(&strip);
   for (long y = 0; y < rows && result->epilogue; y++) {
     const Result row = {outputs[y * size], WIDEST, .epilogue = result->epilogue};
     run_epilogue(frame, &row, 0, size, 0, band->channels);

@@ -18,6 +18,7 @@ typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 INLINE long round_up(long n, long unit) { return ceil_div(n, unit) * unit; }
 INLINE Vector splat(float x) { return x - (Vector){0}; }
@@ -76,8 +77,36 @@ INLINE Vector add_product(Vector sum, Vector a, Vector b) {
 #endif
 }
 
+INLINE long weight_bytes(Format format) {
+  return format == INT8 ? 1 : format == BFLOAT16 || format == FLOAT16 ? 2 : 4;
+}
+INLINE long input_bytes(Format format) { return format == INT8_QUADS ? 1 : format == BFLOAT16_PAIRS ? 2 : 4; }
+
+INLINE Integers from_bytes(const int8_t *from) {
+#ifdef __AVX512F__
+  return (Integers)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
+#elif LANES == 8
+  return (Integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#else
+  return __builtin_convertvector(*(const Bytes *)from, Integers);
+#endif
+}
+
+// Of each lane, the lowest.
+INLINE Bytes to_bytes(Integers x) {
+#if LANES == 8
+  const __m256i picked = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  const __m128i joined =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1));
+  return (Bytes)_mm_cvtsi128_si64(joined);
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
 INLINE Vector load_as(Format format, const void *from, long index) {
   if (format == FLOAT32) return load((const float *)from + index);
+  if (format == INT8) return __builtin_convertvector(from_bytes((const int8_t *)from + index), Vector);
   const Halves halves = *(const Halves *)((const uint16_t *)from + index);
   if (format == BFLOAT16) return (Vector)(widened(halves) << 16);
 #ifdef __AVX512F__
@@ -105,9 +134,35 @@ INLINE void finish(const Result *result, long row, long column, Vector sum, long
   store_part(result->data + row * result->stride + column, clamped(sum, result->low, result->high), count);
 }
 
+static __attribute__((noinline)) void narrow(const Result *result, long r0, long r1, long j0, long j1) {
+  const Narrowed copy = result->copy;
+  const long stride = result->stride, count = j1 - j0;
+  for (long at = r0 * stride + j0; at < r1 * stride; at += stride) {
+    const float *from = result->data + at;
+    if (copy.format == BFLOAT16_PAIRS) {
+      EACH_LANE(j, count) ((uint16_t *)copy.data)[at + j] = to_bfloat16(from[j]);
+      continue;
+    }
+    int8_t *to = (int8_t *)copy.data + at;
+    long j = 0;
+    for (; j + LANES <= count; j += LANES) {
+      const Vector above = larger(load(from + j) * copy.factor, splat(copy.low - copy.zero));
+      const Vector within = smaller(above, splat(copy.high - copy.zero));
+      *(Bytes *)(to + j) = to_bytes((Integers)(within + WHOLE) + (int)copy.zero);
+    }
+    for (; j < count; j++)
+      to[j] = (int)(rounded_within(from[j] * copy.factor, copy.low - copy.zero, copy.high - copy.zero) +
+                    copy.zero);
+  }
+}
+
 INLINE void run_epilogue(Frame *frame, const Result *result, long r0, long r1, long j0, long j1) {
-  float *block = result->data + r0 * result->stride + j0;
-  if (!result->epilogue) return;
-  if (!result->operands && j1 - j0 == result->stride) j1 = j0 + (r1 - r0) * result->stride, r1 = r0 + 1;
-  result->epilogue(frame, result->operands, r0, r1, block, result->stride, j0, j1);
+  if (result->epilogue) {
+    float *block = result->data + r0 * result->stride + j0;
+    if (!result->operands && j1 - j0 == result->stride)
+      result->epilogue(frame, 0, r0, r0 + 1, block, result->stride, j0, j0 + (r1 - r0) * result->stride);
+    else
+      result->epilogue(frame, result->operands, r0, r1, block, result->stride, j0, j1);
+  }
+  if (result->copy.data) narrow(result, r0, r1, j0, j1);
 }

@@ -1,0 +1,59 @@
+"""Real photographs and sentences, from scikit-image's samples and Python's own documentation.
+
+Each function gives inputs to calibrate on, and others that share no photograph or sentence with those.
+"""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Sequence
+from pydoc_data.topics import topics
+from typing import Any
+
+import skimage.data
+import torch
+from torchvision.transforms import v2
+
+Inputs = tuple[torch.Tensor, ...]
+Split = tuple[list[Inputs], list[Inputs]]
+CALIBRATED, HELD_OUT, TOKENS = 16, 32, 64
+PHOTOGRAPHS = (
+    ("astronaut", "coffee", "rocket", "camera", "brick", "retina", "grass", "coins"),
+    ("chelsea", "stereo_motorcycle", "immunohistochemistry", "hubble_deep_field", "clock", "gravel"),
+)
+
+
+def photographs(mean: Sequence[float], std: Sequence[float]) -> Split:
+    """Random crops of 224 x 224 pixels."""
+    crop = v2.Compose([v2.ToImage(), v2.RGB(), v2.RandomResizedCrop(224, (0.4, 1.0))])
+    scale = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, std)])
+
+    def crops(names: Sequence[str], count: int) -> list[Inputs]:
+        images = [getattr(skimage.data, name)() for name in names]
+        images = [each[0] if isinstance(each, tuple) else each for each in images]
+        return [
+            (scale(crop(images[n % len(images)])).as_subclass(torch.Tensor)[None].contiguous(),)
+            for n in range(count)
+        ]
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return crops(PHOTOGRAPHS[0], CALIBRATED), crops(PHOTOGRAPHS[1], HELD_OUT)
+
+
+def paragraphs() -> list[str]:
+    """Those that are prose, in a fixed random order."""
+    found = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
+    prose = sorted(each for each in found if re.fullmatch(r"[A-Z][\w ,.;()’\"-]{250,}\.", each))  # noqa: RUF001
+    return random.Random(0).sample(prose, len(prose))
+
+
+def sentences(tokenizer: Any) -> Split:
+    """The ids and the mask of a paragraph's first 64 tokens."""
+    tokens = [
+        tokenizer(text, max_length=TOKENS, truncation=True, padding="max_length", return_tensors="pt")
+        for text in paragraphs()[: CALIBRATED + HELD_OUT]
+    ]
+    inputs = [(each["input_ids"], each["attention_mask"]) for each in tokens]
+    return inputs[:CALIBRATED], inputs[CALIBRATED:]

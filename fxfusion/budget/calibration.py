@@ -1,0 +1,82 @@
+"""What a lossy pass finds in ``self.context.calibration``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from torch import fx
+
+from fxfusion.budget.replay import Replay, Run, for_real
+from fxfusion.diagnostics.build_time import MustNotRun
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.value import Value
+from fxfusion.rewriting.session import Session
+from fxfusion.support.errors import Refused
+
+T = TypeVar("T")
+
+
+def layer_key(node: fx.Node) -> Hashable:
+    """The same in each build of a model."""
+    return node.name, node.meta["origin"].nodes if "origin" in node.meta else ()
+
+
+class Calibration:
+    """The values that a graph has on the calibration inputs. A run builds several times, and they all share it."""
+
+    def __init__(self) -> None:
+        self.savings: dict[Hashable, float] = {}
+        self._answers: dict[Hashable, Any] = {}
+
+    def begin(self, graph: Graph, inputs: Sequence[Sequence[Any]]) -> None:
+        self._graph, self.inputs = graph, inputs
+        self.exact: Replay | None = None  # the graph before its first lossy rewrite
+        self._runs: list[Run] = []
+        self._latest: Session | None = None
+
+    def values(self, value: Value) -> list[Any]:
+        """What ``value`` is on each calibration input, without the errors of lossy rewrites. Do not write to them."""
+        _, (node,) = self.locate([value.node])
+        with for_real():
+            return [run.value(node) for run in self._runs]
+
+    def once(self, layer: Value, compute: Callable[[Value], T]) -> T:
+        """``compute(layer)``, which is remembered for later builds. Torch calls in it take real tensors only."""
+        key = getattr(compute, "__qualname__", None), layer_key(layer.node)
+        if key not in self._answers:
+            with for_real():
+                self._answers[key] = compute(layer)
+        return self._answers[key]  # type: ignore[no-any-return]
+
+    def note_saving(self, layer: Value, multiply_adds: float) -> None:
+        """Tells the budget what the rewrite of this call saves. Otherwise it goes by the size of its results."""
+        self.savings[layer_key(layer.node)] = multiply_adds
+
+    def follow(self, session: Session) -> None:
+        """Call before each rewrite, so that its results keep the values of what they replace."""
+        if self._runs and self._latest and self._latest.report.rewrites:
+            known = self._runs[0].replay.by_name
+            known.update(
+                {new: known[old] for old, new in self._latest.report.rewrites[-1].outputs if old in known}
+            )
+        self._latest = session
+
+    def locate(self, nodes: Sequence[fx.Node]) -> tuple[Replay, list[fx.Node]]:
+        """A replay that has these nodes, and what they are in it."""
+        if any(node not in self._graph for node in nodes):
+            raise Refused("it lies in a branch, where its error cannot be measured")
+        self.follow(self._latest)  # type: ignore[arg-type]
+        if not self._runs or any(node.name not in self._runs[0].replay.by_name for node in nodes):
+            try:
+                replay = Replay(self._graph)
+            except MustNotRun as refusal:
+                raise Refused(f"its error cannot be measured, since {refusal}") from None
+            self.exact, self._runs = self.exact or replay, [Run(replay, each) for each in self.inputs]
+        replay = self._runs[0].replay
+        return replay, [replay.by_name[node.name] for node in nodes]
+
+    def values_in(self, nodes: Sequence[fx.Node]) -> list[list[Any]]:
+        """For each input, the values of these nodes of the latest replay."""
+        found = [{node: run.value(node) for node in sorted(nodes)} for run in self._runs]
+        return [[known[node] for node in nodes] for known in found]

@@ -1,0 +1,97 @@
+"""A graph as it stood at one moment, which runs in torch on inputs of any size that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfusion.diagnostics.build_time import check_nodes
+from fxfusion.diagnostics.program import Copier, run_node
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.literals import map_leaves
+from fxfusion.ir.value import active_recorder
+from fxfusion.runtime.emit import Emitter
+from fxfusion.support.torch_internals import DisableTorchFunction
+
+
+@contextmanager
+def for_real() -> Iterator[None]:
+    """Also inside a replacement, torch calls compute. Their draws are the same each time, and are undone."""
+    token = active_recorder.set(None)
+    try:
+        with DisableTorchFunction(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        active_recorder.reset(token)
+
+
+class Replay:
+    def __init__(self, graph: Graph) -> None:
+        check_nodes(graph.fx.nodes)
+        emitter = Emitter(graph)
+        self.graph, self.outputs = graph, emitter.whole()
+        self.attributes, self.inputs = emitter.attributes, emitter.fx.find_nodes(op="placeholder")
+        self.by_name = {node.name: emitted for node, emitted in emitter.emitted.items()}
+        self.calls = [node for node in emitter.fx.nodes if node.op != "placeholder"]
+        self.has_effects = any(part.barriers for part in graph.with_bodies())
+        last_reader = {source: node for node in self.calls for source in node.all_input_nodes}
+        self.dying: dict[fx.Node, list[fx.Node]] = {}
+        for source in last_reader.keys() - {each for each in self.outputs if isinstance(each, fx.Node)}:
+            self.dying.setdefault(last_reader[source], []).append(source)
+
+
+class Run:
+    """The replay on one input, as far as it has been asked to go. It forgets what no later call reads."""
+
+    def __init__(self, replay: Replay, inputs: Sequence[Any], forgets: bool = True) -> None:
+        self.replay, self.inputs, self.forgets = replay, inputs, forgets
+        self._restart()
+
+    def _restart(self) -> None:
+        graph = self.replay.graph
+        copier = Copier(graph)
+        self._attributes = {name: copier.attribute(held) for name, held in self.replay.attributes.items()}
+        inputs = map_leaves(
+            [*self.inputs], lambda x: copier.tensor(x) if graph.written and torch.is_tensor(x) else x
+        )
+        self._known = dict(zip(self.replay.inputs, inputs))
+        self._pending, self._done = iter(self.replay.calls), set(self._known)
+
+    def _step(self, node: fx.Node, given: Mapping[fx.Node, Any]) -> None:
+        self._known[node] = given[node] if node in given else run_node(node, self._known, self._attributes)
+        self._done.add(node)
+        for dead in self.replay.dying.get(node, ()) if self.forgets else ():
+            del self._known[dead]
+
+    def value(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return self._attributes[str(node.target)]
+        if node in self._done and node not in self._known:
+            self._restart()
+        while node not in self._known:
+            self._step(next(self._pending), {})
+        return self._known[node]
+
+    def outputs(self, given: Mapping[fx.Node, Any] | None = None) -> list[Any]:
+        """``given`` takes the place of what these calls compute."""
+        for node in self._pending:
+            self._step(node, given or {})
+        return [*fx.map_arg(self.replay.outputs, self._known.__getitem__)]  # type: ignore[misc]
+
+    def outputs_if(self, given: Mapping[fx.Node, Any]) -> list[Any]:
+        """Of a finished run that forgets nothing. It computes again only what depends on ``given``."""
+        if self.replay.has_effects:
+            return Run(self.replay, self.inputs).outputs(given)
+        known, changed = self._known | dict(given), set(given)
+        for node in self.replay.calls:
+            if node not in given and not changed.isdisjoint(node.all_input_nodes):
+                known[node] = run_node(node, known, self._attributes)
+                changed.add(node)
+                for dead in self.replay.dying.get(node, ()):
+                    del known[dead]
+        return [*fx.map_arg(self.replay.outputs, known.__getitem__)]  # type: ignore[misc]

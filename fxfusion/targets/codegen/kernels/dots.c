@@ -1,0 +1,171 @@
+// Multiplies rows of uint8 or bfloat16 by one panel of int8 or bfloat16 weights. Both come in words of 32
+// bits, so that the tile is that of panel.c, but each lane of a product is a dot product of 4 or 2 numbers.
+#include "panel.h"
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#define WORDS 4  // of the depth, at a time
+// Sums in 16 bits need registers of their own.
+#define DOT_ROWS (INT8_DOT == 2 ? 4 : ROWS)
+
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t Word __attribute__((aligned(1), may_alias));
+
+INLINE Words repeated(const float *input, long k) { return ((const Word *)input)[k] + (Words){0}; }
+
+// Arm's instruction is for two signed operands, so there the input is taken to be this much less.
+#if INT8_DOT == 4 && defined(__aarch64__)
+#define SHIFT 128
+#else
+#define SHIFT 0
+#endif
+
+INLINE Words add_quads(Words sum, Words a, Words b) {
+#if SHIFT
+  return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)(a ^ 0x80808080), (int8x16_t)b);
+#elif INT8_DOT == 4 && LANES == 16
+  return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif INT8_DOT == 4
+  return (Words)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+  UNROLLED(i, 4) sum += (a >> 8 * i & 255) * (Words)((Integers)(b << (24 - 8 * i)) >> 24);
+  return sum;
+#endif
+}
+
+INLINE Words add_pairs(Words sum, Words a, Words b) {
+#if BFLOAT16_DOT == 2 && defined(__aarch64__)
+  return (Words)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+#elif BFLOAT16_DOT == 2
+  return (Words)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+#else
+  const Vector even = (Vector)sum + (Vector)(a << 16) * (Vector)(b << 16);
+  return (Words)(even + (Vector)(a & 0xffff0000) * (Vector)(b & 0xffff0000));
+#endif
+}
+
+#if INT8_DOT == 2
+// x86 without VNNI adds pairs of products in 16 bits, which can overflow, and widening them costs as much
+// again. So Python finds from the weights alone how long a run of words is safe for any input. For a run of
+// 0, not even one is, and the input's highest bit is multiplied apart. The instructions are written out,
+// since compilers would reorder the additions and spill.
+static const _Alignas(LINE) int16_t ONES[2 * LANES] = {[0 ... 2 * LANES - 1] = 1};
+
+INLINE Words in_16_bits(Words a, const Words *b) {
+  Words result;
+  __asm__("vpmaddubsw %2, %1, %0" : "=v"(result) : "v"(a), "vm"(*b));
+  return result;
+}
+
+INLINE Words add_16_bits(Words sum, Words more) {
+  __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(more));
+  return sum;
+}
+
+INLINE Words add_widened(Words sum, Words halves) {
+  __asm__ volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "+v"(halves) : "m"(ONES));
+  return sum;
+}
+
+INLINE void add_runs(int rows, int vectors, int run, const float **inputs, long k, const Words *weights,
+                     long step, Words sums[][VECTORS]) {
+  UNROLLED(first, WORDS) {
+    if (run && first % run) continue;
+    UNROLLED(i, rows) {
+      Words halves[VECTORS];
+      UNROLLED(word, run ? run : 2) {
+        Words input = repeated(inputs[i], k + first + (run ? word : 0));
+        if (!run) input &= word ? 0x80808080 : 0x7f7f7f7f;
+        UNROLLED(j, vectors) {
+          const Words more = in_16_bits(input, weights + (first + (run ? word : 0)) * step + j);
+          halves[j] = word && run ? add_16_bits(halves[j], more) : more;
+          if (word >= run - 1) sums[i][j] = add_widened(sums[i][j], halves[j]);
+        }
+      }
+    }
+  }
+}
+#endif
+
+INLINE void add_words(int rows, int vectors, Format format, int run, const float **inputs, long k,
+                      const Words *weights, long step, Words sums[][VECTORS]) {
+#if INT8_DOT == 2
+  if (format == INT8_QUADS) {
+    if (__builtin_expect(run == 4, 1)) return add_runs(rows, vectors, 4, inputs, k, weights, step, sums);
+    if (run == 2) return add_runs(rows, vectors, 2, inputs, k, weights, step, sums);
+    if (run == 1) return add_runs(rows, vectors, 1, inputs, k, weights, step, sums);
+    return add_runs(rows, vectors, 0, inputs, k, weights, step, sums);
+  }
+#endif
+#pragma GCC unroll 2
+  for (int word = 0; word < WORDS; word++) {
+    EACH_SUM(i, j) {
+      const Words input = repeated(inputs[i], k + word), factors = weights[word * step + j];
+      sums[i][j] = format == INT8_QUADS ? add_quads(sums[i][j], input, factors)
+                                        : add_pairs(sums[i][j], input, factors);
+    }
+  }
+}
+
+// From sums of q * weight to sums of what q stands for times the weight.
+INLINE void dequantize(int rows, int vectors, const Strip *strip, const long *at, Words sums[][VECTORS],
+                       Vector results[][VECTORS]) {
+  EACH_SUM(i, j) results[i][j] = __builtin_convertvector((Integers)sums[i][j], Vector);
+  if (strip->steps)
+    EACH_SUM(i, j) results[i][j] *= strip->steps[at[i]];
+  if (!strip->totals || (!strip->steps && strip->zero == SHIFT)) return;
+  UNROLLED(i, rows) {
+    float low = strip->steps ? strip->lows[at[i]] : SHIFT - strip->zero;
+    if (SHIFT && strip->steps) low += SHIFT * strip->steps[at[i]];
+    UNROLLED(j, vectors) results[i][j] += low * load(strip->totals + j * LANES);
+  }
+}
+
+INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Strip *strip, long row,
+                 const char *ahead, long pace) {
+  const long depth = strip->depth, step = strip->width / LANES;
+  Words sums[ROWS][VECTORS];
+  long at[ROWS];
+  start_tile(rows, vectors, strip, row, at);
+  EACH_SUM(i, j) sums[i][j] = (Words){0};
+  const Words *weights = strip->weights;
+  const uint8_t *runs = strip->runs;
+  for (long tap = 0; tap < strip->taps; tap++) {
+    const float *inputs[ROWS];
+    UNROLLED(i, rows) inputs[i] = strip->inputs[at[i] * strip->inputs_stride + tap] + strip->input_offset;
+    for (long k = 0; k < depth; k += WORDS, weights += WORDS * step) {
+      UNROLLED(line, ceil_div(vectors * LANES * 4 * (rows > 2 ? 1 : WORDS), LINE)) {
+        if (rows > 2)
+          __builtin_prefetch(ahead += pace, 0, 2);
+        else
+          __builtin_prefetch((const char *)weights + STREAM_AHEAD + line * LINE);
+      }
+      add_words(rows, vectors, format, has_runs ? *runs++ : WORDS, inputs, k, weights, step, sums);
+    }
+  }
+  Vector results[ROWS][VECTORS];
+  if (format == INT8_QUADS)
+    dequantize(rows, vectors, strip, at, sums, results);
+  else
+    EACH_SUM(i, j) results[i][j] = (Vector)sums[i][j];
+  store_tile(rows, vectors, strip, at, results);
+}
+
+INLINE void tiles(int vectors, Format format, bool has_runs, const Strip *strip) {
+  const Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, DOT_ROWS));
+  long row = 0;
+  for (const char *ahead = turns.ahead; strip->rows - row >= DOT_ROWS - 1;
+       row += DOT_ROWS, ahead += turns.span)
+    tile(DOT_ROWS, vectors, format, has_runs, strip, row, ahead, turns.pace);
+  for (; row < strip->rows; row += 2) tile(2, vectors, format, has_runs, strip, row, 0, 0);
+}
+
+INLINE void in_format(int vectors, const Strip *strip) {
+  if (strip->format == BFLOAT16_PAIRS) return tiles(vectors, BFLOAT16_PAIRS, false, strip);
+  if (INT8_DOT == 2 && strip->runs) return tiles(vectors, INT8_QUADS, true, strip);
+  tiles(vectors, INT8_QUADS, false, strip);
+}
+
+void multiply_dots(const Strip *strip) { FOR_ITS_WIDTH(in_format, strip); }

@@ -1,0 +1,200 @@
+"""The lossy passes behind ``precision=``. They offer every layer that would be faster, and the budget chooses."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+
+from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Reject, Value
+from fxfusion.builtin.calls import example_shape
+from fxfusion.targets.codegen import rounding, winograd, winograd_pass
+from fxfusion.targets.codegen.compiler import Cpu, system_compiler
+from fxfusion.targets.codegen.forms.windows import FEW_CHANNELS
+from fxfusion.targets.codegen.quantized_layers import our, why_no_kernel, window_of
+from fxfusion.targets.codegen.support import CodegenPass, is_taken
+from fxfusion.targets.codegen.weights import WORD_GROUP_BYTES, is_finite
+
+lossy = partial(REG_DECOMPOSE_PASS, stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, tolerance=0.25)
+
+FEW_ROWS = 2  # up to here, a linear only waits for its weights
+SMALL_WEIGHT = 4096  # elements; with fewer, reading them is not what takes the time
+NARROWING_COST = 12  # in multiply-adds, of making one element narrow or of scaling one back
+SPEED_UPS = {
+    ("int8", 4): 3.5,
+    ("int8", 2): 3.0,
+    ("bfloat16", 2): 1.8,
+}  # of the tile, by the CPU's dot product
+_NOT_FINITE = Reject("its input is not finite on the calibration inputs")
+
+
+class _LowerPrecision(CodegenPass, DecomposePass):
+    precision: ClassVar[str]  # as the report names it
+
+    @property
+    def cpu(self) -> Cpu:
+        return system_compiler().cpu
+
+    def meet_requirements(self, layer: Value) -> Any:
+        if self.context.precision != self.precision.removesuffix(" weights") or not self.is_for(layer):
+            return SKIP
+        weight = layer["weight"].constant
+        if weight is None or not is_taken(layer) or not is_finite(weight):
+            return Reject("it is not a float32 layer with a frozen, finite weight")
+        if (obstacle := why_no_kernel(layer)) is not None:
+            return obstacle
+        if not (saving := self.saving(layer)):
+            return saving
+        self.context.calibration.note_saving(layer, saving)
+        return True
+
+    def is_for(self, layer: Value) -> bool:
+        return not self.waits_for_weights(layer)
+
+    def waits_for_weights(self, layer: Value) -> bool:
+        if layer.op != "linear" or not layer.is_tensor:
+            return False
+        rows = math.prod(layer.shape[:-1])
+        return bool(self.context.options.get("only_weights")) or (type(rows) is int and rows <= FEW_ROWS)
+
+    def saving(self, layer: Value) -> Any:
+        """In multiply-adds of float32, at the example's size."""
+        dot = self.cpu.int8_dot if self.precision == "int8" else self.cpu.bfloat16_dot
+        if not (speed_up := SPEED_UPS.get((self.precision, dot))):
+            return Reject(f"this CPU has no instructions for {self.precision}, so float32 is faster")
+        _, depth, *kernel = layer["weight"].shape
+        results = math.prod(example_shape(layer))
+        now = results * depth * math.prod(kernel)
+        if kernel == [3, 3] and window_of(layer)[::2] == [[1, 1], [1, 1]]:
+            now = min(winograd_pass.cost(layer, tile) for tile in (0, *winograd.POINTS))
+        run = depth * kernel.pop() if kernel and depth <= FEW_CHANNELS else depth
+        padded = max(run, WORD_GROUP_BYTES) * math.prod(kernel)
+        narrowing = NARROWING_COST * math.prod(example_shape(layer["input"]))
+        saved = now - results * (padded / speed_up + NARROWING_COST / 4) - narrowing
+        return saved if saved > 0 else Reject(f"at this size {self.precision} would be no faster")
+
+
+def _centred_bias(layer: Value, shift: torch.Tensor) -> torch.Tensor:
+    return shift if layer["bias"] is None else shift + layer["bias"].constant
+
+
+@lossy(["conv2d"], name="builtin.Int8Conv")
+class Int8Conv(_LowerPrecision):
+    """A conv multiplies uint8 by int8. The input has one calibrated range, and the weight a scale for each channel.
+
+    It has no groups. An input beyond the range is clipped.
+    """
+
+    precision = "int8"
+
+    def replacement(self, conv: Value) -> Any:
+        if not (found := self.context.calibration.once(conv, self.quantized)):
+            return found
+        step, zero, weight, scales, bias = found
+        q = our.quantize(conv["input"], 1 / step, zero, 0, 255)
+        return our.quantized_conv2d(q, weight, bias, scales * step, zero, *window_of(conv))
+
+    def quantized(self, conv: Value) -> Any:
+        images, weight = self.context.calibration.values(conv["input"]), conv["weight"].constant.clone()
+        if not all(map(is_finite, images)):
+            return _NOT_FINITE
+        (stride, (down, across), dilation), (_, depth, *kernel) = window_of(conv), weight.shape
+        windows = [F.pad(x, (across, across, down, down)).movedim(1, -1) for x in images]
+        for axis, size, step, gap in zip((1, 2), kernel, stride, dilation):
+            windows = [x.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap] for x in windows]
+        # As the kernel reads them: a tap at a time, or for few channels a row of taps.
+        run = depth * kernel[1] if depth <= FEW_CHANNELS and dilation[1] == 1 else depth
+        sample, rows = (
+            x.movedim(1, -1).reshape(len(x), -1, run) for x in (rounding.sample_of(windows, 3), weight)
+        )
+        values, scales = rounding.fitted(rows, sample, self.cpu.int8_dot == 2)
+        lost = (rows - values * scales[:, None, None]).flatten(1) @ sample.flatten(1).mean(0)
+        values = values.reshape(-1, *kernel, depth).movedim(-1, 1).contiguous()
+        return *rounding.step_and_zero(images), values, scales, _centred_bias(conv, lost)
+
+
+@lossy(["linear"], name="builtin.Int8Linear")
+class Int8Linear(_LowerPrecision):
+    """A linear multiplies uint8 by int8. Each row of the input gets its own range, as the module runs.
+
+    The input's channels are first centred and balanced, which the weight and the bias make up for.
+    """
+
+    precision = "int8"
+
+    def replacement(self, linear: Value) -> Any:
+        if not (found := self.context.calibration.once(linear, self.quantized)):
+            return found
+        centre, factor, weight, scales, bias = found
+        q, steps, lows = our.quantize_rows((linear["input"] - centre) * factor)
+        return our.quantized_linear(q, weight, bias, scales, 0, steps, lows)
+
+    def quantized(self, linear: Value) -> Any:
+        batches, weight = self.context.calibration.values(linear["input"]), linear["weight"].constant.clone()
+        if not all(map(is_finite, batches)):
+            return _NOT_FINITE
+        centre, factor = rounding.balanced(weight, batches)
+        sample = (rounding.sample_of([x.reshape(-1, len(centre)) for x in batches], 1) - centre) * factor
+        values, scales = rounding.fitted((weight / factor)[:, None], sample[:, None], self.cpu.int8_dot == 2)
+        return centre, factor, values[:, 0].contiguous(), scales, _centred_bias(linear, weight @ centre)
+
+
+@lossy(["conv2d", "linear"], name="builtin.Bfloat16Layer")
+class Bfloat16Layer(_LowerPrecision):
+    """A conv or a linear multiplies in bfloat16, and adds in float32.
+
+    The CPU has instructions for that, and a conv has no groups.
+    """
+
+    precision = "bfloat16"
+
+    def replacement(self, layer: Value) -> Any:
+        x, weight = our.to_bfloat16(layer["input"]), layer["weight"].constant.bfloat16()
+        if layer.op == "linear":
+            return our.quantized_linear(x, weight, layer["bias"])
+        return our.quantized_conv2d(x, weight, layer["bias"], None, 0, *window_of(layer))
+
+
+class _OnlyWeights(_LowerPrecision):
+    def is_for(self, layer: Value) -> bool:
+        return self.waits_for_weights(layer)
+
+    def saving(self, layer: Value) -> Any:
+        if (count := math.prod(layer["weight"].shape)) < SMALL_WEIGHT:
+            return Reject(f"at this size {self.precision} would be no faster")
+        return count * winograd_pass.WEIGHT_COST / 2
+
+
+@lossy(["linear"], name="builtin.Int8Weights")
+class Int8Weights(_OnlyWeights):
+    """A linear that waits for memory reads int8 weights, with a scale for each channel, and computes in float32.
+
+    It has one or two rows, or the option ``only_weights`` is set, as it is for ``generate()``.
+    """
+
+    precision = "int8 weights"
+
+    def replacement(self, linear: Value) -> Any:
+        weight, scales = self.context.calibration.once(
+            linear, lambda _: rounding.nearest(linear["weight"].constant)
+        )
+        return our.quantized_linear(linear["input"], weight, linear["bias"], scales)
+
+
+@lossy(["linear"], name="builtin.Bfloat16Weights")
+class Bfloat16Weights(_OnlyWeights):
+    """A linear that waits for memory has its weights rounded to bfloat16, in which the kernel then keeps them.
+
+    It has one or two rows, or the option ``only_weights`` is set, as it is for ``generate()``.
+    """
+
+    precision = "bfloat16 weights"
+
+    def replacement(self, linear: Value) -> Any:
+        weight = linear["weight"].constant
+        if torch.equal(rounded := weight.bfloat16().float(), weight):
+            return Reject("its weights are exact in bfloat16, and are kept so in any case")
+        return linear.with_args(weight=rounded)

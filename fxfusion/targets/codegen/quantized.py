@@ -1,0 +1,66 @@
+"""The ops of a graph in int8 or bfloat16. Saved modules refer to them by their names.
+
+Each body says what the op computes, and runs only where no kernel does.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfusion import ops
+
+SMALLEST_STEP = 1e-30
+
+
+def quantize(input: Tensor, factor: float, zero: int, low: int, high: int) -> Tensor:
+    """A NaN gives ``low``."""
+    return ((input * factor).round() + zero).nan_to_num(low).clamp(low, high).byte().contiguous()
+
+
+def quantize_rows(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """q, steps and lows, where q * steps + lows is near the input. Each row has a step and a low of its own."""
+    lows = input.amin(-1, keepdim=True)
+    steps = ((input.amax(-1, keepdim=True) - lows) / 255).clamp(min=SMALLEST_STEP)
+    return quantize((input - lows) * (1 / steps), 1, 0, 0, 255), steps.contiguous(), lows.contiguous()
+
+
+def to_bfloat16(input: Tensor) -> Tensor:
+    return input.bfloat16().contiguous()
+
+
+def quantized_linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None, zero: int = 0,
+    steps: Tensor | None = None, lows: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """In float32. Both operands are bfloat16, or the weight is int8 and has a scale for each row.
+
+    With int8 weights the input is float32, or it is uint8 and stands for q - zero or for q * steps + lows.
+    """
+    x = input.float() - zero if steps is None or lows is None else input * steps + lows
+    return _finished(F.linear(x, weight.float()), scales, bias, 0)
+
+
+def quantized_conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, zero: int, stride: list[int],
+    padding: list[int], dilation: list[int],
+) -> Tensor:  # fmt: skip
+    """In float32. Both operands are bfloat16, or the input stands for q - zero and the weight is int8."""
+    sums = F.conv2d(input.float() - zero, weight.float(), None, stride, padding, dilation)
+    return _finished(sums, scales, bias, 2)
+
+
+def _finished(sums: Tensor, scales: Tensor | None, bias: Tensor | None, later_axes: int) -> Tensor:
+    sums = sums if scales is None else sums * scales.view(-1, *[1] * later_axes)
+    return (sums if bias is None else sums + bias.view(-1, *[1] * later_axes)).contiguous()
+
+
+for _body in (quantize, quantize_rows, to_bfloat16, quantized_linear, quantized_conv2d):
+    _op = torch.library.custom_op(f"fxfusion::{_body.__name__}", _body, mutates_args=())
+    _op.register_fake(_body)
+    ops.declare(_op, ops.ANY_LAYOUT, ops.NO_GRADIENT, ops.CONTINUOUS_AT_ZERO)
+    if _body in (quantize, to_bfloat16):
+        ops.declare(_op, ops.POINTWISE)  # so that layers with the same input share one call
+    else:
+        ops.declare(_op, ops.KEEPS_NAN)
