@@ -25,7 +25,7 @@ SMALL_WEIGHT = 4096  # elements; with fewer, reading them is not what takes the 
 NARROWING_COST = 12  # in multiply-adds, of making one element narrow or of scaling one back
 SPEED_UPS = {
     ("int8", 4): 3.5,
-    ("int8", 2): 3.0,
+    ("int8", 2): 2.5,
     ("bfloat16", 2): 1.8,
 }  # of the tile, by the CPU's dot product
 _NOT_FINITE = Reject("its input is not finite on the calibration inputs")

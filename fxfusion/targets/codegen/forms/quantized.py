@@ -10,7 +10,7 @@ import torch
 
 from fxfusion.targets.codegen.forms.pointwise import apply
 from fxfusion.targets.codegen.forms.products import product
-from fxfusion.targets.codegen.forms.reductions import extreme
+from fxfusion.targets.codegen.forms.reductions import SUM, extreme
 from fxfusion.targets.codegen.forms.table import FLOAT, fixed, form, require
 from fxfusion.targets.codegen.forms.windows import (
     MAX_CHANNELS,
@@ -75,9 +75,10 @@ def _quantize_rows(k: Lowering, input: Tensor) -> list[Tensor]:
     require(input.dtype in FLOAT and input.ndim, "its input is not rows of float32")
     x = k.shared(input)
     lows, highs = (extreme(k, x, [x.ndim - 1], name) for name in ("min", "max"))
-    steps = k.stored(
-        apply(k, "at_least(({} - {}) / 255, {})", highs, lows, SMALLEST_STEP, dtype=torch.float32)
-    )
+    steps = apply(k, "at_least(({} - {}) / 255, {})", highs, lows, SMALLEST_STEP, dtype=torch.float32)
+    steps = k.reduced(
+        steps, x.ndim - 1, SUM, torch.float32
+    )  # of one number, so that it is stored by the same rows
     above, factor = apply(k, "{} - {}", x, lows, dtype=x.dtype), apply(k, "1 / {}", steps, dtype=x.dtype)
     return [_bytes(k, above, factor, 0, 0, 255), steps, lows]
 

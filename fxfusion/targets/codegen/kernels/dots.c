@@ -7,8 +7,6 @@
 #endif
 
 #define WORDS 4  // of the depth, at a time
-// Sums in 16 bits need registers of their own.
-#define DOT_ROWS (INT8_DOT == 2 ? 4 : ROWS)
 
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef uint32_t Word __attribute__((aligned(1), may_alias));
@@ -49,42 +47,52 @@ INLINE Words add_pairs(Words sum, Words a, Words b) {
 #if INT8_DOT == 2
 // x86 without VNNI adds pairs of products in 16 bits, which can overflow, and widening them costs as much
 // again. So Python finds from the weights alone how long a run of words is safe for any input. For a run of
-// 0, not even one is, and the input's highest bit is multiplied apart. The instructions are written out,
-// since compilers would reorder the additions and spill.
-static const _Alignas(LINE) int16_t ONES[2 * LANES] = {[0 ... 2 * LANES - 1] = 1};
+// 0, not even one is, and the input's highest bit is multiplied apart. The 16-bit sums fill the registers,
+// and the 32-bit ones stay in memory. The instructions are written out, or compilers reorder them and spill.
+static const int16_t ONES[2 * LANES] = {[0 ... 2 * LANES - 1] = 1};
 
-INLINE Words in_16_bits(Words a, const Words *b) {
-  Words result;
-  __asm__("vpmaddubsw %2, %1, %0" : "=v"(result) : "v"(a), "vm"(*b));
-  return result;
+INLINE Words in_register(const void *from) {
+  Words x;
+  __asm__ volatile("vmovups %1, %0" : "=v"(x) : "m"(*(const Words *)from));
+  return x;
 }
 
-INLINE Words add_16_bits(Words sum, Words more) {
-  __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(more));
-  return sum;
-}
-
-INLINE Words add_widened(Words sum, Words halves) {
-  __asm__ volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "+v"(halves) : "m"(ONES));
-  return sum;
+INLINE void add_run(int rows, int vectors, int run, uint32_t bits, const float **inputs, long k,
+                    const Words *weights, long step, Words sums[][VECTORS]) {
+  Words halves[ROWS][VECTORS], factors[VECTORS], input, more;
+  UNROLLED(word, run) {
+    UNROLLED(j, vectors) factors[j] = in_register(weights + j);
+    weights += step;
+    UNROLLED(i, rows) {
+      __asm__ volatile("vpbroadcastd %1, %0" : "=v"(input) : "m"(((const Word *)inputs[i])[k + word]));
+      input &= bits;
+      UNROLLED(j, vectors) {
+        __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(more) : "v"(input), "v"(factors[j]));
+        if (word)
+          __asm__ volatile("vpaddw %1, %0, %0" : "+v"(halves[i][j]) : "v"(more));
+        else
+          halves[i][j] = more;
+      }
+    }
+  }
+  const Words ones = in_register(ONES);
+  EACH_SUM(i, j) {
+    __asm__ volatile("vpmaddwd %2, %0, %0\n\tvpaddd %1, %0, %0\n\tvmovups %0, %1"
+                     : "+&v"(halves[i][j]), "+m"(sums[i][j])
+                     : "v"(ones));
+  }
 }
 
 INLINE void add_runs(int rows, int vectors, int run, const float **inputs, long k, const Words *weights,
                      long step, Words sums[][VECTORS]) {
-  UNROLLED(first, WORDS) {
-    if (run && first % run) continue;
-    UNROLLED(i, rows) {
-      Words halves[VECTORS];
-      UNROLLED(word, run ? run : 2) {
-        Words input = repeated(inputs[i], k + first + (run ? word : 0));
-        if (!run) input &= word ? 0x80808080 : 0x7f7f7f7f;
-        UNROLLED(j, vectors) {
-          const Words more = in_16_bits(input, weights + (first + (run ? word : 0)) * step + j);
-          halves[j] = word && run ? add_16_bits(halves[j], more) : more;
-          if (word >= run - 1) sums[i][j] = add_widened(sums[i][j], halves[j]);
-        }
-      }
-    }
+  if (run == 4) return add_run(rows, vectors, 4, ~0u, inputs, k, weights, step, sums);
+#pragma GCC unroll 1
+  for (const long end = k + WORDS; k < end; k += most(run, 1), weights += most(run, 1) * step) {
+    if (run == 2) add_run(rows, vectors, 2, ~0u, inputs, k, weights, step, sums);
+    if (run == 1) add_run(rows, vectors, 1, ~0u, inputs, k, weights, step, sums);
+    if (run == 0)
+      UNROLLED(part, 2)
+        add_run(rows, vectors, 1, part ? 0x80808080 : 0x7f7f7f7f, inputs, k, weights, step, sums);
   }
 }
 #endif
@@ -92,12 +100,7 @@ INLINE void add_runs(int rows, int vectors, int run, const float **inputs, long 
 INLINE void add_words(int rows, int vectors, Format format, int run, const float **inputs, long k,
                       const Words *weights, long step, Words sums[][VECTORS]) {
 #if INT8_DOT == 2
-  if (format == INT8_QUADS) {
-    if (__builtin_expect(run == 4, 1)) return add_runs(rows, vectors, 4, inputs, k, weights, step, sums);
-    if (run == 2) return add_runs(rows, vectors, 2, inputs, k, weights, step, sums);
-    if (run == 1) return add_runs(rows, vectors, 1, inputs, k, weights, step, sums);
-    return add_runs(rows, vectors, 0, inputs, k, weights, step, sums);
-  }
+  if (format == INT8_QUADS) return add_runs(rows, vectors, run, inputs, k, weights, step, sums);
 #endif
 #pragma GCC unroll 2
   for (int word = 0; word < WORDS; word++) {
@@ -126,6 +129,7 @@ INLINE void dequantize(int rows, int vectors, const Strip *strip, const long *at
 INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Strip *strip, long row,
                  const char *ahead, long pace) {
   const long depth = strip->depth, step = strip->width / LANES;
+  const int lines = ceil_div(vectors * LANES * 4 * (rows > 2 ? 1 : WORDS), LINE);
   Words sums[ROWS][VECTORS];
   long at[ROWS];
   start_tile(rows, vectors, strip, row, at);
@@ -136,7 +140,7 @@ INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Stri
     const float *inputs[ROWS];
     UNROLLED(i, rows) inputs[i] = strip->inputs[at[i] * strip->inputs_stride + tap] + strip->input_offset;
     for (long k = 0; k < depth; k += WORDS, weights += WORDS * step) {
-      UNROLLED(line, ceil_div(vectors * LANES * 4 * (rows > 2 ? 1 : WORDS), LINE)) {
+      UNROLLED(line, lines) {
         if (rows > 2)
           __builtin_prefetch(ahead += pace, 0, 2);
         else
@@ -154,12 +158,16 @@ INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Stri
 }
 
 INLINE void tiles(int vectors, Format format, bool has_runs, const Strip *strip) {
-  const Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, DOT_ROWS));
-  long row = 0;
-  for (const char *ahead = turns.ahead; strip->rows - row >= DOT_ROWS - 1;
-       row += DOT_ROWS, ahead += turns.span)
-    tile(DOT_ROWS, vectors, format, has_runs, strip, row, ahead, turns.pace);
-  for (; row < strip->rows; row += 2) tile(2, vectors, format, has_runs, strip, row, 0, 0);
+  const Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, ROWS));
+  const char *ahead = turns.ahead;
+  for (long row = 0, left; (left = round_up(strip->rows - row, 2)) > 0; ahead += turns.span) {
+    if (left == 2)
+      tile(2, vectors, format, has_runs, strip, row, 0, 0), row += 2;
+    else if (left == 4 || left == 8)
+      tile(4, vectors, format, has_runs, strip, row, ahead, turns.pace), row += 4;
+    else
+      tile(ROWS, vectors, format, has_runs, strip, row, ahead, turns.pace), row += ROWS;
+  }
 }
 
 INLINE void in_format(int vectors, const Strip *strip) {
