@@ -49,12 +49,12 @@ def _from_torchvision(name: str) -> Example:
     return model.eval(), _images(1)
 
 
-def _from_hub(auto_class: Any, name: str, *inputs: str, **config: Any) -> nn.Module:
+def from_hub(auto_class: Any, name: str, *inputs: str, **config: Any) -> nn.Module:
     return FirstOutput(auto_class.from_pretrained(name, dtype=torch.float32, **config), *inputs).eval()
 
 
 def _minilm(batch: int = 1) -> Example:
-    model = _from_hub(
+    model = from_hub(
         transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2", "input_ids", "attention_mask"
     )
     mask = torch.ones(batch, TOKENS, dtype=torch.long)
@@ -63,14 +63,12 @@ def _minilm(batch: int = 1) -> Example:
 
 
 def _distilgpt2() -> Example:
-    model = _from_hub(
-        transformers.AutoModelForCausalLM, "distilbert/distilgpt2", "input_ids", use_cache=False
-    )
+    model = from_hub(transformers.AutoModelForCausalLM, "distilbert/distilgpt2", "input_ids", use_cache=False)
     return model, (torch.randint(1000, 20000, (1, TOKENS)),)
 
 
 def _vit() -> Example:
-    model = _from_hub(
+    model = from_hub(
         transformers.AutoModelForImageClassification, "google/vit-base-patch16-224", "pixel_values"
     )
     return model, _images(1)

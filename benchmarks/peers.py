@@ -43,31 +43,50 @@ def export_onnx(model: nn.Module, inputs: Inputs, path: Path) -> None:
     program.save(path)
 
 
-def onnx_runtime(path: Path, inputs: Inputs) -> Call:
-    """With its default optimisations. It is given and gives NumPy arrays."""
+def onnx_session(path: Path) -> Any:
+    """With its default optimisations."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return partial(
-        session.run, None, {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs)}
-    )
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def openvino(path: Path, inputs: Inputs) -> Call:
-    """In float32, which is not its default on every CPU. It copies neither inputs nor outputs."""
+def onnx_feed(session: Any, inputs: Inputs) -> dict[str, Any]:
+    return {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs)}
+
+
+def onnx_runtime(path: Path, inputs: Inputs) -> Call:
+    """It is given and gives NumPy arrays."""
+    session = onnx_session(path)
+    return partial(session.run, None, onnx_feed(session, inputs))
+
+
+def openvino_core() -> Any:
     # Importing its converter sends telemetry. The runtime does without it, if that import fails.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     from openvino import Core
 
+    return Core()
+
+
+def openvino_request(model: Any, precision: str = "f32") -> Any:
+    """float32 is not its default on every CPU."""
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
-    request = Core().compile_model(path, "CPU", settings).create_infer_request()
+    return openvino_core().compile_model(model, "CPU", settings).create_infer_request()
+
+
+def openvino_call(request: Any, inputs: Inputs) -> Call:
+    """It copies neither inputs nor outputs."""
     arrays = [x.numpy() for x in inputs]
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def openvino(path: Path, inputs: Inputs) -> Call:
+    return openvino_call(openvino_request(path), inputs)
 
 
 def ours(model: nn.Module, inputs: Inputs, **settings: Any) -> Call:

@@ -33,6 +33,6 @@ def notes_on_quantized(formats: Counter[str], report: Report) -> list[str]:
     if taken >= formats.total():
         return [f"{note} All run on int8 kernels."]
     return [
-        f"{note} Only {taken} of them run on int8 kernels, and the others in floating point. The codegen target has "
-        "kernels for PT2E's symmetric int8 weights and for torchao's Int8Tensor."
+        f"{note} Those that run on int8 kernels: {taken}. The codegen target has such kernels for PT2E's symmetric "
+        "int8 weights and for torchao's Int8Tensor, and any other weight is dequantised."
     ]

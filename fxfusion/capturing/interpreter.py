@@ -105,10 +105,11 @@ class Interpreter:
     def call_function(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         recorder, function = self.recorder, node.target
         assert callable(function)
-        if getattr(function, "__name__", "") == _INNER_TENSOR and "fixed" in args[0].node.meta:
-            # A part of a frozen weight, such as the integers of a quantised one, is a plain constant.
-            inner = getattr(args[0].node.meta["attribute"], args[1]).detach()
-            return recorder.graph.value(recorder.graph.attribute(inner, f"{args[0].name}_{args[1]}", True))
+        if getattr(function, "__name__", "") == _INNER_TENSOR and recorder.graph.frozen:
+            whole = args[0].node.meta.get("attribute")
+            if type(whole).__module__.startswith("torchao."):  # its integers and scales are plain constants
+                inner = recorder.graph.attribute(getattr(whole, args[1]), f"{args[0].name}_{args[1]}", True)
+                return recorder.graph.value(inner)
         if isinstance(function, OpOverload):
             raised = recomposing.raise_call(node, args, kwargs, self.dispatched)
             return recorder.call(function, args, kwargs) if raised is None else raised

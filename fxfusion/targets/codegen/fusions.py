@@ -45,7 +45,11 @@ def _read_once(y: Any) -> Any:
 
 
 def _activated(y: Any) -> Any:
-    return maybe(y, lambda y: call(ops.ACTIVATION | "clamp", _read_once(y)))
+    """By ops that read nothing else, as an activation and the rounding of a quantised model do."""
+    steps = ops.ACTIVATION | ["clamp", "round", "mul"]
+    return chain(
+        y, lambda y: only_if(call(steps, _read_once(y)), lambda step: len(step.inputs) == 1), at_most=5
+    )
 
 
 def _keeps_size(step: Value) -> bool:

@@ -23,9 +23,9 @@ class Weights(NamedTuple):
     scales: Tensor  # of each row
 
 
-def load_in_16_bits(rows: Tensor, run: int) -> Tensor:
-    """For each 16-bit sum in dots.c, the most that inputs of 0 and 1 make of it, upwards or downwards."""
-    pairs = rows.view(len(rows), rows.shape[1] // (4 * run), run, 2, 2)
+def load_in_16_bits(rows: Tensor, words: int) -> Tensor:
+    """The largest magnitude that inputs of 0 and 1 can give each 16-bit sum over so many words in dots.c."""
+    pairs = rows.view(len(rows), rows.shape[1] // (4 * words), words, 2, 2)
     pairs = pairs if pairs.is_floating_point() else pairs.short()
     sizes, signed = (sum((x[..., 0] + x[..., 1]).unbind(2)) for x in (pairs.abs(), pairs))
     return (sizes + abs(signed)).flatten(1) / 2  # type: ignore[union-attr]

@@ -73,16 +73,10 @@ def _unpacked(panels: Panels, columns: int) -> torch.Tensor:
     return data.view(panels.dtype).mT.flatten(1, 2)[:, :columns]  # type: ignore[no-any-return]
 
 
-def _runs(words: torch.Tensor) -> torch.Tensor:
-    """As in jobs.h, from the panels of int8 weights in words."""
-    blocks = words.view(torch.int8).view(-1, 4, words.shape[-1], 4).transpose(1, 2).flatten(1)
-    runs = torch.full((len(blocks),), 4, dtype=torch.uint8, device="cpu")
-    for run in (4, 2, 1):
-        unsure = runs == run
-        runs[unsure] = torch.where(
-            load_in_16_bits(blocks[unsure], run).amax(1) > MAX_LOAD, run // 2, run
-        ).byte()
-    return runs
+def _overflows(words: Any) -> torch.Tensor:
+    """As in jobs.h, from the panels of int8 weights."""
+    loads = load_in_16_bits(words.view(torch.int8).view(-1, 4 * words.shape[-1]), words=1)
+    return (loads.amax(1) > MAX_LOAD).byte()
 
 
 def shared(tensor: torch.Tensor) -> torch.Tensor:
@@ -147,8 +141,8 @@ class Constant:
         if dtype == torch.int8:
             totals = F.pad(taps.sum((1, 2), dtype=torch.int32).float(), (0, -columns % panels.width))
             panels.fields["totals"] = held_at(totals)
-            if cpu.int8_dot == 2 and (runs := _runs(panels.address.buffer.data)).min() < 4:  # type: ignore[arg-type]
-                panels.fields["runs"] = held_at(runs)
+            if cpu.int8_dot == 2 and load_in_16_bits(taps.flatten(1), words=4).max() > MAX_LOAD:
+                panels.fields["overflows"] = held_at(_overflows(panels.address.buffer.data))
         self._restore_from(
             lambda: (
                 _unpacked(panels, columns).contiguous().view(dtype).view(padded)[..., :depth].reshape(shape)

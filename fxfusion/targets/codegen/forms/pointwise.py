@@ -94,6 +94,7 @@ def _promoted(*operands: Any) -> torch.dtype:
 _listed(
     FLOAT,
     reciprocal="1 / {0}",
+    round="__builtin_rintf({0})",
     sqrt="__builtin_sqrtf({0})",
     rsqrt="1 / __builtin_sqrtf({0})",
     exp="exponential({0})",

@@ -46,9 +46,8 @@ INLINE Words add_pairs(Words sum, Words a, Words b) {
 
 #if INT8_DOT == 2
 // x86 without VNNI adds pairs of products in 16 bits, which can overflow, and widening them costs as much
-// again. So Python finds from the weights alone how long a run of words is safe for any input. For a run of
-// 0, not even one is, and the input's highest bit is multiplied apart. The 16-bit sums fill the registers,
-// and the 32-bit ones stay in memory. The instructions are written out, or compilers reorder them and spill.
+// again. Python finds from the weights alone what is safe for any input. The instructions are written out, or
+// compilers reorder them and spill.
 static const int16_t ONES[2 * LANES] = {[0 ... 2 * LANES - 1] = 1};
 
 INLINE Words in_register(const void *from) {
@@ -57,21 +56,32 @@ INLINE Words in_register(const void *from) {
   return x;
 }
 
-INLINE void add_run(int rows, int vectors, int run, uint32_t bits, const float **inputs, long k,
-                    const Words *weights, long step, Words sums[][VECTORS]) {
-  Words halves[ROWS][VECTORS], factors[VECTORS], input, more;
-  UNROLLED(word, run) {
-    UNROLLED(j, vectors) factors[j] = in_register(weights + j);
-    weights += step;
+INLINE Words in_16_bits(Words input, Words factors) {
+  Words pairs;
+  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(input), "v"(factors));
+  return pairs;
+}
+
+INLINE Words input_word(const float *input, long k) {
+  Words x;
+  __asm__ volatile("vpbroadcastd %1, %0" : "=v"(x) : "m"(((const Word *)input)[k]));
+  return x;
+}
+
+// Four words are added up in 16 bits. Those sums fill the registers, and the wide ones stay in memory.
+INLINE void add_tame_words(int rows, int vectors, const float **inputs, long k, const Words *weights,
+                           long step, Words sums[][VECTORS]) {
+  Words halves[ROWS][VECTORS], factors[VECTORS];
+  UNROLLED(word, WORDS) {
+    UNROLLED(j, vectors) factors[j] = in_register(weights + word * step + j);
     UNROLLED(i, rows) {
-      __asm__ volatile("vpbroadcastd %1, %0" : "=v"(input) : "m"(((const Word *)inputs[i])[k + word]));
-      input &= bits;
+      const Words input = input_word(inputs[i], k + word);
       UNROLLED(j, vectors) {
-        __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(more) : "v"(input), "v"(factors[j]));
+        const Words pairs = in_16_bits(input, factors[j]);
         if (word)
-          __asm__ volatile("vpaddw %1, %0, %0" : "+v"(halves[i][j]) : "v"(more));
+          __asm__ volatile("vpaddw %1, %0, %0" : "+v"(halves[i][j]) : "v"(pairs));
         else
-          halves[i][j] = more;
+          halves[i][j] = pairs;
       }
     }
   }
@@ -83,31 +93,45 @@ INLINE void add_run(int rows, int vectors, int run, uint32_t bits, const float *
   }
 }
 
-INLINE void add_runs(int rows, int vectors, int run, const float **inputs, long k, const Words *weights,
-                     long step, Words sums[][VECTORS]) {
-  if (run == 4) return add_run(rows, vectors, 4, ~0u, inputs, k, weights, step, sums);
-#pragma GCC unroll 1
-  for (const long end = k + WORDS; k < end; k += most(run, 1), weights += most(run, 1) * step) {
-    if (run == 2) add_run(rows, vectors, 2, ~0u, inputs, k, weights, step, sums);
-    if (run == 1) add_run(rows, vectors, 1, ~0u, inputs, k, weights, step, sums);
-    if (run == 0)
-      UNROLLED(part, 2)
-        add_run(rows, vectors, 1, part ? 0x80808080 : 0x7f7f7f7f, inputs, k, weights, step, sums);
+// These bits of one word of the input, widened at once.
+INLINE void add_word(int rows, int vectors, uint32_t bits, const float **inputs, long k, const Words *weights,
+                     Words sums[][VECTORS]) {
+  Words factors[VECTORS];
+  UNROLLED(j, vectors) factors[j] = in_register(weights + j);
+  UNROLLED(i, rows) {
+    const Words input = input_word(inputs[i], k) & bits;
+    UNROLLED(j, vectors) {
+      Words pairs = in_16_bits(input, factors[j]);
+      __asm__ volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0"
+                       : "+v"(sums[i][j]), "+v"(pairs)
+                       : "m"(ONES));
+    }
   }
 }
 #endif
 
-INLINE void add_words(int rows, int vectors, Format format, int run, const float **inputs, long k,
-                      const Words *weights, long step, Words sums[][VECTORS]) {
+INLINE void add_words(int rows, int vectors, Format format, bool is_tame, const uint8_t *overflows,
+                      const float **inputs, long k, const Words *weights, long step, Words sums[][VECTORS]) {
 #if INT8_DOT == 2
-  if (format == INT8_QUADS) return add_runs(rows, vectors, run, inputs, k, weights, step, sums);
+  if (format == INT8_QUADS && is_tame) return add_tame_words(rows, vectors, inputs, k, weights, step, sums);
 #endif
 #pragma GCC unroll 2
-  for (int word = 0; word < WORDS; word++) {
+  for (int word = 0; word < WORDS; word++, weights += step) {
+#if INT8_DOT == 2
+    if (format == INT8_QUADS) {
+      if (__builtin_expect(overflows[word], 0)) {
+        add_word(rows, vectors, 0x7f7f7f7f, inputs, k + word, weights, sums);
+        add_word(rows, vectors, 0x80808080, inputs, k + word, weights, sums);
+      } else {
+        add_word(rows, vectors, ~0u, inputs, k + word, weights, sums);
+      }
+      continue;
+    }
+#endif
     EACH_SUM(i, j) {
-      const Words input = repeated(inputs[i], k + word), factors = weights[word * step + j];
-      sums[i][j] = format == INT8_QUADS ? add_quads(sums[i][j], input, factors)
-                                        : add_pairs(sums[i][j], input, factors);
+      const Words input = repeated(inputs[i], k + word);
+      sums[i][j] = format == INT8_QUADS ? add_quads(sums[i][j], input, weights[j])
+                                        : add_pairs(sums[i][j], input, weights[j]);
     }
   }
 }
@@ -126,7 +150,7 @@ INLINE void dequantize(int rows, int vectors, const Strip *strip, const long *at
   }
 }
 
-INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Strip *strip, long row,
+INLINE void tile(int rows, int vectors, Format format, bool is_tame, const Strip *strip, long row,
                  const char *ahead, long pace) {
   const long depth = strip->depth, step = strip->width / LANES;
   const int lines = ceil_div(vectors * LANES * 4 * (rows > 2 ? 1 : WORDS), LINE);
@@ -135,7 +159,6 @@ INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Stri
   start_tile(rows, vectors, strip, row, at);
   EACH_SUM(i, j) sums[i][j] = (Words){0};
   const Words *weights = strip->weights;
-  const uint8_t *runs = strip->runs;
   for (long tap = 0; tap < strip->taps; tap++) {
     const float *inputs[ROWS];
     UNROLLED(i, rows) inputs[i] = strip->inputs[at[i] * strip->inputs_stride + tap] + strip->input_offset;
@@ -146,7 +169,8 @@ INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Stri
         else
           __builtin_prefetch((const char *)weights + STREAM_AHEAD + line * LINE);
       }
-      add_words(rows, vectors, format, has_runs ? *runs++ : WORDS, inputs, k, weights, step, sums);
+      add_words(rows, vectors, format, is_tame, is_tame ? 0 : strip->overflows + tap * depth + k, inputs, k,
+                weights, step, sums);
     }
   }
   Vector results[ROWS][VECTORS];
@@ -157,23 +181,23 @@ INLINE void tile(int rows, int vectors, Format format, bool has_runs, const Stri
   store_tile(rows, vectors, strip, at, results);
 }
 
-INLINE void tiles(int vectors, Format format, bool has_runs, const Strip *strip) {
+INLINE void tiles(int vectors, Format format, bool is_tame, const Strip *strip) {
   const Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, ROWS));
   const char *ahead = turns.ahead;
   for (long row = 0, left; (left = round_up(strip->rows - row, 2)) > 0; ahead += turns.span) {
     if (left == 2)
-      tile(2, vectors, format, has_runs, strip, row, 0, 0), row += 2;
+      tile(2, vectors, format, is_tame, strip, row, 0, 0), row += 2;
     else if (left == 4 || left == 8)
-      tile(4, vectors, format, has_runs, strip, row, ahead, turns.pace), row += 4;
+      tile(4, vectors, format, is_tame, strip, row, ahead, turns.pace), row += 4;
     else
-      tile(ROWS, vectors, format, has_runs, strip, row, ahead, turns.pace), row += ROWS;
+      tile(ROWS, vectors, format, is_tame, strip, row, ahead, turns.pace), row += ROWS;
   }
 }
 
 INLINE void in_format(int vectors, const Strip *strip) {
-  if (strip->format == BFLOAT16_PAIRS) return tiles(vectors, BFLOAT16_PAIRS, false, strip);
-  if (INT8_DOT == 2 && strip->runs) return tiles(vectors, INT8_QUADS, true, strip);
-  tiles(vectors, INT8_QUADS, false, strip);
+  if (strip->format == BFLOAT16_PAIRS) return tiles(vectors, BFLOAT16_PAIRS, true, strip);
+  if (INT8_DOT == 2 && strip->overflows) return tiles(vectors, INT8_QUADS, false, strip);
+  tiles(vectors, INT8_QUADS, true, strip);
 }
 
 void multiply_dots(const Strip *strip) { FOR_ITS_WIDTH(in_format, strip); }

@@ -47,7 +47,8 @@ typedef struct {
   long width;
   Format format;
   const float *scales, *totals;  // of each column of int8 weights: what a step is worth, and their sum
-  const uint8_t *runs;  // for each four words of a panel, how many can be added in 16 bits; null if always 4
+  // For each word of a panel, whether its pairs can overflow 16 bits. Null if not even four words can.
+  const uint8_t *overflows;
 } Panels;
 
 // A narrow copy of a result: bfloat16, or clamp(round(x * factor) + zero, low, high) in uint8.

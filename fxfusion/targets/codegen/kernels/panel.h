@@ -24,7 +24,7 @@ typedef struct {
   float low, high;
   const char *ahead;  // if not null, as many bytes as the weights have are prefetched from here
   const float *scales, *totals, *steps, *lows;  // as in Panels and Product
-  const uint8_t *runs;
+  const uint8_t *overflows;
   float zero;
 } Strip;
 
@@ -52,7 +52,7 @@ INLINE Strip panel_of(const Product *job, long place, long column) {
                  .high = job->result.high,
                  .scales = all->scales ? all->scales + column : 0,
                  .totals = all->totals ? all->totals + column : 0,
-                 .runs = all->runs ? all->runs + before / 4 : 0,
+                 .overflows = all->overflows ? all->overflows + before : 0,
                  .zero = job->zero};
 }
 

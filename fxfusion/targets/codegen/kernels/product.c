@@ -53,7 +53,7 @@ static void multiply_panel(Multiply *multiply, const Strip *whole, long chunk, b
       strip.depth = least(depth_at_once, whole->depth - k);
       strip.inputs += tap, strip.input_offset = k, strip.weights = weights, strip.resumes = tap || k;
       const long count = strip.taps * strip.depth * strip.width;
-      if (strip.runs) strip.runs += (tap * whole->depth + k) / 4;
+      if (strip.overflows) strip.overflows += tap * whole->depth + k;
       if (bytes < 4 && strip.rows > 1) {
         if (strip.format == INT8) widen(INT8, strip.weights, count, widened);
         if (strip.format == BFLOAT16) widen(BFLOAT16, strip.weights, count, widened);
