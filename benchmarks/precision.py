@@ -192,10 +192,15 @@ def smollm2(tokens: int = 32) -> dict[str, Row]:
         return fast.generate(**prompt(1), do_sample=False, min_new_tokens=count, max_new_tokens=count)
 
     def perplexity(fast: Any) -> float:
-        cache, losses = transformers.DynamicCache(config=model.config), []
-        for token, following in zip(page, page[1:]):
-            logits = fast(input_ids=torch.tensor([[token]]), past_key_values=cache, use_cache=True).logits
-            losses.append(F.cross_entropy(logits[0], torch.tensor([following])).item())
+        losses: list[float] = []
+
+        def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            following = torch.tensor([page[ids.shape[1]]])
+            losses.append(F.cross_entropy(scores, following).item())
+            return F.one_hot(following, scores.shape[1]).float()
+
+        start = torch.tensor([page[:2]])
+        fast.generate(start, do_sample=False, max_new_tokens=len(page) - 2, logits_processor=[force])
         return math.exp(statistics.mean(losses))
 
     for fast in [*models.values()] * 2:
@@ -237,7 +242,7 @@ def main(rows: tuple[str, ...]) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[row] = pool.submit(measure, row).result()
         table = [{row: title} | each for title, each in results[row].items()]
-        click.echo(tabulate(table, "keys", "github", floatfmt=".4g") + "\n")
+        click.echo(tabulate(table, "keys", "github", floatfmt=".5g") + "\n")
     for title, key in ((INT8, "/ float32"), (MATCHED, "/ faster int8 peer")):
         if ratios := [found[title][key] for found in results.values() if title in found]:
             click.echo(

@@ -55,5 +55,5 @@ def sentences(tokenizer: Any) -> Split:
         tokenizer(text, max_length=TOKENS, truncation=True, padding="max_length", return_tensors="pt")
         for text in paragraphs()[: CALIBRATED + HELD_OUT]
     ]
-    inputs = [(each["input_ids"], each["attention_mask"]) for each in tokens]
+    inputs: list[Inputs] = [(each["input_ids"], each["attention_mask"]) for each in tokens]
     return inputs[:CALIBRATED], inputs[CALIBRATED:]

@@ -19,6 +19,7 @@ from fxfusion.accelerating.nests import Unfit
 from fxfusion.accelerating.report import GraphReport
 from fxfusion.accelerating.samples import Samples
 from fxfusion.budget.error import over_budget
+from fxfusion.budget.notes import EXACT
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
 from fxfusion.front.runner import PassRunner
@@ -64,7 +65,8 @@ class BuiltGraph:
         self.probation = samples.probation(self._examples, runner)
         earlier = [*earlier, *([x.shape for x in inputs] for inputs in samples.inputs)]
         report = self._build(call, sizes.choices(call, earlier), samples.runner_for(call, runner))
-        self._max_error = runner.budget.max_error if runner.budget and report.error else None
+        is_lossy = any(each != EXACT for each in report.precisions.values())
+        self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
         problem = self._difference(expected, self._answer(call))
         self._is_exact = problem is None
         if problem:

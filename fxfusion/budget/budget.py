@@ -87,6 +87,8 @@ class Budget:
             raise ConfigError("An error budget needs frozen weights. Call model.eval(), or pass freeze=True.")
         given = inputs.flat_inputs(captured, settings.calibration, settings.skips_misfits)
         self._flat = given or [inputs.flat_examples(captured)]
+        if not settings.skips_misfits:  # accelerate goes on to check later calls
+            inputs.check_not_blank(self._flat)
         self._source = (given and settings.described) or notes.source(len(given))
         taken = [[x for x, leaf in zip(flat, captured.leaves) if leaf.is_input] for flat in self._flat]
         self.calibration.begin(captured.graph, taken)

@@ -27,7 +27,9 @@ class Squares(NamedTuple):
 def squares_of(expected: Any, actual: Any, steps: int = 0) -> list[Squares]:
     """Whole numbers may differ by ``steps``."""
     pairs = zip(pytree.tree_leaves(expected), pytree.tree_leaves(actual), strict=True)
-    return [_squares(*map(torch.as_tensor, pair), steps) for pair in pairs if isinstance(pair[0], _NUMBERS)]
+    return [
+        _squares(torch.as_tensor(a), torch.as_tensor(b), steps) for a, b in pairs if isinstance(a, _NUMBERS)
+    ]
 
 
 def _squares(expected: torch.Tensor, actual: torch.Tensor, steps: int) -> Squares:

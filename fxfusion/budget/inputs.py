@@ -99,6 +99,16 @@ def flat_inputs(captured: Captured, items: Sequence[Any] | None, skips_misfits: 
     return found
 
 
+def check_not_blank(calls: Sequence[Sequence[Any]]) -> None:
+    """On such inputs every layer would pass, with ranges that fit no other."""
+    tensors = [x for flat in calls for x in flat if torch.is_tensor(x) and x.numel() > 1]
+    if tensors and all((x == x.flatten()[0]).all() for x in tensors):
+        raise InputError(
+            "The inputs on which the error would be measured are blank: each tensor holds one value. "
+            "Give real ones as calibration=."
+        )
+
+
 def flat_examples(captured: Captured) -> list[Any]:
     examples = [leaf.example for leaf in captured.leaves]
     _check_values("The example input, which stands in for calibration=,", examples)

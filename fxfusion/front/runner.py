@@ -162,7 +162,7 @@ class PassRunner:
         context = PassContext(
             MappingProxyType(self.options), target=self.target, frozen=frozen, tune=self.tune
         )
-        precision = self.budget and self.budget.precision
+        precision = self.budget.precision if self.budget else None
         return replace(context, precision=precision, calibration=budget and budget.calibration)
 
     def rewrite(
@@ -174,7 +174,7 @@ class PassRunner:
     ) -> Report:
         """Runs the stages on a captured graph, in place, and hands regions to the engines of ``targets``."""
         graph, report, quantized = captured.graph, Report(), quantized_weights(captured)
-        budget = budget or (self.budget and Budget(self.budget))
+        budget = budget or (Budget(self.budget) if self.budget else None)
         ledger = ledger or Ledger(self.max_rewrites)
         if self.tune:
             from fxfusion.front.tuning import Tuner

@@ -15,8 +15,11 @@ from fxfusion.targets.onnxruntime.forms import FORMS
 from . import values
 from .cases import cases_of, operators
 
-# No sample can call these. Passes make them of the samples of self-attention and convs.
-MADE_BY_US = {"fxfusion.self_attention.default", "fxfusion::winograd_conv2d"}
+# No sample can call these. Passes make them of the samples of self-attention and convs, or for precision=.
+MADE_BY_US = {
+    "fxfusion.self_attention.default",
+    *(name for name in GENERATED if name.startswith("fxfusion::")),
+}
 
 
 class Calls(TorchDispatchMode):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -27,8 +28,8 @@ def load_in_16_bits(rows: Tensor, words: int) -> Tensor:
     """The largest magnitude that inputs of 0 and 1 can give each 16-bit sum over so many words in dots.c."""
     pairs = rows.view(len(rows), rows.shape[1] // (4 * words), words, 2, 2)
     pairs = pairs if pairs.is_floating_point() else pairs.short()
-    sizes, signed = (sum((x[..., 0] + x[..., 1]).unbind(2)) for x in (pairs.abs(), pairs))
-    return (sizes + abs(signed)).flatten(1) / 2  # type: ignore[union-attr]
+    sizes, signed = (reduce(torch.add, (x[..., 0] + x[..., 1]).unbind(2)) for x in (pairs.abs(), pairs))
+    return (sizes + signed.abs()).flatten(1) / 2
 
 
 def nearest(weight: Tensor) -> Weights:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Value
+from fxfusion.ir.constants import plain
 from fxfusion.ir.ops import dequantizes_weight
 
 DEQUANTIZE = [
@@ -25,5 +26,5 @@ class DequantizeOnce(DecomposePass):
         return (dequantizes_weight(call.node) and all(x.constant is not None for x in call.inputs)) or SKIP
 
     def replacement(self, call: Value) -> Any:
-        known = [x.constant.clone() if isinstance(x, Value) else x for x in call.args]
+        known = [plain(x.constant) if isinstance(x, Value) else x for x in call.args]
         return call.node.target(*known, **call.node.kwargs)  # type: ignore[operator]

@@ -58,7 +58,7 @@ def _bytes(k: Lowering, x: Tensor, factor: Any, zero: int, low: int, high: int) 
 @form("fxfusion::quantize", (torch.uint8,))
 def _quantize(k: Lowering, input: Tensor, factor: float, zero: int, low: int, high: int) -> Tensor:
     require(0 <= low <= high <= 255 and 0 <= zero <= 255, "its range is not within uint8")
-    numbers = {"factor": float(factor), "zero": zero, "low": low, "high": high}
+    numbers: dict[str, Any] = {"factor": float(factor), "zero": zero, "low": low, "high": high}
     return _copied_by_kernel(k, input, format=Code("INT8_QUADS"), **numbers) or _bytes(
         k, input, *numbers.values()
     )

@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+
+import fxfusion
+from fxfusion import acceleration_report as report_of
+from fxfusion.accelerating.samples import FIRST_CALLS
+from fxfusion.targets.codegen import precision
+
+INT8 = {"target": "codegen", "precision": "int8", "progress": False}
+
+
+@pytest.fixture(autouse=True)
+def on_any_cpu(monkeypatch):
+    monkeypatch.setattr(precision, "SPEED_UPS", {("int8", dot): 3.0 for dot in (1, 2, 4)})
+    with torch.no_grad():
+        yield
+
+
+def cnn():
+    return nn.Sequential(nn.Conv2d(32, 64, 2), nn.ReLU()).eval()
+
+
+def error(fast, model, x):
+    return ((fast(x) - model(x)).norm() / model(x).norm()).item()
+
+
+def test_the_budget_is_taken_on_the_calibration_whatever_the_first_call_is():
+    model = cnn()
+    fast = fxfusion.accelerate(model, calibration=[torch.randn(2, 32, 6, 6) for _ in range(4)], **INT8)
+    fast(torch.zeros(1, 32, 6, 6))
+    assert 1e-4 < error(fast, model, torch.randn(3, 32, 6, 6)) < 0.05
+    assert len(report_of(fast).graphs) == 1 and "The error on 4 calibration inputs" in str(report_of(fast))
+
+
+def test_a_blank_first_call_does_not_set_the_ranges_for_good():
+    model = cnn()
+    fast = fxfusion.accelerate(model, **INT8)
+    for _ in range(2 * FIRST_CALLS):
+        fast(torch.zeros(1, 32, 6, 6))
+    assert "The error on its first call" in str(report_of(fast))
+    assert all(1e-4 < error(fast, model, torch.randn(1, 32, 6, 6)) < 0.075 for _ in range(2 * FIRST_CALLS))
+    assert len(report_of(fast).graphs) == 2 and "The error on its first 2 calls" in str(report_of(fast))
+
+
+def test_calibration_that_the_model_does_not_take_is_an_error_at_once():
+    with pytest.raises(fxfusion.InputError, match=r"Calibration input 0 is no input of Sequential\.forward"):
+        fxfusion.accelerate(cnn(), calibration=[torch.randn(2, 5)], **INT8)
+
+
+def test_generation_gets_int8_weights():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=64, eos_token_id=None, pad_token_id=0, **sizes)
+    model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(2, 64, (1, 5))
+    fast = fxfusion.accelerate(model, **INT8)
+    settings = {
+        "max_new_tokens": 2,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    expected, actual = (each.generate(ids, **settings).logits[1] for each in (model, fast))
+    assert 1e-4 < (actual - expected).norm() / expected.norm() < 0.05
+    (graph,) = report_of(fast).graphs
+    assert set(graph.report.precisions.values()) == {"int8 weights"}

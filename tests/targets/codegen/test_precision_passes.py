@@ -1,0 +1,114 @@
+"""The passes behind precision=, on any CPU."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Fn, randomized
+from targets.codegen.together import steps_of
+from torch import nn
+
+import fxfusion
+from fxfusion.targets.codegen import precision
+
+
+@pytest.fixture(autouse=True)
+def with_every_instruction(monkeypatch):
+    faster = {(name, dot): 3.0 for name in ("int8", "bfloat16") for dot in (1, 2, 4)}
+    monkeypatch.setattr(precision, "SPEED_UPS", faster)
+
+
+def error(module, model, x):
+    with torch.no_grad():
+        return ((module(x) - model(x)).norm() / model(x).norm()).item()
+
+
+def run(model, x, name="int8", dynamic_shapes=None, **settings):
+    runner = fxfusion.PassRunner(target="codegen", precision=name, **settings)
+    return runner.run(model, x, dynamic_shapes=dynamic_shapes)
+
+
+def cnn():
+    layers = [nn.Conv2d(3, 32, 5, padding=2), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)]
+    layers += [nn.Conv2d(32, 64, 3, 2, 1), nn.SiLU(), nn.Conv2d(64, 64, 3, padding="same", groups=64)]
+    return randomized(nn.Sequential(*layers, nn.Conv2d(64, 96, 1))).eval()
+
+
+def reasons(result, name):
+    return [each.reason for each in result.report[name].rejections]
+
+
+@pytest.mark.parametrize(
+    ("name", "rewriter", "most"), [("int8", "Int8Conv", 0.04), ("bfloat16", "Bfloat16Layer", 0.008)]
+)
+def test_convs(name, rewriter, most):
+    model, images = cnn(), torch.randn(9, 2, 3, 16, 16)
+    result = run(model, images[0], name, calibration=list(images[:8]))
+    assert sorted(result.report.precisions.values()) == sorted([name] * 3 + ["float32"])
+    assert "only convs without groups" in reasons(result, f"builtin.{rewriter}")[0]
+    assert 1e-4 < error(result.module, model, images[8]) < most
+    steps = [name for name, _ in steps_of(result.module)]
+    assert steps == [
+        "loop",
+        "sliding",
+        "sliding",
+        "product",
+        "loop",
+    ]  # only the model's input needs a loop to narrow it
+
+
+def test_linears_take_any_length_despite_an_outlying_channel_and_save_in_a_quarter():
+    def forward(m, x):
+        x = x * m.sizes + 30 * (m.sizes > 1)
+        return m.down(F.silu(m.gate(x)) * m.up(x))
+
+    layers = {"gate": nn.Linear(256, 512), "up": nn.Linear(256, 512), "down": nn.Linear(512, 256)}
+    model = Fn(forward, sizes=torch.tensor([100.0] + [1.0] * 255), **layers)
+    model.gate.weight.data[:, 0] /= 100
+    model.up.weight.data[:, 0] /= 100
+    texts = [torch.randn(length, 256) for length in (20, 33, 64)]
+    result = run(model, texts[0], calibration=texts, dynamic_shapes=({0: torch.export.Dim("length")},))
+    assert list(result.report.precisions.values()) == ["int8"] * 2
+    assert result.report["builtin.GatedMlp"].effect_times == 1
+    torch.save(result.module, file := io.BytesIO())
+    assert file.tell() < 0.3 * sum(x.nbytes for x in model.parameters())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for x in (torch.randn(1, 256), torch.randn(50, 256)):
+        assert 1e-4 < error(result.module, model, x) < 0.05
+        assert torch.equal(loaded(x), result.module(x))
+
+
+@pytest.mark.parametrize(("name", "most"), [("int8", 0.01), ("bfloat16", 0.004)])
+@pytest.mark.parametrize(("rows", "options"), [(1, {}), (9, {"only_weights": True})])
+def test_a_linear_that_waits_for_memory_has_only_its_weights_narrowed(name, most, rows, options):
+    model, x = nn.Linear(96, 64).eval(), torch.randn(rows, 96)
+    result = run(model, x, name, options=options)
+    assert list(result.report.precisions.values()) == [f"{name} weights"]
+    assert 1e-4 < error(result.module, model, 1000 * torch.randn(rows, 96)) < most
+
+
+def test_a_layer_that_would_be_no_faster_stays_exact():
+    model, x = nn.Linear(4, 4).eval(), torch.randn(8, 4)
+    result = run(model, x)
+    assert "all float32, since at this size int8 would be no faster" in str(result.report)
+    assert result.report.error == 0 and error(result.module, model, x) < 1e-6
+
+
+def test_a_cpu_without_the_instructions_keeps_float32_and_says_so(monkeypatch):
+    monkeypatch.setattr(precision, "SPEED_UPS", {})
+    result = run(nn.Linear(96, 64).eval(), torch.randn(8, 96), "bfloat16")
+    assert "this CPU has no instructions for bfloat16" in result.report.notes[-1]
+    assert list(result.report.precisions.values()) == ["float32"]
+
+
+def test_without_a_precision_nothing_is_lossy():
+    model, x = nn.Linear(96, 64).eval(), torch.randn(8, 96)
+    result = fxfusion.PassRunner(target="codegen", max_error=0.5, switches={"ALL": "on"}).run(model, x)
+    assert result.report.precisions == {} and error(result.module, model, x) < 1e-6
+
+
+def test_an_input_that_overflows_in_calibration_leaves_its_layer_alone():
+    model = Fn(lambda m, x: m.layer(1 / x).nan_to_num(0, 0, 0), layer=nn.Linear(96, 64))
+    result = run(model, torch.randn(8, 96).relu())
+    assert reasons(result, "builtin.Int8Linear") == ["its input is not finite on the calibration inputs"]
