@@ -7,6 +7,7 @@ import pytest
 import torch
 from fuzz.campaign import fuzz, fuzz_in_child
 from fuzz.oracle import Tally
+from strict_codegen import as_if_large
 
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassRunner
 from fxfusion.pipeline.registry import registered_passes
@@ -44,21 +45,30 @@ def test_onnx_runtime_agrees_with_eager(request):
     assert tally.fired["engine.onnxruntime"] >= 5
 
 
-@pytest.mark.parametrize("name", [name for name, info in registered_passes().items() if info.builtin])
+# These change a model's precision or need a quantised one, and no program does either.
+LOWER_PRECISION = ("builtin.Int8", "builtin.Bfloat16", "builtin.Quantize")
+EXACT = [
+    name
+    for name, info in registered_passes().items()
+    if info.builtin and not name.startswith(LOWER_PRECISION)
+]
+
+
+@pytest.mark.parametrize("name", EXACT)
 def test_every_built_in_pass_fires_on_some_program(name):
     assert name in FRAGMENTS_FOR, "give this pass a fragment in fxfusion/testing/programs"
 
     # Listing the passes lets a lowering for another target run without that target's engine.
     passes = None
-    if name in find_target("onnxruntime").cls.passes:
-        passes = [
-            info.name for info, skipped in PassRunner(target="onnxruntime").schedule(True) if not skipped
-        ]
+    for target in ("codegen", "onnxruntime"):
+        if name in find_target(target).cls.passes:
+            passes = [info.name for info, skipped in PassRunner(target=target).schedule(True) if not skipped]
 
     def fires(fragment, seed):
         program = dataclasses.replace(build(seed, [(fragment, seed)]), traced=True, dynamic=False)
         runner = PassRunner(tune=seed % 2 == 1, passes=passes)
-        return program.case().run(runner).report[name].effect_times
+        with as_if_large():
+            return program.case().run(runner).report[name].effect_times
 
     assert any(fires(fragment, seed) for seed in range(60) for fragment in FRAGMENTS_FOR[name])
 

@@ -20,12 +20,26 @@ from fxfusion.testing.programs.steps import (
 )
 
 
-@fragment("FoldBatchNorm", "OneDnnConv", "ChannelsLast")
+@fragment("FoldBatchNorm", "OneDnnConv", "ChannelsLast", "Epilogue")
 def conv_block(b: Builder) -> str | list[str]:
     x = conv(b, b.pick(b.usually(4, 3, 5)))
     for step, probability in ((batch_norm, 0.6), (residual, 0.4), (activation, 0.7), (pooled, 0.2)):
         x = step(b, x) if b.chance(probability) else x
     return x
+
+
+@fragment("Winograd", "InvertedResidual", "ConvPool", "SqueezeExcitation")
+def widening_block(b: Builder) -> str | list[str]:
+    channels = b.shape(x := b.pick(4))[1]
+    wide, kernel = b.usually(2, 1) * channels, b.one_of(1, 3)
+    x = b.let(f"{b.part(nn.Conv2d(channels, wide, kernel, padding=kernel // 2))}({x})")
+    x = activation(b, x) if b.chance(0.8) else x
+    if b.chance(0.4):
+        return pooled(b, x)
+    x = b.let(f"{b.part(nn.Conv2d(wide, wide, 3, b.one_of(1, 2), 1, groups=b.usually(wide, 1)))}({x})")
+    if b.chance(0.6):
+        x = b.let(f"{x} * {x}.mean({b.usually((2, 3), 1, 3)}, keepdim=True).sigmoid()")
+    return b.let(f"{b.part(nn.Conv2d(wide, channels, 1))}({x})")
 
 
 @fragment("MatMulToLinear", "MklLinear")

@@ -8,6 +8,7 @@ import torch
 
 from fxfusion.testing.programs.builder import Builder, fragment
 from fxfusion.testing.programs.steps import (
+    activation,
     linear,
     per_channel,
 )
@@ -143,3 +144,18 @@ def fused_attention(b: Builder) -> str | list[str]:
     added = torch.zeros(tokens, tokens, dtype=b.dtype).masked_fill(~shown, b.usually(-math.inf, -2.0))
     mask = b.part(b.one_of(shown, added)) if b.chance(0.7) else None
     return b.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask}, scale={b.usually(None, 0.3, -0.3)})")
+
+
+@fragment("GatedMlp")
+def gated_mlp(b: Builder) -> str | list[str]:
+    x, hidden = b.pick(2, 3), b.one_of(6, 64)
+    gate, up = linear(b, x, hidden), linear(b, x, hidden)
+    return b.let(b.usually("{} * {}", "{1} * {0}", "{} + {}").format(activation(b, gate), up))
+
+
+@fragment("Rotary")
+def rotary(b: Builder) -> str | list[str]:
+    shape = b.shape(x := b.pick(3, 4))
+    first, second = b.let(f"{x}[..., :{shape[-1] // 2}]"), b.let(f"{x}[..., {shape[-1] // 2}:]")
+    turned = b.usually("-{1}, {0}", "{1}, -{0}", "-{0}, {1}").format(first, second)
+    return b.let(f"{x} * {b.weight(*shape[-2:])} + torch.cat([{turned}], -1) * {b.weight(*shape[-2:])}")

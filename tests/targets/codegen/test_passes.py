@@ -5,7 +5,8 @@ from targets.codegen.together import Together, kernels_of, regions_of, steps_of
 from torch import nn
 
 import fxfusion
-from fxfusion.targets.codegen.target import Codegen
+from fxfusion.pipeline.registry import registered_passes
+from fxfusion.targets.codegen import fusions
 
 # A step that the pass makes of its first case. The gate and the rotation have tests of their own.
 STEPS = {
@@ -21,8 +22,12 @@ def first_case(name):
     return next(iter(PASSES[name]()[0].values()))
 
 
-def test_every_pass_of_the_target_has_cases():
-    assert {*PASSES, "builtin.UnitNormGain"} == set(Codegen.passes)
+def test_every_fusion_has_cases():
+    known = registered_passes().items()
+    assert {*PASSES} == {
+        "builtin.Winograd",
+        *(name for name, info in known if info.cls.__module__ == fusions.__name__),
+    }
 
 
 @pytest.mark.parametrize("name", PASSES)
