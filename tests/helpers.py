@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fxfusion.ir.ops import op_name
+from fxfusion.pipeline.registry import registered_passes
 
 
 class Fn(nn.Module):
@@ -44,6 +45,13 @@ def randomized(model):
 def ops(module):
     """How many calls to each op a built module makes."""
     return Counter(op_name(node) for node in module.graph.nodes if node.op.startswith("call_"))
+
+
+def exact_passes():
+    """The built-in ones, but for those that need a quantised model or lower a precision, as no random program does."""
+    inexact = (".precision", ".prequantized", ".dequantize")
+    known = registered_passes().items()
+    return [name for name, info in known if info.builtin and not info.cls.__module__.endswith(inexact)]
 
 
 def calls_made(work):

@@ -7,10 +7,10 @@ import pytest
 import torch
 from fuzz.campaign import fuzz, fuzz_in_child
 from fuzz.oracle import Tally
+from helpers import exact_passes
 from strict_codegen import as_if_large
 
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassRunner
-from fxfusion.pipeline.registry import registered_passes
 from fxfusion.pipeline.target_registry import find_target
 from fxfusion.testing.programs import FRAGMENTS_FOR, build
 
@@ -45,16 +45,7 @@ def test_onnx_runtime_agrees_with_eager(request):
     assert tally.fired["engine.onnxruntime"] >= 5
 
 
-# These change a model's precision or need a quantised one, and no program does either.
-LOWER_PRECISION = ("builtin.Int8", "builtin.Bfloat16", "builtin.Quantize")
-EXACT = [
-    name
-    for name, info in registered_passes().items()
-    if info.builtin and not name.startswith(LOWER_PRECISION)
-]
-
-
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", exact_passes())
 def test_every_built_in_pass_fires_on_some_program(name):
     assert name in FRAGMENTS_FOR, "give this pass a fragment in fxfusion/testing/programs"
 

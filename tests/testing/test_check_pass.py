@@ -2,6 +2,8 @@ import math
 
 import pytest
 import torch
+from helpers import exact_passes
+from strict_codegen import as_if_large
 from torch.nn import functional as F
 
 from fxfusion import (
@@ -16,7 +18,6 @@ from fxfusion import (
     SubgraphRewriter,
 )
 from fxfusion.front.tuning import Tuner
-from fxfusion.pipeline.registry import registered_passes
 from fxfusion.testing import check_pass
 
 
@@ -124,11 +125,12 @@ def test_a_right_pass_raises_no_alarm(name):
     assert check_pass(rule(*RIGHT[name]), cases=15) == 15
 
 
-@pytest.mark.parametrize("name", [name for name, info in registered_passes().items() if info.builtin])
+@pytest.mark.parametrize("name", exact_passes())
 def test_no_false_alarm_on_a_built_in_pass(name, monkeypatch):
     monkeypatch.setattr(Tuner, "_measure", lambda tuner, rewrite: 0.5)
     earlier = ["builtin.OneDnnConv"] * (name == "builtin.ChannelsLast")
-    assert check_pass([name, *earlier], cases=4, tune=name == "builtin.MklLinear") > 0
+    with as_if_large():
+        assert check_pass([name, *earlier], cases=4, tune=name == "builtin.MklLinear") > 0
 
 
 def test_the_counter_example_names_each_argument():
