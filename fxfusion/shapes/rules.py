@@ -103,9 +103,9 @@ def _onednn_linear(x: torch.Tensor, weight: torch.Tensor, *options: Any) -> torc
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _reshape(x: torch.Tensor, shape: Any) -> torch.Tensor:
+def _reshape(op: OpOverload, x: torch.Tensor, *options: Any) -> torch.Tensor:
     """The real kernel gives an axis of size 1 the extent of the next as its stride. Convs choose a layout by it."""
-    result = torch.ops.aten.reshape.default(x, shape)
+    result = op(x, *options)
     if not x.ndim or storage_id(result) != storage_id(x) or any(same_size(size, 0) for size in x.shape):
         return result
     strides, extent = list(result.stride()), x.stride(-1)
@@ -114,6 +114,12 @@ def _reshape(x: torch.Tensor, shape: Any) -> torch.Tensor:
             strides[axis] = extent
         extent = strides[axis] * size
     return result.as_strided(result.shape, strides)
+
+
+def _flatten(x: torch.Tensor, *axes: int) -> torch.Tensor:
+    """Flattening a single axis gives the tensor itself."""
+    flatten = torch.ops.aten.flatten.using_ints
+    return result if (result := flatten(x, *axes)).ndim == x.ndim else _reshape(flatten, x, *axes)
 
 
 def _group_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
@@ -155,7 +161,9 @@ _KERNELS: dict[str, Callable[..., torch.Tensor]] = {
     "aten::batch_norm": _batch_norm,
     "aten::group_norm": _group_norm,
     "aten::log_sigmoid": lambda x: x.new_empty(x.shape) if x.is_cpu else torch.empty_like(x),
-    "aten::reshape": _reshape,
+    "aten::reshape": partial(_reshape, torch.ops.aten.reshape.default),
+    "aten::unflatten.int": partial(_reshape, torch.ops.aten.unflatten.int),
+    "aten::flatten.using_ints": _flatten,
     "mkldnn::_convolution_pointwise": _onednn_conv,
     "mkldnn::_convolution_pointwise.binary": lambda x, other, *rest: _onednn_conv(x, *rest),
     "mkldnn::_linear_pointwise": _onednn_linear,

@@ -1,4 +1,5 @@
 import itertools
+import operator
 
 import pytest
 import torch
@@ -33,3 +34,16 @@ def test_a_fake_batch_norm_lays_its_result_out_as_the_real_one(training):
 def test_batch_norm_rejects_statistics_for_other_channels():
     with pytest.raises(RuntimeError, match="should contain 3 elements"):
         fake_kernel(batch_norm)(torch.ones(2, 3), *torch.ones(4, 5), False, 0.1, 1e-5, False)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [("unflatten.int", (-1, (2, -1))), ("flatten.using_ints", (2, 3)), ("flatten.using_ints", (1, 1))],
+)
+def test_a_fake_view_has_the_real_stride_on_an_axis_of_one(op, options):
+    op = operator.attrgetter(op)(torch.ops.aten)
+    for order in itertools.permutations(range(4)):
+        x = torch.empty_permuted((1, 3, 5, 4), order)
+        real = op(x, *options)
+        with FakeTensorMode() as mode:
+            assert fake_kernel(op)(mode.from_tensor(x), *options).stride() == real.stride()
