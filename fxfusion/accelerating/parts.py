@@ -22,6 +22,7 @@ from fxfusion.accelerating.report import PartReport
 from fxfusion.accelerating.samples import Samples
 from fxfusion.accelerating.sizes import Shapes
 from fxfusion.accelerating.watching import Readable, Watch, has_effects, is_collecting_outputs
+from fxfusion.accelerating.wrapping import part_of
 from fxfusion.front.runner import PassRunner
 from fxfusion.support.garbage_collection import release_memory
 from fxfusion.support.progress import clock
@@ -117,7 +118,7 @@ class Part:
             if not (call := Call(args, kwargs, self._convention)).caches:
                 samples = self._histories.setdefault(call.key, _History()).samples
                 samples.are_given = True
-                samples.inputs.append([x.detach() for x in call.inputs])
+                samples.add(call.inputs)
 
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if self.module.training:
@@ -257,6 +258,8 @@ class Part:
         finally:
             if sum(x.numel() for x in self._parameters) > MANY_WEIGHTS:
                 release_memory()
+        if history.samples.are_given:
+            self._drop_inner_samples()
         state.builds += 1
         history.shapes.append([x.shape for x in call.inputs])
         state.graphs[call.key] = [*state.graphs.get(call.key, ()), graph]  # the most special first
@@ -265,6 +268,12 @@ class Part:
             "A graph of %s:\n%s", self.title, graph.report.report, extra={"report": graph.report.report}
         )
         return graph
+
+    def _drop_inner_samples(self) -> None:
+        """The parts inside a graph get no calls, and their inputs are most of the model's activations."""
+        for part in filter(None, map(part_of, self.module.modules())):
+            for history in part._histories.values() if part is not self else ():
+                history.samples = Samples()
 
     @property
     def title(self) -> str:

@@ -37,8 +37,8 @@ class Calibration:
 
     def values(self, value: Value) -> list[Any]:
         """What ``value`` is on each calibration input, without the errors of lossy rewrites. Do not write to them."""
-        _, (node,) = self.locate([value.node])
         with for_real():
+            _, (node,) = self.locate([value.node])
             return [run.value(node) for run in self._runs]
 
     def once(self, layer: Value, compute: Callable[[Value], T]) -> T:
