@@ -9,7 +9,7 @@ from helpers import randomized
 from torch import fx, nn
 
 from fxfusion import REG_DECOMPOSE_PASS, CustomPassStage, DecomposePass, PassError, PassRunner
-from fxfusion.diagnostics.program import Program
+from fxfusion.diagnostics import program
 from fxfusion.pipeline.registry import registered_passes
 from fxfusion.support.comparison import difference
 
@@ -68,7 +68,7 @@ def test_an_interrupt_while_verifying(model, monkeypatch):
 
     tanh_pass(lambda count: None)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Program, "_run", interrupt)
+        patch.setattr(program, "run_node", interrupt)
         PassRunner(verify=True).run(model, (X,))
     with ThreadPoolExecutor(1) as pool:  # no lock is left held
         assert (

@@ -21,7 +21,7 @@ from fxfusion import (
     SubgraphRewriter,
     TensorDesc,
 )
-from fxfusion.diagnostics.program import Program
+from fxfusion.diagnostics import program
 
 
 def swap(op, make, **registration):
@@ -366,8 +366,8 @@ def test_without_real_values_there_is_a_clear_error(inputs, message):
 
 
 def test_the_work_grows_linearly(monkeypatch):
-    calls, run = [], Program._run
-    monkeypatch.setattr(Program, "_run", lambda *args: calls.append(None) or run(*args))
+    calls, run = [], program.run_node
+    monkeypatch.setattr(program, "run_node", lambda *args: calls.append(None) or run(*args))
 
     def work(length):
         calls.clear()

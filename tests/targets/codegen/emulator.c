@@ -1,5 +1,5 @@
 // Calls one region on the buffers in a file, and leaves the results there. The file starts with a Header.
-// Arguments: the file, the region's library, the kernels' library, and the name of each kernel.
+// Arguments: the file, the region's library, the two libraries of kernels, and the name of each kernel.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -21,7 +21,8 @@ int main(int count, char **words) {
   if (!region || !library) return fputs(dlerror(), stderr), 1;
   void *buffers[header->buffers], *kernels[count];
   for (long i = 0; i < header->buffers; i++) buffers[i] = (char *)header + header->offsets[i];
-  for (int i = 4; i < count; i++) kernels[i - 4] = dlsym(library, words[i]);
+  void *dots = dlopen(words[4], RTLD_NOW);  // it is built only if a region needs it
+  for (int i = 5; i < count; i++) kernels[i - 5] = dlsym(library, words[i]) ?: dlsym(dots, words[i]);
   Run *run = dlsym(region, "run");
   const long status = run(buffers[0], buffers + 2, buffers + 2 + header->constants, kernels, buffers[1],
                           header->threads, header->scratch_bytes, 0);

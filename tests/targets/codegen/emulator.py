@@ -20,15 +20,16 @@ SCRATCH_BYTES, PAGE = 2 << 20, 4096
 
 
 @contextmanager
-def on_aarch64(folder):
+def on_aarch64(folder, flags=""):
     subprocess.run([CC, Path(__file__).with_suffix(".c"), "-o", folder / "emulator"], check=True)
     built = {}
 
     def unloaded(identity, build, warn):
         """Stands for a library that this process cannot load."""
-        is_region = "REGION(" in identity.splitlines()[-1]
+        last = identity.splitlines()[-1]  # of a library of kernels, the name of its first source
+        is_region = "REGION(" in last
         if identity not in built:
-            built[identity] = folder / (f"{len(built)}.so" if is_region else "kernels.so")
+            built[identity] = folder / (f"{len(built)}.so" if is_region else f"{last}.so")
             build(folder, built[identity])
         return SimpleNamespace(run=SimpleNamespace(path=built[identity])) if is_region else defaultdict(int)
 
@@ -44,7 +45,8 @@ def on_aarch64(folder):
             for offset, content in zip([0, *offsets], [struct.pack(f"{len(header)}q", *header), *buffers]):
                 file.seek(offset)
                 file.write(content)
-        arguments = [folder / "buffers", code.run.path, folder / "kernels.so", *compiler.KERNEL_NAMES]
+        arguments = [folder / "buffers", code.run.path, folder / "attention.c.so", folder / "dots.c.so"]
+        arguments += compiler.KERNEL_NAMES
         subprocess.run([QEMU, "-L", LIBRARIES, folder / "emulator", *arguments], check=True)
         after = bytearray((folder / "buffers").read_bytes())
         return [
@@ -53,7 +55,7 @@ def on_aarch64(folder):
         ]
 
     with (
-        mock.patch.dict(os.environ, CC=CC, CFLAGS=""),
+        mock.patch.dict(os.environ, CC=CC, CFLAGS=flags),
         mock.patch.multiple(compiler, _THIS_CPU=[], _cached=unloaded),
         mock.patch.object(CodegenRegion, "__call__", call),
     ):

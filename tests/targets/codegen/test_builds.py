@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from targets.codegen import emulator
 from targets.codegen.kernel_cases import FAMILIES
 from targets.codegen.pass_cases import PASSES
+from targets.codegen.precision_cases import narrow_products
 from targets.codegen.together import Together, case
 
 from fxfusion.targets.codegen.compiler import KERNELS, Compiler, system_compiler
@@ -41,7 +42,7 @@ def elementary(m, x):
 
 def assert_all_agree(lanes):
     assert system_compiler().cpu.lanes in lanes
-    tables = [family() for family in FAMILIES] + [cases()[0] for cases in PASSES.values()]
+    tables = [family() for family in (*FAMILIES, narrow_products)] + [cases()[0] for cases in PASSES.values()]
     for cases in [*tables, {"elementary functions": case(elementary, [7, 37])}]:
         built = Together(cases)
         assert built.left_to_torch == []
@@ -73,9 +74,21 @@ def test_aarch64(tmp_path, all_builds):
         assert_all_agree([4])
 
 
+@needs(emulator.CC, emulator.QEMU)
+def test_the_dot_products_of_aarch64(tmp_path, all_builds):
+    with emulator.on_aarch64(tmp_path, "-march=armv8.6-a"):
+        assert system_compiler().cpu[2:] == (4, 2)
+        Together(narrow_products()).assert_agrees()
+
+
 @on_x86
 @pytest.mark.parametrize("name", [pytest.param(name, marks=needs(name)) for name in ("gcc", "clang")])
-def test_the_intrinsics_of_avx512_compile(tmp_path, all_builds, name):
-    compiler = Compiler([name, "-march=skylake-avx512"])
-    assert compiler.cpu.lanes == 16
-    subprocess.run([*compiler.command, "-c", *KERNELS.glob("*.c")], cwd=tmp_path, check=True)
+@pytest.mark.parametrize(
+    ("march", "cpu"),
+    [("skylake-avx512", (16, 64, 2, 1)), ("cooperlake", (16, 64, 4, 2)), ("alderlake", (8, 16, 4, 1))],
+)
+def test_the_intrinsics_of_other_cpus_compile(tmp_path, all_builds, name, march, cpu):
+    compiler = Compiler([name, f"-march={march}"])
+    assert compiler.cpu == cpu
+    sources = KERNELS.glob("*.c" if march == "cooperlake" else "dots.c")
+    subprocess.run([*compiler.command, "-c", *sources], cwd=tmp_path, check=True)
