@@ -167,7 +167,8 @@ def test_a_plain_call_gives_a_cache_and_hidden_states():
             atol=1e-3,
             rtol=1e-3,
         )
-    assert report_of(fast)[""].graphs[0].calls
+    # Version 4 collects hidden states by replacing each layer's forward, which keeps the model eager.
+    assert bool(report_of(fast)[""].graphs) == (not transformers.__version__.startswith("4."))
 
 
 def test_explain_on_an_accelerated_model_and_on_one_with_a_cache():

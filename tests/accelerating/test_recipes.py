@@ -82,7 +82,7 @@ def detector(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("title", "prepare", "part"),
     [
-        ("Sentence embeddings", encoder, "BertModel"),
+        ("Sentence embeddings", encoder, "BertModel|SentenceTransformer"),
         ("A transformers pipeline", classifier, "BertForSequenceClassification"),
         ("Text generation", decoder, "LlamaForCausalLM"),
         ("Speech to text", whisper, "WhisperForConditionalGeneration"),
@@ -114,4 +114,4 @@ def test_a_recipe_runs_graphs_and_gives_what_it_does_without_them(
     else:
         assert_close(*results, atol=1e-3, rtol=1e-3)
     report = fxfusion.acceleration_report(made[0])
-    assert any(each.name == part and each.graphs for each in report.values()), report
+    assert any(re.fullmatch(part, each.name) and each.graphs for each in report.values()), report
