@@ -128,6 +128,13 @@ def _group_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
     return result.contiguous(memory_format=layout)
 
 
+def _pad(x: torch.Tensor, widths: Sequence[Any], mode: str = "constant", *value: Any) -> torch.Tensor:
+    result = torch.ops.aten.pad.default(x, widths, mode, *value)
+    if x.is_cpu and len(widths) == 6 and mode in ("reflect", "replicate"):
+        return result.contiguous(memory_format=suggest_memory_format(x))
+    return result
+
+
 def _batch_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
     """The fake kernel works through the formula, which takes a tenth of the time that a CNN takes to prepare."""
     (*per_channel, training), result = options[:5], x.new_empty(x.shape)
@@ -161,6 +168,7 @@ _KERNELS: dict[str, Callable[..., torch.Tensor]] = {
     "aten::batch_norm": _batch_norm,
     "aten::group_norm": _group_norm,
     "aten::log_sigmoid": lambda x: x.new_empty(x.shape) if x.is_cpu else torch.empty_like(x),
+    "aten::pad": _pad,
     "aten::reshape": partial(_reshape, torch.ops.aten.reshape.default),
     "aten::unflatten.int": partial(_reshape, torch.ops.aten.unflatten.int),
     "aten::flatten.using_ints": _flatten,

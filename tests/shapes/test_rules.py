@@ -47,3 +47,12 @@ def test_a_fake_view_has_the_real_stride_on_an_axis_of_one(op, options):
         real = op(x, *options)
         with FakeTensorMode() as mode:
             assert fake_kernel(op)(mode.from_tensor(x), *options).stride() == real.stride()
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("rank, padded", [(4, 2), (4, 3), (5, 3)])
+def test_padding_of_a_channels_last_input_has_the_real_strides(mode, rank, padded):
+    x, pad = torch.randn(*range(2, 2 + rank)).movedim(-1, 1), torch.ops.aten.pad.default
+    with FakeTensorMode() as fakes:
+        inferred = fake_kernel(pad)(fakes.from_tensor(x), [1, 1] * padded, mode, None)
+    assert inferred.stride() == pad(x, [1, 1] * padded, mode).stride()

@@ -38,7 +38,7 @@ def _reshape(k: Lowering, input: Tensor, **_: Any) -> Tensor:
     return reshaped(input, k.shape)
 
 
-@form("contiguous clone alias detach lift_fresh_copy", ANY)
+@form("contiguous clone detach", ANY)
 def _same(k: Lowering, input: Tensor) -> Tensor:
     return input
 
