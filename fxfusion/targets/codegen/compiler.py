@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -23,8 +23,12 @@ from typing import Any, NamedTuple
 from fxfusion.support.errors import Refused
 
 KERNELS = Path(__file__).parent / "kernels"
-KERNEL_NAMES = ("product", "sliding", "winograd", "attention", "multiply_dots")  # as jobs.h counts them
-DOTS = KERNELS / "dots.c"  # a library of its own
+_ON_PANELS = ("panel", "product", "sliding", "winograd")
+# The sources of each kernel's library, which is compiled when it is first needed. The order is that of jobs.h.
+LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
+    "attention": ("attention",),
+    "multiply_dots": ("dots",),
+}
 MAX_CACHE_BYTES = 256 << 20
 _FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-w"]
 _ARITHMETIC = ["-fno-fast-math", "-fno-trapping-math", "-fno-math-errno"]  # whatever CFLAGS says
@@ -74,7 +78,7 @@ class Compiler:
         self._identity = "\n".join(
             [*words, *_FLAGS, *_THIS_CPU, *_ARITHMETIC, *sorted(macros.splitlines()), *sources]
         )
-        self._tables: dict[bool, Future[Any]] = {}
+        self._libraries: dict[Sequence[str], Future[ctypes.CDLL]] = {}
         self._lock = threading.Lock()
 
     def _run(self, *arguments: Any) -> str:
@@ -100,30 +104,39 @@ class Compiler:
 
         return _cached(self._identity + source, build, warn)
 
-    def kernels(self, warn: Warn, with_dots: bool) -> Future[Any]:
-        """The table of kernels. The first call starts to build it, in the background."""
+    def kernels(self, names: Collection[str], warn: Warn) -> Callable[[], Any]:
+        """Starts to build these in the background. The result waits for that, and gives the table of kernels."""
+        started = {name: self._started(LIBRARIES[name], warn) for name in names}
+
+        def table() -> Any:
+            functions = [started[name].result()[name] if name in started else 0 for name in LIBRARIES]
+            return (ctypes.c_void_p * len(functions))(
+                *(ctypes.cast(each, ctypes.c_void_p) for each in functions)
+            )
+
+        return table
+
+    def _started(self, sources: Sequence[str], warn: Warn) -> Future[ctypes.CDLL]:
         with self._lock:
-            table = self._tables.get(with_dots)
-            if table is None or (table.done() and table.exception()):
-                table = self._tables[with_dots] = ThreadPoolExecutor(1).submit(self._load, warn, with_dots)
-            return table
+            library = self._libraries.get(sources)
+            if library is None or (library.done() and library.exception()):
+                library = self._libraries[sources] = ThreadPoolExecutor(1).submit(
+                    self._library, sources, warn
+                )
+            return library
 
-    def _load(self, warn: Warn, with_dots: bool) -> Any:
-        common = self._library(sorted({*KERNELS.glob("*.c")} - {DOTS}), warn)
-        functions = [common[name] for name in KERNEL_NAMES[:-1]]
-        functions += [self._library([DOTS], warn)[KERNEL_NAMES[-1]]] if with_dots else []
-        return (ctypes.c_void_p * len(functions))(*(ctypes.cast(each, ctypes.c_void_p) for each in functions))
-
-    def _library(self, sources: Sequence[Path], warn: Warn) -> ctypes.CDLL:
+    def _library(self, sources: Sequence[str], warn: Warn) -> ctypes.CDLL:
         def build(folder: Path, result: Path) -> None:
-            def compiled(source: Path) -> Path:
-                self._run("-ffp-contract=fast", "-c", source, "-o", path := folder / f"{source.stem}.o")
+            def compiled(name: str) -> Path:
+                self._run(
+                    "-ffp-contract=fast", "-c", KERNELS / f"{name}.c", "-o", path := folder / f"{name}.o"
+                )
                 return path
 
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 self._run("-shared", *pool.map(compiled, sources), "-Wl,-Bsymbolic", "-o", result)
 
-        return _cached(f"{self._identity}\n{sources[0].name}", build, warn)
+        return _cached(f"{self._identity}\n{sources[0]}", build, warn)
 
 
 def system_compiler() -> Compiler:

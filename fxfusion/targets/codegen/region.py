@@ -83,12 +83,12 @@ class Code:
             program = Program(compiler.cpu, blueprint, constants)
         steps = program.lowering.steps
         source = Source(steps, len(program.symbols))
-        has_kernels = any(isinstance(step, Kernel) for step in steps)
-        kernels = compiler.kernels(warn, program.lowering.uses_dots) if has_kernels else None
+        names = {step.name for step in steps if isinstance(step, Kernel)}
+        kernels = compiler.kernels(names | {"multiply_dots"} if program.lowering.uses_dots else names, warn)
         self.source = source.text
         self.run = compiler.region(source.text, warn).run
         self.run.argtypes, self.run.restype = [*[_POINTER] * 5, _LONG, _LONG, _POINTER], _LONG
-        self.kernels = kernels and kernels.result()
+        self.kernels = kernels()
         self.tensors: list[Any] = [buffer.data for buffer in source.constants]
         self.constants = struct.pack(f"{len(self.tensors)}P", *(each.data_ptr() for each in self.tensors))
         self.plain_weights = PlainWeights(program.constants, set(map(id, self.tensors)))

@@ -45,8 +45,9 @@ def on_aarch64(folder, flags=""):
             for offset, content in zip([0, *offsets], [struct.pack(f"{len(header)}q", *header), *buffers]):
                 file.seek(offset)
                 file.write(content)
-        arguments = [folder / "buffers", code.run.path, folder / "attention.c.so", folder / "dots.c.so"]
-        arguments += compiler.KERNEL_NAMES
+        arguments = [folder / "buffers", code.run.path]
+        for name, sources in compiler.LIBRARIES.items():
+            arguments += [folder / f"{sources[0]}.so", name]
         subprocess.run([QEMU, "-L", LIBRARIES, folder / "emulator", *arguments], check=True)
         after = bytearray((folder / "buffers").read_bytes())
         return [

@@ -74,16 +74,44 @@ INLINE Vector exp_of(Vector x) {
   return load(each);
 }
 
+// The lanes of one half of a and of b, in turns.
+INLINE Vector zipped(Vector a, Vector b, int half) {
+  Integers order;
+  UNROLLED(lane, LANES) order[lane] = lane % 2 * LANES + (half * LANES + lane) / 2;
+#ifdef __clang__
+  Vector result;
+  UNROLLED(lane, LANES) result[lane] = (lane % 2 ? b : a)[order[lane] % LANES];
+  return result;
+#else
+  return __builtin_shuffle(a, b, order);
+#endif
+}
+
+static void transpose(const float *from, long from_stride, long rows, long columns, float *to,
+                      long to_stride) {
+  for (long i = 0; i < rows; i += LANES) {
+    for (long j = 0; j < columns; j += LANES) {
+      Vector square[LANES], before[LANES];
+      UNROLLED(n, LANES) square[n] = load_part(from + least(i + n, rows - 1) * from_stride + j, columns - j);
+      UNROLLED(round, __builtin_ctz(LANES)) {
+        UNROLLED(n, LANES) before[n] = square[n];
+        UNROLLED(n, LANES) square[n] = zipped(before[n / 2], before[(n + LANES) / 2], n % 2);
+      }
+      UNROLLED(n, LANES) {
+        if (j + n < columns) store_part(to + (j + n) * to_stride + i, square[n], rows - i);
+      }
+    }
+  }
+}
+
 INLINE Vector attend_many(int vectors, const Attention *job, const Queries *queries, float *own) {
   float *transposed = own, *sums = transposed + job->depth * WIDEST,
         *scores = sums + job->value_depth * WIDEST;
   float top[WIDEST], total[WIDEST], kept[WIDEST], position[WIDEST];
   memset(own, 0, (job->depth + job->value_depth) * WIDEST * sizeof(float));
   for (long i = 0; i < WIDEST; i++) top[i] = -__FLT_MAX__, total[i] = 0, position[i] = i;
-  for (long i = 0; i < queries->count; i++) {
-    const float *query = row_of(&job->query, queries->batch, queries->head, queries->first + i);
-    for (long d = 0; d < job->depth; d++) transposed[d * WIDEST + i] = query[d];
-  }
+  transpose(row_of(&job->query, queries->batch, queries->head, queries->first), job->query.row,
+            queries->count, job->depth, transposed, WIDEST);
 
   Vector doubt = {0};
   for (Keys block = {0}; next_keys(job, queries, &block);) {
@@ -103,7 +131,11 @@ INLINE Vector attend_many(int vectors, const Attention *job, const Queries *quer
         store(scores + key * WIDEST + j, score);
         best = larger(score, best);
       }
-      for (float *at = scores + j; at < scores + block.count * WIDEST; at += WIDEST) {
+      for (long key = 0; key < block.count; key++) {
+        float *at = scores + key * WIDEST + j;
+        // Another core may have written what the next two products read.
+        __builtin_prefetch(block.values + key * block.value_stride + j, 0, 2);
+        __builtin_prefetch(block.keys + (key + block.count) * block.key_stride + j, 0, 2);
         store(at, exp_of(load(at) - best));
         added += load(at);
       }
@@ -119,10 +151,8 @@ INLINE Vector attend_many(int vectors, const Attention *job, const Queries *quer
     for (float *at = sums + j; at < scores; at += WIDEST)
       store(at, load(at) * factor), doubt += load(at) * 0.f;
   }
-  for (long i = 0; i < queries->count; i++) {
-    float *result = row_of(&job->result, queries->batch, queries->head, queries->first + i);
-    for (long d = 0; d < job->value_depth; d++) result[d] = sums[d * WIDEST + i];
-  }
+  transpose(sums, WIDEST, job->value_depth, queries->count,
+            row_of(&job->result, queries->batch, queries->head, queries->first), job->result.row);
   return doubt;
 }
 
