@@ -10,6 +10,7 @@ from strict_codegen import as_if_large, no_needless_rerun
 from targets.codegen.chains import chain, grouped_at_random
 from targets.codegen.together import Together, case, regions_of, steps_of
 
+import fxfusion
 from fxfusion import REG_FUSION_PASS, PatternFusionPass, pattern
 from fxfusion.testing import assert_fires
 
@@ -32,6 +33,14 @@ def test_axes_move_as_in_eager():
     built = Together({"moves": case(lambda m, x: [x.sin().movedim(*to) * 2 for to in moves], [2, 3, 4, 5])})
     assert built.left_to_torch == []
     built.assert_agrees()
+
+
+@pytest.mark.parametrize("width", [37, 300])
+def test_a_norm_of_equal_numbers_is_zero(width):
+    model = Fn(lambda m, x: (F.layer_norm(x, x.shape[-1:]), F.group_norm(x, 3), x.std(-1)))
+    x = (300 * torch.rand(16, 1, 1)).expand(16, 9, width).contiguous()
+    fast = fxfusion.optimize(model.eval(), x, target="codegen")
+    assert regions_of(fast) and not any(result.any() for result in fast(x))
 
 
 def add_norm():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -47,9 +47,15 @@ def mean(k: Lowering, x: Tensor, axes: Iterable[int], less: Any = 0) -> Tensor:
     )
 
 
+def _centre(k: Lowering, x: Tensor, axes: Iterable[int]) -> Tensor:
+    """A mean that is exact for equal numbers. A norm would magnify its rounding by 1 / sqrt(eps)."""
+    total = _along(k, x, axes, SUM, torch.float64)
+    return apply(k, "{} / {}", total, _count(x, axes), dtype=torch.float32, within=torch.float64)
+
+
 def _deviations(k: Lowering, x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
     """x less its mean, and the squares of that."""
-    centred = apply(k, "{} - {}", k.shared(x), mean(k, x, axes))
+    centred = apply(k, "{} - {}", k.shared(x), _centre(k, x, axes))
     return centred, apply(k, "{0} * {0}", centred)
 
 
@@ -153,13 +159,15 @@ def _group_norm(
     batch, channels, *space = k.shared(input).shape
     fixed(channels, num_groups)
 
-    def over_groups(x: Tensor) -> Tensor:
+    def over_groups(average: Callable[..., Tensor], x: Tensor) -> Tensor:
         """By way of one number for each channel, so that the inner loop runs over all of them."""
-        grouped = reshaped(mean(k, x, range(2, x.ndim)), [batch, num_groups, channels // num_groups])
-        return reshaped(expanded(mean(k, grouped, [2]), grouped.shape), [batch, channels, *[1] * len(space)])
+        grouped = reshaped(average(k, x, range(2, x.ndim)), [batch, num_groups, channels // num_groups])
+        return reshaped(
+            expanded(average(k, grouped, [2]), grouped.shape), [batch, channels, *[1] * len(space)]
+        )
 
-    centred = apply(k, "{} - {}", input, over_groups(input))
-    variance = over_groups(apply(k, "{0} * {0}", centred))
+    centred = apply(k, "{} - {}", input, over_groups(_centre, input))
+    variance = over_groups(mean, apply(k, "{0} * {0}", centred))
     return _scaled(
         k, centred, variance, eps, weight and per_channel(weight, input), bias and per_channel(bias, input)
     )
