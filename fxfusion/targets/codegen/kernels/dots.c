@@ -167,7 +167,7 @@ INLINE void tile(int rows, int vectors, Format format, bool is_tame, const Strip
         if (rows > 2)
           __builtin_prefetch(ahead += pace, 0, 2);
         else
-          __builtin_prefetch((const char *)weights + STREAM_AHEAD + line * LINE);
+          fetch_beyond((const char *)weights + line * LINE);
       }
       add_words(rows, vectors, format, is_tame, is_tame ? 0 : strip->overflows + tap * depth + k, inputs, k,
                 weights, step, sums);

@@ -32,7 +32,7 @@ INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long 
         if (rows > 2)
           __builtin_prefetch(ahead += pace, 0, 2);
         else
-          __builtin_prefetch(weights + STREAM_AHEAD + line * LINE);  // memory sets the pace
+          fetch_beyond(weights + line * LINE);  // memory sets the pace
       }
       UNROLLED(u, UNROLLING) {
         add_products(rows, vectors, format, inputs, k + u, weights, sums[u % copies]);

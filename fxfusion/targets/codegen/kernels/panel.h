@@ -3,7 +3,6 @@
 #include "vectors.h"
 
 #define MAX_PADDED_DEPTH 65536  // a tap that falls in the padding reads this many zeros
-#define STREAM_AHEAD 2048       // bytes
 #define EACH_SUM(i, j) \
   UNROLLED(i, rows)    \
     UNROLLED(j, vectors)
@@ -64,6 +63,14 @@ INLINE Strip panel_of(const Product *job, long place, long column) {
     case 3: return VECTORS > 2 ? function(3, strip) : (void)0; \
     case 4: return VECTORS > 2 ? function(4, strip) : (void)0; \
   }
+
+// For weights that are read once, in order. A core with AVX-512 may get more from memory when it reads
+// several pages at once, so there the lines of the next four pages are asked for in turns.
+INLINE void fetch_beyond(const char *line) {
+  if (LANES < 16) return __builtin_prefetch(line + 2048);
+  const uintptr_t at = (uintptr_t)line + 0x4000;
+  __builtin_prefetch((char *)(at & ~0x3fffL | (at & 0xc0) << 6 | (at & 0x3f00) >> 2));
+}
 
 typedef struct {
   const char *ahead;

@@ -36,7 +36,7 @@ static Plan plan_for(const Product *job, long threads) {
 
 INLINE void widen(Format format, const void *from, long count, float *to) {
   for (long i = 0; i < count; i += LANES) {
-    __builtin_prefetch(from + i * weight_bytes(format) + STREAM_AHEAD);
+    fetch_beyond(from + i * weight_bytes(format));
     store(to + i, load_as(format, from, i));
   }
 }
