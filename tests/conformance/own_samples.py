@@ -30,6 +30,16 @@ def _self_attention(x, q, k, v, mask=None):
     return F.scaled_dot_product_attention(*heads, None if mask is None else mask > 0)
 
 
+def _recurrent(function, gates):
+    def layer(x, weight, bias):
+        hidden, params = x[:1].tanh(), [weight / 16, weight.flip(0) / 16, bias, bias / 2]
+        return function(
+            x, [hidden, x[-1:]] if gates == 4 else hidden, params, True, 1, 0.0, False, False, False
+        )
+
+    return Own(layer, ((5, 2, 3), (3 * gates, 3), (3 * gates,)))
+
+
 def _made_from_sizes(x):
     rows, columns = x.shape
     ranges = torch.arange(columns) + torch.arange(2, columns + 2) + torch.arange(0, 3 * columns, 3)
@@ -68,6 +78,8 @@ _SAMPLES = {
     "linear and relu": Own(lambda x, w, b: F.linear(x, w, b).relu(), ((3, 4), (5, 4), (5,))),
     "self-attention": Own(_self_attention, ((2, 4, 8), *[(8, 8)] * 3)),
     "masked self-attention": Own(_self_attention, ((2, 4, 8), *[(8, 8)] * 3, (2, 1, 1, 4))),
+    "lstm": _recurrent(torch.lstm, 4),
+    "gru": _recurrent(torch.gru, 3),
     "made from sizes": Own(_made_from_sizes),
     "filled like": Own(lambda x: x + torch.zeros_like(x) + torch.ones_like(x) + torch.full_like(x, 3)),
     "compare with numbers": Own(

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from fxfusion.support.errors import Refused
 
 KERNELS = Path(__file__).parent / "kernels"
-_ON_PANELS = ("panel", "product", "sliding", "winograd")
+_ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
 # The sources of each kernel's library, which is compiled when it is first needed. The order is that of jobs.h.
 LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "attention": ("attention",),

@@ -127,10 +127,31 @@ def attentions():
     }
 
 
+def recurrent(layer, *shapes):
+    def forward(m, x, *states):
+        output, last = m.layer(x, states[0] if len(states) == 1 else states or None)
+        return [output, *last] if isinstance(last, tuple) else [output, last]
+
+    return case(forward, *shapes, layer=layer)
+
+
+def recurrences():
+    return {
+        "one step": recurrent(nn.LSTM(5, 3, bias=False), [1, 1, 5]),
+        "no batch": recurrent(nn.LSTM(5, 19), [4, 5]),
+        "stacked": recurrent(nn.LSTM(7, 33, 2, batch_first=True, bidirectional=True), [9, 6, 7]),
+        "given states": recurrent(nn.LSTM(4, 6, 2, dropout=0.5), [3, 2, 4], [2, 2, 6], [2, 2, 6]),
+        "weights beyond the cache": recurrent(nn.LSTM(3, 150), [3, 50, 3]),
+        "gru": recurrent(nn.GRU(7, 21, 2, bidirectional=True), [5, 3, 7], [4, 3, 21]),
+        "gru without a bias": recurrent(nn.GRU(2, 1, bias=False, batch_first=True), [1, 8, 2]),
+    }
+
+
 # The kernels that each family must reach.
 FAMILIES = {
     products: {"product"},
     convs: {"product", "winograd"},
     sliding_windows: {"sliding"},
     attentions: {"attention"},
+    recurrences: {"product", "recurrence"},
 }

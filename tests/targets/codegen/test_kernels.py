@@ -1,9 +1,12 @@
 import pytest
 import torch
+from strict_codegen import no_needless_rerun
 from targets.codegen.blocks import block
 from targets.codegen.kernel_cases import FAMILIES, exact_in, tied, with_cache
 from targets.codegen.together import Together, case, kernels_of, regions_of, steps_of
 from torch import nn
+
+import fxfusion
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -47,3 +50,23 @@ def test_a_tied_embedding_is_held_once():
 
 def test_attention_reads_a_cache_where_it_lies():
     assert [name for name, _ in steps_of(Together({"step": with_cache(1, 120)}).module)] == ["attention"]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_takes_any_batch_and_length_and_keeps_a_nan_in_its_row(kind):
+    layer, sizes = kind(5, 20, 2, batch_first=True, bidirectional=True).eval(), torch.export.dims("b", "n")
+    fast = fxfusion.optimize(
+        layer, torch.randn(3, 4, 5), dynamic_shapes=(dict(enumerate(sizes)),), target="codegen"
+    )
+    assert kernels_of(fast).count("recurrence") == 4
+    with no_needless_rerun():
+        for shape in [(1, 1, 5), (7, 30, 5), (2, 1, 5)]:
+            (x := 10 * torch.randn(shape))[1:2, 0, 0] = torch.nan
+            torch.testing.assert_close(fast(x), layer(x), equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_an_lstm_with_projections_stays_in_torch():
+    runner = fxfusion.PassRunner(target="codegen")
+    report = runner.run(nn.LSTM(3, 4, proj_size=2).eval(), torch.randn(5, 2, 3)).report
+    assert "it has projections" in str(report["engine.codegen"].rejections)

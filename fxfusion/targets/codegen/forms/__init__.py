@@ -4,5 +4,6 @@ from fxfusion.targets.codegen.forms import layout as layout
 from fxfusion.targets.codegen.forms import pointwise as pointwise
 from fxfusion.targets.codegen.forms import products as products
 from fxfusion.targets.codegen.forms import quantized as quantized
+from fxfusion.targets.codegen.forms import recurrent as recurrent
 from fxfusion.targets.codegen.forms import reductions as reductions
 from fxfusion.targets.codegen.forms import windows as windows

@@ -48,9 +48,9 @@ def _rows_of(k: Lowering, x: Tensor, shape: Index) -> tuple[Address, list[Size]]
     return found if found and found[1][-1] == 1 else k.locate(rows)
 
 
-def product(
+def product_step(
     k: Lowering, x: Tensor, panels: Panels, groups: Size, columns: Size, bias: Tensor | None, **fields: Any
-) -> Tensor:
+) -> Kernel:
     """x is [..., depth], and its first axes are the groups. The bias is one row, or one for each group."""
     rows, depth = math.prod(x.shape[:-1] if groups == 1 else x.shape[-2:-1]), x.shape[-1]
     start, strides = _rows_of(k, x, [groups, rows, depth])
@@ -69,10 +69,14 @@ def product(
         "weights": panels.job,
         "result": result,
     }
-    age = k.launch(
-        Kernel("product", job | fields, 2 * groups * rows * depth * columns), result, groups * rows
-    )
-    return in_memory(result["data"], k.shape, dense_strides(k.shape), age)
+    return Kernel("product", job | fields, 2 * groups * rows * depth * columns)
+
+
+def product(k: Lowering, *operands: Any, **fields: Any) -> Tensor:
+    """Launches that step, as the call in hand."""
+    step = product_step(k, *operands, **fields)
+    result, rows = step.job["result"], step.job["groups"] * step.job["group_rows"]
+    return in_memory(result["data"], k.shape, dense_strides(k.shape), k.launch(step, result, rows))
 
 
 def _with_bias(

@@ -35,7 +35,7 @@
 #define BFLOAT16_DOT 1
 #endif
 
-enum { PRODUCT, SLIDING, WINOGRAD, ATTENTION, DOTS };  // places in Frame.kernels
+enum { PRODUCT, SLIDING, WINOGRAD, RECURRENCE, ATTENTION, DOTS };  // places in Frame.kernels
 
 // How weights are stored. With the last two the input is narrow too, uint8 or bfloat16, and a depth counts
 // words of 32 bits, of which it is a multiple of four.
@@ -119,6 +119,15 @@ typedef struct {
   long tile;
   float *shared;  // room for the transformed input and result; if null, each thread takes its own tiles
 } Winograd;
+
+// The steps of an LSTM, or of a GRU if there is no cell. Rows are counted through [steps][batch].
+typedef struct {
+  Product product;     // of the hidden state, which is dense, and is changed in place as the cell is
+  const float *gates;  // the product of the input
+  float *cell, *result;
+  long steps, stride;
+  bool backwards;
+} Recurrence;
 
 typedef struct {
   float *data;
