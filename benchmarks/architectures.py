@@ -21,6 +21,7 @@ class Architecture:
     construct: Callable[[], nn.Module]
     inputs: Callable[[int], Inputs]  # by keyword, for a batch size
     fitting_batch: int = 16  # of the inputs to which batch norms are fitted
+    floor: float = 0.3  # of their variances, as a share of the mean; it weakens the signal in every layer
 
     def build(self) -> nn.Module:
         """The model in eval mode, with weights that let no mistake hide behind a zero or a one."""
@@ -29,7 +30,7 @@ class Architecture:
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 _enliven(name, parameter)
-            _fit_batch_norms(model, self.inputs(self.fitting_batch))
+            _fit_batch_norms(model, self.inputs(self.fitting_batch), self.floor)
         return model
 
 
@@ -42,7 +43,7 @@ def _enliven(name: str, parameter: torch.Tensor) -> None:
         parameter.uniform_(*((-0.2, 0.2) if name.endswith("bias") else (0.5, 1.5)))
 
 
-def _fit_batch_norms(model: nn.Module, inputs: Inputs) -> None:
+def _fit_batch_norms(model: nn.Module, inputs: Inputs, floor: float) -> None:
     """With arbitrary statistics the signal dies out, and any result would agree with the model's."""
     norms: list[Any] = [layer for layer in model.modules() if getattr(layer, "track_running_stats", False)]
     if not norms:
@@ -53,7 +54,7 @@ def _fit_batch_norms(model: nn.Module, inputs: Inputs) -> None:
     model.eval()
     for norm in norms:
         # The floor keeps a nearly dead channel from amplifying rounding errors.
-        norm.running_var += 0.3 * norm.running_var.mean()
+        norm.running_var += floor * norm.running_var.mean()
 
 
 def images(batch: int, size: int = 64, keyword: str = "x") -> Inputs:

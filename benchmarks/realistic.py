@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks.architectures import WORDS, Architecture, from_transformers, images, text, text_pairs
 
 SIZE, TOKENS = 224, 128
+_FITTING: dict[str, Any] = {"fitting_batch": 4, "floor": 0.1}
 _images = partial(images, size=SIZE)
 _text, _pairs = partial(text, length=TOKENS), partial(text_pairs, length=TOKENS)
 _pixels = partial(_images, keyword="pixel_values")
@@ -17,11 +18,11 @@ _pixels = partial(_images, keyword="pixel_values")
 
 def _torchvision(construct: str | Callable[[Any], Any]) -> Architecture:
     build = (lambda tv: tv.get_model(construct)) if isinstance(construct, str) else construct
-    return Architecture(lambda: build(import_module("torchvision.models")), _images, fitting_batch=4)
+    return Architecture(lambda: build(import_module("torchvision.models")), _images, **_FITTING)
 
 
 def _timm(name: str, **options: Any) -> Architecture:
-    return Architecture(lambda: import_module("timm").create_model(name, **options), _images, fitting_batch=4)
+    return Architecture(lambda: import_module("timm").create_model(name, **options), _images, **_FITTING)
 
 
 def _layers(width: int, heads: int, depth: int = 2) -> dict[str, Any]:
