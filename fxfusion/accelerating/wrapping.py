@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-_OWN = ("forward", "__getstate__")
+from fxfusion.accelerating.suppressed_tokens import _get_logits_processor
+
+_OWN = ("forward", "__getstate__", "_get_logits_processor")
 
 
 def wrap(module: nn.Module, part: Any) -> None:
@@ -23,6 +25,8 @@ def wrap(module: nn.Module, part: Any) -> None:
 
     forward.fxfusion_part = part  # type: ignore[attr-defined]
     vars(module).update(forward=MethodType(forward, module), __getstate__=MethodType(__getstate__, module))
+    if hasattr(type(module), "_get_logits_processor"):
+        vars(module).setdefault("_get_logits_processor", MethodType(_get_logits_processor, module))
 
 
 def __getstate__(module: nn.Module) -> Any:
@@ -33,7 +37,7 @@ def __getstate__(module: nn.Module) -> Any:
 
 def is_own(name: str, held: Any) -> bool:
     function = getattr(held, "__func__", None) if name in _OWN else None
-    return function is __getstate__ or hasattr(function, "fxfusion_part")
+    return function in (__getstate__, _get_logits_processor) or hasattr(function, "fxfusion_part")
 
 
 def unwrap(model: nn.Module) -> None:

@@ -181,3 +181,18 @@ def test_explain_on_an_accelerated_model_and_on_one_with_a_cache():
     explanation = fxfusion.explain("builtin.RMSNorm", fast)
     assert len(explanation.rewrites) == 3 and "a cache:" in str(explanation)
     assert "modeling_llama.py" in explanation.rewrites[0].source
+
+
+def test_suppressed_tokens_are_looked_up_once(llama, monkeypatch):
+    model, fast = llama
+    inputs, tokens = prompt(2, 4), [*range(5, 60), 1000]
+    check_generation(model, fast, inputs, suppress_tokens=tokens)
+    kind, calls = transformers.SuppressTokensLogitsProcessor, []
+    original = kind.__call__
+    monkeypatch.setattr(
+        kind, "__call__", lambda self, ids, scores: calls.append(ids) or original(self, ids, scores)
+    )
+    for each, expected in ((fast, 1), (copy.deepcopy(fast), 5)):
+        calls.clear()
+        answer = each.generate(**inputs, max_new_tokens=5, suppress_tokens=tokens)
+        assert len(calls) == expected and not {*answer[:, 4:].flatten().tolist()} & {*tokens}
