@@ -1,4 +1,4 @@
-"""transformers sorts the vocabulary at every step to find the tokens to suppress, which can take as long as the step."""
+"""transformers sorts the vocabulary at every step to find the tokens to suppress, which is slow."""
 
 from __future__ import annotations
 
