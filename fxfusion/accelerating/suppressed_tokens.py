@@ -27,6 +27,6 @@ def _get_logits_processor(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the method of this name."""
     processors = type(model)._get_logits_processor(model, *args, **kwargs)
     slow = getattr(sys.modules.get(_PROCESSORS), "SuppressTokensLogitsProcessor", None)
-    if slow not in map(type, processors):
+    if not any(type(each) is slow for each in processors):
         return processors
     return type(processors)(_OneMask(each) if type(each) is slow else each for each in processors)
