@@ -169,6 +169,7 @@ _KERNELS: dict[str, Callable[..., torch.Tensor]] = {
     "aten::group_norm": _group_norm,
     "aten::log_sigmoid": lambda x: x.new_empty(x.shape) if x.is_cpu else torch.empty_like(x),
     "aten::pad": _pad,
+    "aten::rrelu": lambda x, *options: torch.ops.aten.rrelu.default(x, *options).contiguous(),
     "aten::reshape": partial(_reshape, torch.ops.aten.reshape.default),
     "aten::unflatten.int": partial(_reshape, torch.ops.aten.unflatten.int),
     "aten::flatten.using_ints": _flatten,

@@ -56,3 +56,10 @@ def test_padding_of_a_channels_last_input_has_the_real_strides(mode, rank, padde
     with FakeTensorMode() as fakes:
         inferred = fake_kernel(pad)(fakes.from_tensor(x), [1, 1] * padded, mode, None)
     assert inferred.stride() == pad(x, [1, 1] * padded, mode).stride()
+
+
+@pytest.mark.parametrize("op", [torch.ops.aten.rrelu.default, torch.ops.aten.log_sigmoid.default])
+def test_an_activation_that_forgets_its_input_s_layout(op):
+    x = torch.randn(3, 4).T
+    with FakeTensorMode() as fakes:
+        assert fake_kernel(op)(fakes.from_tensor(x)).stride() == op(x).stride()

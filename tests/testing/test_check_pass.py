@@ -18,6 +18,7 @@ from fxfusion import (
     SubgraphRewriter,
 )
 from fxfusion.front.tuning import Tuner
+from fxfusion.ir import traits
 from fxfusion.testing import check_pass
 
 
@@ -128,6 +129,11 @@ def test_a_right_pass_raises_no_alarm(name):
 @pytest.mark.parametrize("name", exact_passes())
 def test_no_false_alarm_on_a_built_in_pass(name, monkeypatch):
     monkeypatch.setattr(Tuner, "_measure", lambda tuner, rewrite: 0.5)
+    # The ops that earlier tests have declared would change what is drawn.
+    for family in vars(traits.ops).values():
+        if isinstance(family, traits.Family):
+            own = [op for op in family._names if op.rpartition("::")[0] in ("", "fxfusion", "mkl", "mkldnn")]
+            monkeypatch.setattr(family, "_names", dict.fromkeys(own))
     earlier = ["builtin.OneDnnConv"] * (name == "builtin.ChannelsLast")
     with as_if_large():
         assert check_pass([name, *earlier], cases=4, tune=name == "builtin.MklLinear") > 0
