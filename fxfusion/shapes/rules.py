@@ -130,7 +130,7 @@ def _group_norm(x: torch.Tensor, *options: Any) -> torch.Tensor:
 
 def _pad(x: torch.Tensor, widths: Sequence[Any], mode: str = "constant", *value: Any) -> torch.Tensor:
     result = torch.ops.aten.pad.default(x, widths, mode, *value)
-    if x.is_cpu and len(widths) == 6 and mode in ("reflect", "replicate"):
+    if x.is_cpu and len(widths) >= 4 and mode in ("reflect", "replicate"):
         return result.contiguous(memory_format=suggest_memory_format(x))
     return result
 

@@ -62,4 +62,5 @@ def test_padding_of_a_channels_last_input_has_the_real_strides(mode, rank, padde
 def test_an_activation_that_forgets_its_input_s_layout(op):
     x = torch.randn(3, 4).T
     with FakeTensorMode() as fakes:
-        assert fake_kernel(op)(fakes.from_tensor(x)).stride() == op(x).stride()
+        inferred = fake_kernel(op)(fakes.from_tensor(x))
+    assert inferred.stride() == op(x).stride()
