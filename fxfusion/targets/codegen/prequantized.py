@@ -154,6 +154,13 @@ def _is_by_row(call: Value) -> bool:
     return x.dtype == torch.float32 and [*call["block_size"]] == [*[1] * (x.ndim - 1), x.shape[-1]]
 
 
+def _rows_of_int8(x: Any) -> Any:
+    return maybe(capture("quantize", call("torchao::quantize_affine", x)), lambda q: call(ops.RESHAPE, q))
+
+
+_DTYPES_ON_VNNI = {"wide": torch.int32, "unsigned": torch.uint8, "totals": torch.int32}
+
+
 @REG_FUSION_PASS(name="builtin.Int8Tensor")
 class Int8Tensor(_BeforeFolding, PatternFusionPass):
     """The product that torchao writes for an Int8Tensor, with a float32 or an int8 input, runs on an int8 kernel.
@@ -167,10 +174,15 @@ class Int8Tensor(_BeforeFolding, PatternFusionPass):
 
     @pattern
     def both(self, x: Value, weight: Const) -> Any:
-        q = capture("quantize", call("torchao::quantize_affine", x))
-        return capture(
-            "sums", call("to", call("_int_mm", maybe(q, lambda q: call(ops.RESHAPE, q)), call("t", weight)))
-        )
+        return capture("sums", call("to", call("_int_mm", _rows_of_int8(x), call("t", weight))))
+
+    @pattern
+    def both_on_vnni(self, x: Value, weight: Const) -> Any:
+        """There torchao moves the input into uint8, and takes what that adds away again."""
+        unsigned = capture("unsigned", call("to", capture("wide", call("to", _rows_of_int8(x))) + 128))
+        columns = call("t", weight)
+        totals = capture("totals", call("sum", columns, [0]))
+        return capture("sums", call("to", call("_int_mm", unsigned, columns) - totals * 128))
 
     def holds_for(self, match: Match) -> Any:
         weight, x = match["weight"], match["x"]
@@ -182,6 +194,8 @@ class Int8Tensor(_BeforeFolding, PatternFusionPass):
             return False
         if "quantize" not in match:
             return "scales" not in match or match["scales"].shape == weight.shape[:1]
+        if any(name in match and match[name].dtype != dtype for name, dtype in _DTYPES_ON_VNNI.items()):
+            return False
         q = match["quantize"]
         has_no_zero = q["zero_point"] is None or any(map(_is_symmetric, q["zero_point"].inputs))
         return has_no_zero and _is_by_row(q) and q.dtype == torch.int8 and x.shape[-1] == weight.shape[1]
