@@ -1,4 +1,7 @@
-"""Files that version 0.1.0 wrote. Each .pt holds a module, an input and the original model's output for it."""
+"""Files that earlier releases wrote. Each .pt holds a module, an input and the original model's output for it.
+
+For int8 and bfloat16 it is the output of the module that was saved.
+"""
 
 import copy
 from pathlib import Path
@@ -7,6 +10,7 @@ import pytest
 import torch
 from helpers import ops
 from processes import python
+from strict_codegen import reruns
 from torch import nn
 from torch.testing import assert_close
 
@@ -16,17 +20,29 @@ FOLDER = Path(__file__).with_name("released")
 
 
 def load(kind):
-    if kind == "onnxruntime":
+    if kind.startswith("onnxruntime"):
         pytest.importorskip("onnxruntime")
     return torch.load(FOLDER / f"{kind}.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("kind", ["portable", "native", "onnxruntime", "inductor", "edited"])
+@pytest.mark.parametrize(
+    "kind", ["portable", "native", "onnxruntime", "onnxruntime_call", "inductor", "inductor_call", "edited"]
+)
 def test_a_module_gives_its_answer(kind):
     module, x, expected = load(kind)
     assert_close(module(x), expected)
-    if kind != "inductor":  # which would compile again
+    if not kind.startswith("inductor"):  # which would compile again
         assert_close(copy.deepcopy(module)(x), expected)
+
+
+@pytest.mark.parametrize("kind", ["winograd", "dynamic", "int8", "bfloat16"])
+def test_a_codegen_module_is_compiled_and_gives_its_answer(kind):
+    module, x, expected = load(f"codegen_{kind}")
+    with reruns() as given_up:
+        actual = module(x)
+    assert not given_up
+    # On another CPU, a sum that differs in its last bit can be narrowed to the next step.
+    assert_close(actual, expected, rtol=0, atol=1e-3 if kind in ("int8", "bfloat16") else 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["self_attention", "native"])
