@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch._prims as prims
@@ -29,7 +29,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDepen
 from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
 from torch.fx.graph_module import _forward_from_src as forward_from_source
 from torch.fx.node import _side_effectful_functions as side_effectful_functions
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
@@ -55,9 +55,11 @@ __all__ = [
     "PyTreeCodeGen",
     "PythonPrinter",
     "PythonReferenceAnalysis",
+    "QuietMode",
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "any_autocast_enabled",
+    "call_kernel",
     "copy_on_write",
     "dict_version",
     "dispatcher_op_names",
@@ -66,6 +68,8 @@ __all__ = [
     "forward_from_source",
     "has_global_hooks",
     "is_copy_on_write",
+    "is_default_generator",
+    "is_defined_in_python",
     "is_dispatcher_op",
     "is_fake",
     "is_functorch_wrapped",
@@ -130,11 +134,51 @@ def is_dispatcher_op(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name())
 
 
+def is_defined_in_python(op: OpOverload) -> bool:
+    return bool(op._defined_in_python)
+
+
+def is_default_generator(generator: torch.Generator) -> bool:
+    return generator._cdata == torch.default_generator._cdata
+
+
+def call_kernel(op: OpOverload, tensors: Sequence[torch.Tensor], args: Any, kwargs: Any) -> Any:
+    """Goes straight to the kernel for these operands, so that a dispatch mode sees only the ops inside it."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    for tensor in tensors:
+        keys = keys | torch._C._dispatch_keys(tensor)
+    kernels = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return op.redispatch(keys & kernels, *args, **kwargs)
+
+
+class QuietMode(TorchDispatchMode):
+    """A mode that records nothing, so that compiled code may run under it.
+
+    It leaves alone the flags that other modes set for all threads, which two threads can leave set for good.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
 def is_traced() -> bool:
-    """True under a tracer, a transform of torch.func, forward-mode gradients or a dispatch mode."""
+    """True under a tracer, a transform of torch.func, forward-mode gradients or a dispatch mode that records."""
     return bool(
         is_jit_tracing()
-        or torch._C._len_torch_dispatch_stack()
+        or (
+            torch._C._len_torch_dispatch_stack()
+            and not all(isinstance(mode, QuietMode) for mode in _get_current_dispatch_mode_stack())
+        )
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
