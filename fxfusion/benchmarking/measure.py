@@ -25,6 +25,7 @@ from fxfusion.pipeline.target_registry import with_fallbacks
 from fxfusion.support.comparison import difference, largest_error
 from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.module_copies import named_tensors, structural_copy
+from fxfusion.support.randomness import own_draws, timed_draws
 from fxfusion.support.timing import IDLE_SECONDS, Timing, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree
 
@@ -100,13 +101,7 @@ def benchmark(
         "original": _caller(original, args, kwargs, accelerators),
         "optimized": _caller(optimized, args, kwargs, accelerators),
     }
-
-    def undisturbed(work: Callable[[], Any]) -> Any:
-        """Each piece of work starts from the caller's random state, so dropout draws the same masks."""
-        with torch.no_grad(), torch.random.fork_rng(devices=accelerators):
-            return work()
-
-    expected, actual = (undisturbed(call) for call in calls.values())
+    expected, actual = map(_answer, calls.values())
     made = {each.pass_name for each in result.report.rewrites}
     lossy = [info for info, _ in runner.schedule(frozen=True) if info.name in made]
     tolerance, steps = (
@@ -116,7 +111,8 @@ def benchmark(
     if runner.budget and result.report.error:
         mismatch = over_budget(expected, actual, runner.budget.max_error)
     pause = IDLE_SECONDS if any(info.cls.has_own_threads for info in with_fallbacks(runner.target)) else 0.0
-    timings = undisturbed(lambda: time_interleaved(calls, seconds, pause))
+    with torch.no_grad(), timed_draws(*calls.values()):
+        timings = time_interleaved(calls, seconds, pause)
     return Benchmark(
         timings["original"],
         timings["optimized"],
@@ -166,6 +162,12 @@ def _caller(module: nn.Module, args: Any, kwargs: Any, accelerators: list[torch.
         return outputs
 
     return call
+
+
+def _answer(call: Callable[[], Any]) -> Any:
+    """Each call starts from the same seed, so dropout draws the same masks."""
+    with torch.no_grad(), own_draws():
+        return call()
 
 
 def _relative_error(expected: Any, actual: Any) -> float:

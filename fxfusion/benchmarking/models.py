@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from fxfusion.support.randomness import own_draws
+
 Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 
@@ -93,8 +95,7 @@ def randomize_norms(model: nn.Module) -> nn.Module:
 
 def _example(build: Callable[[], nn.Module], *shape: int) -> Example:
     """The same weights and input every time, without disturbing the caller's random numbers."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with own_draws():
         return randomize_norms(build()).eval(), (torch.randn(shape),)
 
 

@@ -20,6 +20,7 @@ from fxfusion.front.runner import PassRunner
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.support.errors import InputError
 from fxfusion.support.module_copies import named_tensors, structural_copy
+from fxfusion.support.randomness import timed_draws
 from fxfusion.support.timing import MIN_ROUNDS
 from fxfusion.support.torch_internals import pytree
 
@@ -112,8 +113,8 @@ def profile(
     module = structural_copy(module, copier())
     args, kwargs = pytree.tree_map_only(torch.Tensor, copier(), (args, kwargs))
     stopwatch, runs = Stopwatch(module), 0
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        module(*args, **kwargs)  # wrong inputs get its own error, and what compiles on first use does so
+    # In the first call, wrong inputs get the module's own error, and what compiles on first use does so.
+    with torch.no_grad(), timed_draws(lambda: module(*args, **kwargs)):
         bound = module.interface.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         inputs = module.interface.enter(*bound.arguments.values())

@@ -184,7 +184,7 @@ def _settings(given: Given) -> dict[str, Any]:
         raise ConfigError(f"{both[0]} is given to both --enable and --disable")
     from_file = read_switches(given["switches"], known)
     plain = "freeze", "verify", "tune", "max_rewrites", "dump_dir", "precision", "max_error"
-    settings: dict[str, Any] = {key: given[key] for key in plain if key in given}
+    settings: dict[str, Any] = {key: given[key] for key in plain if given.get(key) is not None}
     if given.get("calibration"):
         settings["calibration"] = given["calibration"] = examples.read_calibration_file(given["calibration"])
     settings |= {

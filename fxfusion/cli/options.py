@@ -128,7 +128,10 @@ run_options = _together(
         help="An entry of self.context.options. VALUE is JSON, or else text.",
     ),
     click.option(
-        "--verify", is_flag=True, help="Compare each rewrite, and the result with the model, on real values."
+        "--verify/--no-verify",
+        default=None,
+        help="Check every rewrite, and the result on other values and sizes too; or check nothing. "
+        "Default: check your own passes, and the result on the example inputs.",
     ),
     click.option("--tune", is_flag=True, help="Keep an optional rewrite only where it measures faster."),
     click.option(

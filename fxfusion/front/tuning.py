@@ -19,6 +19,7 @@ from fxfusion.rewriting.session import Session
 from fxfusion.runtime.fragments import fragment, sample_like
 from fxfusion.shapes.propagation import refresh_strides
 from fxfusion.support.errors import ConfigError, Refused
+from fxfusion.support.randomness import own_draws, timed_draws
 from fxfusion.support.timing import time_interleaved
 
 SECONDS_FOR_EACH_CHOICE = 0.1
@@ -64,12 +65,13 @@ class Tuner:
                 rewrite.body, [n for n in rewrite.new_nodes if "fixed" not in n.meta], news, rewrite.inputs
             ),
         }
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad():
             if any(map(runs_python, [*rewrite.boundary.members, *rewrite.new_nodes])):
-                with watched():
+                with own_draws(), watched():
                     for candidate in candidates.values():
                         candidate()
-            timings = time_interleaved(candidates, SECONDS_FOR_EACH_CHOICE)
+            with timed_draws(*candidates.values()):
+                timings = time_interleaved(candidates, SECONDS_FOR_EACH_CHOICE)
         return timings["new"].median / timings["old"].median
 
     def _runnable(

@@ -19,6 +19,7 @@ from fxfusion.pipeline.target import Built, Target
 from fxfusion.pipeline.target_registry import REG_TARGET, find_target, registered_targets, with_fallbacks
 from fxfusion.support.comparison import difference
 from fxfusion.support.errors import ConfigError
+from fxfusion.support.randomness import own_draws, timed_draws
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree
 
@@ -64,13 +65,14 @@ def _fastest(build: Callable[[str], Built], context: PassContext) -> Built:
             notes.append(f"auto left out {target}: {reason.rstrip('.')}.")
         else:
             results[target] = result
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad():
         calls = {target: _trial(result) for target, result in results.items()}
         answers = {target: _seeded(call) for target, call in calls.items()}
         for target, answer in answers.items():
             if problem := difference(answers["native"], answer):
                 notes.append(f"auto left out {target}, whose answer differs: {problem}.")
                 del calls[target]
+    with torch.no_grad(), timed_draws(*calls.values()):
         timings = time_interleaved(calls, SECONDS_FOR_EACH_TARGET * len(calls), IDLE_SECONDS)
         leader = min(calls, key=lambda target: timings[target].median)
         close = {
@@ -104,8 +106,8 @@ def _why_idle(result: Built, target: str) -> str | None:
 
 
 def _seeded(call: Any) -> Any:
-    torch.default_generator.manual_seed(0)
-    return pytree.tree_map_only(torch.Tensor, torch.clone, call())
+    with own_draws():
+        return pytree.tree_map_only(torch.Tensor, torch.clone, call())
 
 
 def _trial(result: Built) -> Any:

@@ -107,6 +107,7 @@ class _Trial:
         defaults: dict[str, Any] = {
             "passes": [info.cls for info in infos],
             "freeze": False if gradients else None,
+            "verify": False,  # the comparison below is wider, and fails as an assertion
         }
         runner = PassRunner(**(defaults | runner_keywords))
         self.result = runner.run(model, example_inputs, example_kwargs, dynamic_shapes)
@@ -116,6 +117,7 @@ class _Trial:
         self.dynamic = dynamic_shapes is not None
         self.gradients = gradients
         self.tolerance = max((info.tolerance for info in infos if info.tolerance is not None), default=None)
+        self.steps = max(info.steps for info in infos)
 
     def assert_like_eager(self) -> RunResult:
         __tracebackhide__ = True
@@ -127,7 +129,7 @@ class _Trial:
             )
         for where, (args, kwargs) in [("the example inputs", self.examples), *others]:
             if found := difference_from_eager(
-                self.model, module, args, kwargs, self.tolerance, self.gradients
+                self.model, module, args, kwargs, self.tolerance, self.gradients, steps=self.steps
             ):
                 raise AssertionError(f"After {self.entry.name}, on {where}: {found}")
         return self.result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Case:
         return runner.run(self.model, self.inputs, None, dims if any(self.dynamic) else None)
 
     def difference(
-        self, module: nn.Module, tolerance: float | None = None, gradients: bool = False
+        self, module: nn.Module, tolerance: float | None = None, gradients: bool = False, steps: int = 0
     ) -> str | None:
         """Tries the inputs, and the smallest and the largest other batch."""
         others = [(where, args) for where, (args, _) in at_other_sizes(module, self.inputs, {})]
@@ -45,13 +46,14 @@ class Case:
             if results is None:
                 continue
             strides = not results or self._keeps_layouts(results)
-            if difference_from_eager(self.model, module, args, None, tolerance, gradients, strides):
+            differs = partial(difference_from_eager, self.model, module, args, None, steps=steps)
+            if differs(tolerance, gradients, strides):
                 wider = max(tolerance or 0.0, rounding_tolerance(self.model, args))
-                found = difference_from_eager(self.model, module, args, None, wider, strides=strides)
+                found = differs(wider, strides=strides)
                 if gradients and not found:
                     # A gradient can cancel where the values do not, as that of a gain in front of a norm does.
                     wider = max(wider, rounding_tolerance(self.model, args, gradients=True))
-                    found = difference_from_eager(self.model, module, args, None, wider, gradients=True)
+                    found = differs(wider, gradients=True)
                 if found:
                     return f"on {where}, {found}" if where else found
                 self.needed_slack = True
@@ -66,9 +68,9 @@ class Case:
         except RuntimeError:
             return False
 
-    def gradient_difference(self, module: nn.Module, tolerance: float | None) -> str | None:
+    def gradient_difference(self, module: nn.Module, tolerance: float | None, steps: int = 0) -> str | None:
         """At a kink, as relu has at 0, any slope is right. So a finite one must be wrong just beside it too."""
-        if not (found := self.difference(module, tolerance, gradients=True)):
+        if not (found := self.difference(module, tolerance, gradients=True, steps=steps)):
             return None
         wanted, given = (gradients_of(each, (self.inputs, {}), []) for each in (self.model, module))
         if any((wanted[name].isfinite() & ~given[name].isfinite()).any() for name in wanted.keys() & given):
@@ -80,7 +82,9 @@ class Case:
             return torch.empty_like(x).copy_(x + step) if x.is_floating_point() else x
 
         beside = replace(self, inputs=pytree.tree_map_only(torch.Tensor, moved, self.inputs))
-        if beside._results(beside.inputs) is None or beside.difference(module, tolerance, gradients=True):
+        if beside._results(beside.inputs) is None or beside.difference(
+            module, tolerance, gradients=True, steps=steps
+        ):
             return found
         return None
 

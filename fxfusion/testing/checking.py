@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
-import torch
-
 from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.passes import PassContext
 from fxfusion.pipeline.registry import PassInfo
@@ -62,7 +60,7 @@ def check_pass(
     _check_arguments(patterns, gradients, cases, seed, runner_keywords)
     models = [] if examples is None else read_examples(examples)
     infos = find_passes(pass_or_name)
-    defaults: dict[str, Any] = {"passes": [info.cls for info in infos]}
+    defaults: dict[str, Any] = {"passes": [info.cls for info in infos], "verify": False}
     settings = defaults | runner_keywords
     if gradients:
         settings["freeze"] = False
@@ -73,7 +71,7 @@ def check_pass(
     searches = searches_for(instance, patterns, random) if patterns or not models else []
     if not (patterns or models) and (not searches or infos[0].builtin):
         searches.append(ProgramSearch(check.name, random))
-    with torch.random.fork_rng(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # torch's remarks on awkward arguments
         searches += searches_in(models, check.name, runner, random) if models else []
         fired = sum(check.follow(search, cases) for search in searches)
@@ -109,6 +107,7 @@ class _Check:
         self.name = infos[0].name
         self.runner = runner
         self.tolerance = max(info.tolerance or 0.0 for info in infos)
+        self.steps = max(info.steps for info in infos)
         self.tried = 0
         self.refusals: Counter[str] = Counter()
 
@@ -143,10 +142,10 @@ class _Check:
         if not entry.effect_times:
             return False, None
         try:
-            found = case.difference(result.module, self.tolerance)
+            found = case.difference(result.module, self.tolerance, steps=self.steps)
             if self.gradients and not found and case.has_gradients():
                 self.differentiated += 1
-                found = case.gradient_difference(result.module, self.tolerance)
+                found = case.gradient_difference(result.module, self.tolerance, self.steps)
             return True, found
         except Exception as error:
             return True, f"the rewritten graph fails to run: {first_line(error)}"

@@ -30,20 +30,21 @@ def difference_from_eager(
     tolerance: float | None = None,
     gradients: bool = False,
     strides: bool = False,
+    steps: int = 0,
 ) -> str | None:
     """None if ``module`` behaves as ``model`` does, and otherwise the first difference. Changes neither."""
     eager = model.module() if isinstance(model, ExportedProgram) else model
     inputs = tuple(args), dict(kwargs or {})
     expected = observe(Checkpoint(eager), inputs)
     actual = observe(Checkpoint(module), inputs, calls=len(expected.outputs))
-    if found := difference(expected.outputs[0], actual.outputs[0], tolerance):
+    if found := difference(expected.outputs[0], actual.outputs[0], tolerance, steps):
         return found
-    if found := difference(expected.outputs[1:], actual.outputs[1:], tolerance):
+    if found := difference(expected.outputs[1:], actual.outputs[1:], tolerance, steps):
         return f"the second call differs: {found}"
-    if found := _named_difference(labelled(expected.inputs), labelled(actual.inputs), tolerance):
+    if found := _named_difference(labelled(expected.inputs), labelled(actual.inputs), tolerance, steps):
         return f"the inputs are left in another state: {found}"
     shared = {name: tensor for name, tensor in expected.state.items() if name in actual.state}
-    if found := _named_difference(shared, actual.state, tolerance):
+    if found := _named_difference(shared, actual.state, tolerance, steps):
         return f"the model's tensors are left in another state: {found}"
     if found := overlap_difference(expected, actual):
         return found
@@ -53,10 +54,10 @@ def difference_from_eager(
 
 
 def _named_difference(
-    expected: dict[str, Any], actual: dict[str, Any], tolerance: float | None
+    expected: dict[str, Any], actual: dict[str, Any], tolerance: float | None, steps: int
 ) -> str | None:
     for name, tensor in expected.items():
-        if found := difference(tensor, actual[name], tolerance):
+        if found := difference(tensor, actual[name], tolerance, steps):
             return f"{name}: {found}"
     return None
 

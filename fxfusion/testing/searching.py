@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fxfusion.ir.traits import op_types
 from fxfusion.patterns.traced import TracedPattern, trace_pattern
 from fxfusion.pipeline.passes import DecomposePass, FusionBasePass, PatternFusionPass
+from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import pytree
 from fxfusion.testing.cases import Case, module_of, traced
 from fxfusion.testing.operands import (
@@ -105,7 +106,7 @@ class ArgumentSearch:
         }
         progress, copies = _Progress(), pytree.tree_map_only(torch.Tensor, torch.clone, self.values)
         try:
-            with progress:
+            with own_draws(), progress:
                 results = pytree.tree_leaves(self.subject.function(**copies))
         except (RuntimeError, TypeError, ValueError, IndexError, ArithmeticError, AssertionError):
             if progress.calls >= self.furthest[0]:

@@ -1,3 +1,6 @@
+import math
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +8,7 @@ from helpers import Fn, weight
 from torch import nn
 
 from fxfusion import REG_DECOMPOSE_PASS, ConfigError, DecomposePass, InputError, Reject
-from fxfusion.testing import check_pass
+from fxfusion.testing import assert_fires, check_pass
 
 
 def swap(op, make, requires=lambda node: True):
@@ -144,3 +147,46 @@ def test_bad_arguments_are_named(keywords, message):
 def test_an_example_that_does_not_run_is_named():
     with pytest.raises(InputError, match="The model of example 0 fails on its inputs"):
         check_pass("builtin.SiLU", examples=(nn.Linear(2, 2), torch.ones(3)))
+
+
+def test_whole_numbers_may_be_off_by_the_declared_steps():
+    def off_by_one(steps):
+        @REG_DECOMPOSE_PASS(["argmax"], name="Swap", default=False, steps=steps)
+        class Swap(DecomposePass):
+            def replacement(self, node):
+                return node.with_args() + 1
+
+        return Swap
+
+    model, x = Fn(lambda self, x: x.argmax(-1)), torch.randn(3, 5)
+    assert check_pass(off_by_one(1), cases=3)
+    assert_fires(off_by_one(1), model, x)
+    with pytest.raises(AssertionError, match="elements differ"):
+        check_pass(off_by_one(0), cases=3)
+    with pytest.raises(AssertionError, match="elements differ"):
+        assert_fires(off_by_one(0), model, x)
+
+
+def test_a_pass_may_change_values_without_bound():
+    @REG_DECOMPOSE_PASS(["sin"], default=False, tolerance=math.inf)
+    class Cosine(DecomposePass):
+        def replacement(self, node):
+            return node["input"].cos()
+
+    assert check_pass(Cosine, cases=10, gradients=True)
+    assert_fires(Cosine, Fn(lambda self, x: x.sin()), torch.zeros(3), gradients=True)
+
+
+def test_the_callers_generator_is_neither_seeded_nor_wound_back():
+    drawn = []
+    right = swap("relu", lambda n: n["input"].clamp(min=0), lambda n: not drawn.append(draw_elsewhere()))
+
+    def draw_elsewhere():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: torch.rand(()).item()).result()
+
+    torch.manual_seed(5)
+    check_pass(right, patterns=[lambda x: F.dropout(x.float()).relu()], cases=3)
+    drawn.append(torch.rand(()).item())
+    torch.manual_seed(5)
+    assert drawn == [torch.rand(()).item() for _ in drawn]

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn import functional
 
 from fxfusion.support.errors import FxFusionError
+from fxfusion.support.randomness import own_draws
 from fxfusion.testing.cases import Case, module_of, traced
 
 GLOBALS = {
@@ -80,7 +81,7 @@ class Builder:
     """Fragments name tensors by their variable. Axis 0 of every value that they may pick is the batch."""
 
     def __init__(self, seed: int) -> None:
-        self.reseed(seed)
+        self.random = random.Random(seed)
         self.program = Program(self.one_of(*DTYPES), self.chance(0.94), self.chance(0.1), self.chance(0.85))
         self.dtype = self.program.dtype
         self.batch = self.one_of(1, 2, 4, 4)
@@ -90,10 +91,6 @@ class Builder:
         self.values: list[str] = []  # those and the fragments' inner values
         self.unread: dict[str, None] = {}
         self.weights: dict[Any, str] = {}
-
-    def reseed(self, seed: int) -> None:
-        self.random = random.Random(seed)
-        torch.default_generator.manual_seed(seed)
 
     def one_of(self, *options: Any) -> Any:
         return self.random.choice(options)
@@ -201,9 +198,10 @@ class Builder:
             self.unread.pop(name, None)
 
     def add(self, fragment: Fragment, seed: int) -> None:
-        self.reseed(seed)
+        self.random.seed(seed)
         try:
-            given = fragment(self)
+            with own_draws(seed):
+                given = fragment(self)
         except Unfit:
             return
         for name in [given] if isinstance(given, str) else given:
@@ -211,7 +209,7 @@ class Builder:
             self.results += [name] if name in self.values else []
 
     def finish(self, seed: int) -> Program:
-        self.reseed(seed)
+        self.random.seed(seed)
         self.program.outputs = list(self.unread) or self.values[-1:]
         while self.chance(0.25):
             self.program.outputs.append(self.one_of(*self.values))
@@ -253,7 +251,8 @@ def _randomized(layer: nn.Module) -> nn.Module:
 def build(seed: int, steps: Iterable[tuple[Fragment, int]]) -> Program:
     """``steps`` are pairs of a fragment and a seed for its choices."""
     builder = Builder(seed)
-    builder.pick()
+    with own_draws(seed):
+        builder.pick()
     for fragment, own_seed in steps:
         builder.add(fragment, (own_seed * 1_000_003 + seed) % 2**62)
     return builder.finish(seed)
