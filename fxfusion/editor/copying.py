@@ -57,14 +57,18 @@ def copy_module(model: AnyModule, convert: Callable[[torch.Tensor], Any] | None 
 def _deep_copy(
     model: AnyModule, convert: Callable[[torch.Tensor], Any] | None, memo: dict[int, Any]
 ) -> AnyModule:
-    for tensor in all_tensors(model):
+    # A container of a result may hold the module that it stands for, with layers that edits have dropped.
+    whole = nn.ModuleList(
+        [model, *(vars(each)["_original"] for each in model.modules() if "_original" in vars(each))]
+    )
+    for tensor in all_tensors(whole):
         if id(tensor) in memo:
             continue
         if convert is not None:
             memo[id(tensor)] = convert(tensor)
         elif not tensor.is_leaf:  # weight_norm and pruning leave these, and deepcopy refuses them
             memo[id(tensor)] = tensor.detach().clone()
-    for module in model.modules():
+    for module in whole.modules():
         # A hook that records into the user's object must go on recording there, not into a copy of it.
         memo.update({id(hook): hook for hook in call_hooks(module) if not isinstance(hook, nn.Module)})
     return copy.deepcopy(model, memo)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from fxfusion.editor.containers import Container
 from fxfusion.editor.nodes import map_leaves
 from fxfusion.editor.runtime import address_of, function_at
 from fxfusion.support.safe_code import SafeGraph
 
 
-class EditedModule(fx.GraphModule):
+class EditedModule(Container, fx.GraphModule):
     """A `GraphModule` whose copies are exact.
 
     A plain one is traced again on loading, which fixes its mode and undoes `+=`, and its deep copy loses
@@ -34,7 +35,7 @@ class EditedModule(fx.GraphModule):
         return assemble(self, copy.deepcopy(self.graph))
 
 
-class HookedModule(nn.Module):
+class HookedModule(Container):
     """The result for a model with hooks of its own, which `torch.export` skips on any `GraphModule`."""
 
     _body: EditedModule
@@ -65,7 +66,7 @@ def _without_state(graph: fx.Graph) -> EditedModule:
 @functools.cache
 def reserved_names() -> set[str]:
     """The attributes that a `GraphModule` has and an `nn.Module` has not."""
-    return set(dir(_without_state(fx.Graph()))) - set(dir(nn.Module()))
+    return set(dir(_without_state(fx.Graph()))) - set(dir(Container()))
 
 
 def _state_of(module: nn.Module) -> dict[str, Any]:

@@ -32,18 +32,25 @@ def emit(steps: list[Step]) -> tuple[fx.Graph, dict[str, Step]]:
     def emitted(value: Any) -> Any:
         return map_leaves(value, lambda leaf: values[leaf] if isinstance(leaf, Step) else leaf)
 
+    unchecked: list[Step] = []
     for step in steps:
+        while unchecked and step.kind != "input":  # placeholders must come first
+            origins |= _emit_guards(graph, source := unchecked.pop(0), values[source])
+        unchecked += [step] if step.guards else []
         if step.kind == "subnet":
             values[step] = emitted(step.result)
         else:
             values[step] = _emit_step(graph, step, emitted(step.args), emitted(step.kwargs))
             origins[values[step].name] = step
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        for step in steps:
-            if step.guard is not None:
-                check = graph.call_function(step.guard, (step.target, values[step], step.args[0]))
-                origins[check.name] = step
     return graph, origins
+
+
+def _emit_guards(graph: fx.Graph, step: Step, value: Any) -> dict[str, Step]:
+    origins = {}
+    for guard, expected in step.guards:
+        check = Step("function", guard.__name__, guard, only_when_training=step.only_when_training)
+        origins[_emit_step(graph, check, (step.name, value, expected), {}).name] = step
+    return origins
 
 
 def _emit_step(graph: fx.Graph, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import nn
 
-from fxfusion.editor.copying import copy_module, plain_tensors
+from fxfusion.editor.containers import container_for
+from fxfusion.editor.copying import call_hooks, copy_module
 from fxfusion.editor.edited_module import reserved_names
 from fxfusion.editor.nodes import Step, join
+from fxfusion.editor.source_code import words_of_forward
+from fxfusion.support.reach import Reach
 
-# Load hooks are left out because each is tied to the very module that it was registered on.
-_MODULE_STATE = [name for name in vars(nn.Module()) if not name.startswith("_load_state_dict")]
-_SETTINGS = (bool, int, float, str, type(None))
 _Slot = tuple[nn.Module, str]  # a parent, and the name of one of its children
 
 
@@ -24,8 +23,16 @@ def _ancestors(path: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(1, len(parts))]
 
 
+def _reached_by_functions(model: nn.Module, opened: Collection[int]) -> Collection[int]:
+    """The ids of all that the result's hooks, and the functions that its layers hold, can reach."""
+    layers = [module for module in model.modules() if id(module) not in opened]
+    held = [value for layer in layers for value in vars(layer).values() if callable(value)]
+    hooks = [hook for module in model.modules() for hook in call_hooks(module)]
+    return Reach([held, hooks], through_code=True).objects.keys()
+
+
 class LayerTree:
-    """The model's hierarchy, with a bare `nn.Module` for each container whose forward became steps."""
+    """The model's hierarchy, with a `Container` for each module whose forward became steps."""
 
     def __init__(self, model: nn.Module, steps: list[Step], constants: dict[str, torch.Tensor]) -> None:
         layers = {step.target for step in steps if step.kind in ("layer", "attribute")}
@@ -33,7 +40,9 @@ class LayerTree:
         opened |= {step.target for step in steps if step.kind == "subnet"}
         opened = {path for path in opened if layers.isdisjoint([path, *_ancestors(path)])}
         originals = {id(model.get_submodule(path)): model.get_submodule(path) for path in ("", *opened)}
-        bare = {key: _bare_copy(module) for key, module in originals.items()}
+        read = {word for module in originals.values() for word in words_of_forward(module)}
+        reached = _reached_by_functions(model, originals)
+        bare = {key: container_for(module, read, key in reached) for key, module in originals.items()}
         for container in bare.values():
             for name, child in container._modules.items():
                 container._modules[name] = bare.get(id(child), child)
@@ -101,11 +110,3 @@ class LayerTree:
             if path in self._needs_eval:
                 module.eval()
         return root
-
-
-def _bare_copy(module: nn.Module) -> nn.Module:
-    bare = nn.Module()
-    settings = {name: value for name, value in vars(module).items() if isinstance(value, _SETTINGS)}
-    vars(bare).update(settings, **plain_tensors(module))
-    vars(bare).update({name: copy.copy(vars(module)[name]) for name in _MODULE_STATE if name in vars(module)})
-    return bare

@@ -45,7 +45,7 @@ class ModelEditor:
             model = copy_module(model)
         except Exception as error:
             raise CaptureError(f"{type(model).__name__} cannot be copied: {first_line(error)}") from error
-        steps, constants = capture(model, len(self._examples or ()))
+        steps, constants = capture(model, self._examples or ())
         self._program = Program(steps)
         self._layers = LayerTree(model, steps, constants)
         self._finder = Finder(self._program, model)

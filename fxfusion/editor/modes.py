@@ -98,6 +98,7 @@ class _Merger:
             if _key(ours) != _key(theirs):
                 raise SubnetBranches(_common_scope(ours, theirs))
             self.twins[theirs] = ours
+            ours.guards = tuple(dict.fromkeys(ours.guards + theirs.guards))
             args, kwargs, result = self.translated((theirs.args, theirs.kwargs, theirs.result))
             ours.args = tuple(self.either(*pair, ours) for pair in zip(ours.args, args))
             ours.kwargs = {key: self.either(ours.kwargs[key], kwargs[key], ours) for key in kwargs}

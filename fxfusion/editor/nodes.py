@@ -44,7 +44,8 @@ class Step:
     result: _Operands = _Operands(lambda: None)
     only_when_training: bool | None = None  # None: it runs in both modes
     is_size: bool = False  # a Python value read off a tensor, such as x.size(0)
-    guard: Callable[..., None] | None = None  # the check on an optional input
+    # What the trace took for granted about its value: each check, with its last argument.
+    guards: tuple[tuple[Callable[..., None], Any], ...] = ()
     kept_whole: str | None = None  # why a layer was not traced through
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from fxfusion.editor.nodes import leaves, map_leaves
+from fxfusion.editor.source_code import is_asking
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 OUT_OF_PLACE = {getattr(operator, f"i{op}"): getattr(operator, f"__{op}__") for op in _ARITHMETIC.split()}
@@ -33,9 +35,16 @@ def computes_size(node: fx.Node) -> bool:
 
 
 class InPlaceProxy(fx.Proxy):
-    """Records `y += 1` and `y[0] = 1` as the writes that they are."""
+    """Records `y += 1` and `y[0] = 1` as the writes that they are, and notes questions about its type."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` looks here once the real class has failed. So does torch's C++, which must get the truth."""
+        return self.tracer.class_of(self) if is_asking(sys._getframe(1), "isinstance") else type(self)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
+        if is_asking(sys._getframe(1), "hasattr"):
+            self.tracer.assume(self, name)  # type: ignore[attr-defined]
         return _InPlaceAttribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

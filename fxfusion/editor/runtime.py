@@ -40,6 +40,26 @@ def require_given(name: str, value: Any, default: Any) -> None:
         raise InputError(f"this module was built for calls that pass {name!r}, so it cannot be left out")
 
 
+def require_value(name: str, value: Any, absent: None) -> None:
+    if value is absent:
+        raise InputError(
+            f"forward branches on whether {name!r} is None, and this module was built for calls where it is not. "
+            "For the others, put None there in ModelEditor's example_inputs."
+        )
+
+
+def require_tensor(name: str, value: Any, attribute: str | None) -> None:
+    """Or, with `attribute`, anything that has it."""
+    if isinstance(value, torch.fx.Proxy):  # the edited module is being traced in its turn
+        value.tracer.create_proxy("call_function", require_tensor, (name, value, attribute), {})
+    elif not (hasattr(value, attribute) if attribute else isinstance(value, torch.Tensor)):
+        raise InputError(
+            f"forward tests the type of {name!r}, and this module was built for "
+            f"{f'a value that has .{attribute}' if attribute else 'a tensor'}, not a {type(value).__name__}. "
+            "Move that test into a submodule, which the editor then keeps as a single layer."
+        )
+
+
 def address_of(function: Callable[..., Any]) -> str | None:
     """Where to import a function from. Pickle cannot find `F.max_pool2d` or `torch.ops` by itself."""
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", None)
@@ -58,5 +78,5 @@ def function_at(address: str) -> Any:
 
 
 # Without this, dead-code elimination would drop these calls wherever their result is unused.
-for _function in (call_in_mode, require_default, require_given):
+for _function in (call_in_mode, require_default, require_given, require_value, require_tensor):
     torch.fx.node.has_side_effect(_function)

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from fxfusion.editor.copying import copy_module
 from fxfusion.editor.nodes import Step, leaves
 from fxfusion.support.errors import first_line
+from fxfusion.support.randomness import own_draws
 
 
 class Misfit(Exception):
@@ -37,8 +38,7 @@ def infer_shapes(module: fx.GraphModule, inputs: tuple[Any, ...], origins: dict[
     except Exception:
         # A layer that reads values fails on fake tensors although it fits, so real ones have the last word.
         runner = _Recorder(copy_module(module), origins)
-        devices = {leaf.device for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_cuda}
-        with torch.random.fork_rng(devices=list(devices)), torch.no_grad():
+        with own_draws(), torch.no_grad():
             runner.run(*_map_tensors(inputs, torch.clone))
         values = _map_tensors(runner.values, fake)
     for node in module.graph.nodes:

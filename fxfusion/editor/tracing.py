@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +11,12 @@ import torch
 from torch import fx, nn
 
 from fxfusion.editor.copying import call_hooks, copy_module, plain_tensors
-from fxfusion.editor.hook_state import replaceable_tensors
+from fxfusion.editor.hook_state import left_by_forward, left_by_hooks
 from fxfusion.editor.nodes import Kind, Step, join, map_leaves
 from fxfusion.editor.proxies import OUT_OF_PLACE, InPlaceProxy, RecordEagerCalls, computes_size, is_size
+from fxfusion.editor.python_state import PythonState
+from fxfusion.editor.runtime import require_tensor
+from fxfusion.editor.source_code import compares_type_with_tensor, is_torchs, words_of_forward
 from fxfusion.support.errors import first_line
 from fxfusion.support.signatures import signature_of
 
@@ -35,6 +37,7 @@ class Findings:
 
     kept_whole: dict[str, str] = field(default_factory=dict)  # a submodule's name -> why
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    watches_subnets: bool = False  # set once Python state has changed, to find out whose forward did it
 
     def constant_name(self, tensor: torch.Tensor) -> str:
         for name, known in self.constants.items():
@@ -50,29 +53,49 @@ def named_inputs(model: nn.Module) -> list[inspect.Parameter]:
     return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def trace(model: nn.Module, training: bool, at_default: Collection[str], findings: Findings) -> list[Step]:
-    """The inputs named in `at_default` get their default value instead of a proxy."""
+def trace(model: nn.Module, training: bool, fixed: Mapping[str, Any], findings: Findings) -> list[Step]:
+    """The inputs in `fixed` get that value instead of a proxy."""
     while True:
         known = len(findings.kept_whole)
-        tracer = _LayerTracer(model, training, at_default, findings)
-        random_state = random.getstate()
+        tracer = _LayerTracer(model, training, fixed, findings)
+        state = PythonState(tracer.scratch)
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 graph = tracer.trace(tracer.scratch)
+            change = state.change()
         finally:
-            random.setstate(random_state)
+            state.restore()
         # An abandoned attempt leaves nodes and state behind, so only a run without one counts.
-        if len(findings.kept_whole) == known:
+        if len(findings.kept_whole) > known:
+            continue
+        if change is None:
             return _steps_of(graph, model)
+        if findings.watches_subnets:
+            raise fx.proxy.TraceError(change)
+        findings.watches_subnets = True
 
 
 def _prepare(scratch: nn.Module, training: bool) -> None:
     for module in scratch.modules():
-        module.training = training
+        vars(module)["training"] = training
         # As buffers, plain tensor attributes are proxied too.
         for name, tensor in plain_tensors(module).items():
             del vars(module)[name]
             module._buffers[name] = tensor
+
+
+def has_own_call(module: nn.Module) -> bool:
+    return not is_torchs(type(module).__call__)
+
+
+def _drop_own_call(layer: nn.Module) -> None:
+    """The result calls the layer, so the trace must not hold what its `__call__` does as well."""
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return nn.Module.__call__(self, *args, **kwargs)
+
+    if has_own_call(layer):
+        layer.__class__ = type(type(layer).__name__, (type(layer),), {"__call__": call})
 
 
 def _sub_network(result: Any, args: Any, kwargs: Any) -> Any:
@@ -95,17 +118,22 @@ def _reason_to_keep_whole(module: nn.Module) -> str | None:
 
 class _LayerTracer(fx.Tracer):
     def __init__(
-        self, model: nn.Module, training: bool, at_default: Collection[str], findings: Findings
+        self, model: nn.Module, training: bool, fixed: Mapping[str, Any], findings: Findings
     ) -> None:
         super().__init__()
         self.scratch = scratch = copy_module(model, convert=lambda tensor: tensor)
-        self.hooked = replaceable_tensors(scratch)
+        self.hooked, self.unsettled = left_by_hooks(scratch)
+        for path, module in scratch.named_modules():
+            if path and (path in findings.kept_whole or _reason_to_keep_whole(module)):
+                self.unsettled |= left_by_forward(module)
+                _drop_own_call(module)
         _prepare(scratch, training)
-        self.at_default = at_default
+        self.fixed = fixed
         self.findings = findings
         self.paths = {id(module): name for name, module in scratch.named_modules()}
         tensors = (*scratch.named_parameters(), *scratch.named_buffers())
         self.weights = {id(tensor): name for name, tensor in tensors}
+        self.held: dict[Any, torch.Tensor] = dict(tensors)
         self.open_subnets: tuple[Step, ...] = ()
         self.outer_autocast = _autocast_state()
 
@@ -114,25 +142,40 @@ class _LayerTracer(fx.Tracer):
         for parameter in named_inputs(self.scratch):
             default = () if parameter.default is parameter.empty else (parameter.default,)
             proxy = self.create_proxy("placeholder", parameter.name, default, {})
-            value = parameter.default if parameter.name in self.at_default else proxy
+            value = self.fixed.get(parameter.name, proxy)
             if parameter.kind is parameter.KEYWORD_ONLY:
                 kwargs[parameter.name] = value
             else:
                 args.append(value)
 
         def run() -> Any:
-            before = _state_of(self.scratch)
+            self._check_code(self.scratch)
             with RecordEagerCalls(self, self.weights, self.check_read):
-                result = self.scratch.forward(*args, **kwargs)
-            for name, value in _assignments(self.scratch, before).items():
-                if name in before and isinstance(value, fx.Proxy):
-                    raise fx.proxy.TraceError(f"it keeps a tensor in self.{name} between calls")
-            return result
+                return self.scratch.forward(*args, **kwargs)
 
         return run, []
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return InPlaceProxy(node, self)
+
+    def class_of(self, proxy: fx.Proxy) -> type:
+        """The answer to the model's `isinstance`."""
+        if proxy.node.op == "get_attr":
+            return type(self.held[proxy.node.target])
+        self.assume(proxy, None)
+        return torch.Tensor
+
+    def assume(self, proxy: fx.Proxy, attribute: str | None) -> None:
+        """Takes a value for a tensor, or for something with this attribute. The result checks that in each call."""
+        if self.open_subnets or is_size(proxy.node):
+            raise fx.proxy.TraceError("it tests the type of a value")
+        proxy.node.meta.setdefault("guards", {})[require_tensor, attribute] = None
+
+    def _check_code(self, module: nn.Module) -> None:
+        if compares_type_with_tensor(module):
+            raise fx.proxy.TraceError("it compares the type() of a value with Tensor")
+        for name in self.unsettled and self.unsettled & words_of_forward(module):
+            raise fx.proxy.TraceError(f"it reads {name!r}, to which a hook or a layer assigns")
 
     def check_read(self, value: Any) -> None:
         """Hooks do not run while tracing, so the graph would keep what the last real call left."""
@@ -201,16 +244,17 @@ class _LayerTracer(fx.Tracer):
     def _trace_through(self, module: nn.Module, path: str, forward: Any, args: Any, kwargs: Any) -> Any:
         subnet = Step("subnet", path, path, inside=self.open_subnets)
         call = self.create_arg((args, kwargs))
-        before, random_state = _state_of(module), random.getstate()
+        self._check_code(module)
+        known = len(self.findings.kept_whole)
+        state = PythonState(module) if self.findings.watches_subnets else None
         self.open_subnets = (*subnet.inside, subnet)
         try:
             result = forward(*args, **kwargs)
         finally:
             self.open_subnets = subnet.inside
-        for name in _assignments(module, before):
-            raise fx.proxy.TraceError(f"it assigns to self.{name}")
-        if random.getstate() != random_state:
-            raise fx.proxy.TraceError("it draws from Python's random module")
+        # If a part of it was given up meanwhile, that may have made the change. The next run will tell.
+        if state and len(self.findings.kept_whole) == known and (change := state.change()):
+            raise fx.proxy.TraceError(change)
         node = self.create_node("call_function", _sub_network, (self.create_arg(result), *call), {})
         node.meta["subnet"] = subnet
         return self.proxy(node) if isinstance(result, fx.Proxy) else result
@@ -218,28 +262,6 @@ class _LayerTracer(fx.Tracer):
 
 def _autocast_state() -> tuple[bool, ...]:
     return tuple(torch.is_autocast_enabled(device) for device in ("cpu", "cuda"))
-
-
-def _state_of(module: nn.Module) -> dict[str, Any]:
-    return {**vars(module), **module._buffers}
-
-
-def _assignments(module: nn.Module, before: dict[str, Any]) -> dict[str, Any]:
-    """What forward assigned. `self.count += 1` on a tensor does not count: the graph has that write."""
-    return {
-        name: value
-        for name, value in _state_of(module).items()
-        if (name not in before or before[name] is not value) and not _updates_attribute(value, name)
-    }
-
-
-def _updates_attribute(value: Any, name: str) -> bool:
-    if not isinstance(value, fx.Proxy) or value.node.target not in OUT_OF_PLACE:
-        return False
-    source: Any = value.node
-    while source.target in OUT_OF_PLACE:
-        source = source.args[0]
-    return source.op == "get_attr" and source.target.rpartition(".")[2] == name
 
 
 def _steps_of(graph: fx.Graph, model: nn.Module) -> list[Step]:
@@ -262,5 +284,6 @@ def _steps_of(graph: fx.Graph, model: nn.Module) -> list[Step]:
             function = OUT_OF_PLACE.get(node.target, node.target)
             step.name = join(step.scope, getattr(function, "__name__", step.name))
             step.name += "_op" if step.name in taken else ""
+        step.guards = tuple(node.meta.get("guards", ()))
         steps[node] = step
     return list(steps.values())
