@@ -19,7 +19,7 @@ from fxfusion.capturing.graph_writer import GraphWriter, Role
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
-from fxfusion.ir.ops import op_type, overloads, overloads_named, pure_variant, spelt_for, target_name
+from fxfusion.ir.ops import overloads, overloads_named, pure_variant, registered_op, spelt_for, target_name
 from fxfusion.ir.traits import ops
 from fxfusion.ir.value import NotKnown, Value, active_recorder
 from fxfusion.support.errors import ConfigError, InferShapeError, Refused
@@ -77,7 +77,8 @@ class Recorder(GraphWriter):
         if self._latest and any(self._was_overwritten(leaf) for leaf in given):
             return True
         if isinstance(function, (OpOverload, OpOverloadPacket)):
-            return op_type(function).name in ops.NOT_AT_BUILD_TIME
+            kind = registered_op(str(function))
+            return kind is not None and kind.name in ops.NOT_AT_BUILD_TIME
         name = getattr(function, "__name__", "")
         if not (
             self.keeps_draws

@@ -16,7 +16,8 @@ from fxfusion.dataflow import conditions, tree
 from fxfusion.dataflow.neighbourhood import matches_node
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.literals import leaves
-from fxfusion.ir.ops import op_type, target_name
+from fxfusion.ir.op_names import op_type
+from fxfusion.ir.ops import target_name
 from fxfusion.ir.value import Value
 from fxfusion.patterns.forms import Either
 from fxfusion.patterns.search import CompiledPattern

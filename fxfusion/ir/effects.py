@@ -11,7 +11,7 @@ from torch import fx
 
 from fxfusion.ir.literals import SYMBOLIC, leaves
 from fxfusion.ir.ops import STANDS_FOR, arguments, op_name, parameters, target_name
-from fxfusion.ir.traits import ops
+from fxfusion.ir.traits import Family, ops
 from fxfusion.ir.windows import pads_beyond_kernel
 from fxfusion.support.torch_internals import OpOverload, side_effectful_functions
 
@@ -33,7 +33,7 @@ _UNDECLARED_WRITES = {
     "_batch_norm_impl_index": "training",
     "instance_norm": "use_input_stats",
 }
-_CONVS = ops.CONV | ops.CONV_TRANSPOSE | "convolution"
+_CONVS = ops.CONV | ops.CONV_TRANSPOSE | Family("convolution", "convolution")
 _STORAGE_READERS = frozenset({
     "as_strided", "as_strided_copy", "as_strided_scatter", "view_as_dtype", "view_as_complex", "resize",
     "set", "sym_stride", "sym_storage_offset", "is_contiguous", "sym_is_contiguous", "stride",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,12 +12,9 @@ import torch
 from torch import fx
 
 from fxfusion.ir.literals import exact_key
-from fxfusion.support.errors import ConfigError, did_you_mean
 from fxfusion.support.torch_internals import (
-    CustomOpDef,
     OpOverload,
     OpOverloadPacket,
-    dispatcher_op_names,
     is_dispatcher_op,
 )
 
@@ -245,12 +241,8 @@ class OpType:
         return all(arguments(node)[name] == value for name, value in fixed.items())
 
 
-def op_type(op: str | Callable[..., Any]) -> OpType:
-    """Resolves ``"conv2d"``, ``"aten.conv2d"``, ``"mylib::op"``, an op or a torch function."""
-    if isinstance(op, CustomOpDef):
-        op = op._opoverload
-    text = op if isinstance(op, str) else str(op) if isinstance(op, (OpOverload, OpOverloadPacket)) else None
-    text = getattr(op, "__name__", repr(op)) if text is None else text
+def registered_op(text: str) -> OpType | None:
+    """The op that goes by ``"conv2d"``, ``"aten.conv2d"`` or ``"mylib::op"``, if there is one."""
     if text in ("getitem", "view_as_dtype", "fused"):
         return OpType(text, text)
     parts = text.removeprefix("torch.ops.").replace("::", ".").split(".")
@@ -260,10 +252,7 @@ def op_type(op: str | Callable[..., Any]) -> OpType:
     except AttributeError:
         packet = None
     if not isinstance(packet, OpOverloadPacket):
-        if text in _NOT_ALWAYS_LOADED:
-            return OpType(text, text)
-        known = {known.partition(".")[0].removeprefix("aten::") for known in dispatcher_op_names()}
-        raise ConfigError(f"There is no op named {text!r}.{did_you_mean(text, sorted(known))}")
+        return OpType(text, text) if text in _NOT_ALWAYS_LOADED else None
     spelling = (
         _spelling(overloads(packet)[0]) if name not in SYNONYMS and name not in ("max", "min") else name
     )
