@@ -29,6 +29,8 @@ from fxfusion.support.torch_internals import CustomOpDef, OpOverload, OpOverload
 class DFPattern:
     """Made by ``wildcard``, ``is_op`` and the like. A pattern that is used twice must bind one node."""
 
+    fixed_axes: tuple[int, ...] = ()  # those whose size `has_shape` asks for
+
     def __init__(self, compiled: Pattern, text: str, *parts: Any) -> None:
         self._tree = compiled
         self._text = text
@@ -69,7 +71,9 @@ class DFPattern:
         if isinstance(shape, str) or not isinstance(shape, Sequence):
             raise ConfigError(f"has_shape takes a tuple of sizes, not {shape!r}")
         sizes = tuple(None if size is None else TensorDesc([size]).shape[0] for size in shape)
-        return self._such("has_shape", sizes, conditions.has_shape)
+        shaped = self._such("has_shape", sizes, conditions.has_shape)
+        shaped.fixed_axes = tuple(axis for axis, size in enumerate(sizes) if type(size) is int)
+        return shaped
 
     def _such(self, name: str, wanted: Any, test: Callable[..., bool]) -> DFPattern:
         such = tree.Such(self._tree, f"{name.removeprefix('has_')} {wanted}", partial(test, wanted))

@@ -6,9 +6,10 @@ last inference into a module that, unlike the runner's, has no check on its inpu
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +21,10 @@ from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.dataflow.composite import Composite
+from fxfusion.dataflow.guarded import BuiltFor, Guarded
+from fxfusion.dataflow.modes import modes_of_calls
 from fxfusion.dataflow.retyping import infer_all, infer_call
+from fxfusion.dataflow.sizes_read import fixed_sizes
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
@@ -107,6 +111,7 @@ class Source:
     graph: Graph
     nesting: Any  # the result, with anything in place of each leaf
     layers: list[LayerCall]
+    built_for: BuiltFor = field(default_factory=BuiltFor)
 
     @property
     def result(self) -> Any:
@@ -185,4 +190,11 @@ def read_for_editing(gm: fx.GraphModule) -> Source:
         raise CaptureError(
             "The GraphModule has hooks of its own, which a new one would lose. Add them afterwards."
         )
-    return read(gm)
+    source = read(gm)
+    if isinstance(gm, Guarded):
+        source.built_for = copy.deepcopy(gm.built_for)
+    elif any(getattr(each, "__module__", None) == _EXPORT_CHECKS for each in (*hooks, *gm.children())):
+        # Export's own checks cannot be saved, so ours take their place.
+        sizes = {axis: (size, "torch.export") for axis, size in fixed_sizes(source.graph).items()}
+        source.built_for = BuiltFor(sizes, modes_of_calls(source.graph))
+    return source

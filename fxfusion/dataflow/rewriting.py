@@ -13,8 +13,10 @@ from torch import fx
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.dataflow.editing import Declined, Editor, NodeMap, node_map_of
 from fxfusion.dataflow.equality import rebuilds_match
+from fxfusion.dataflow.guarded import Axis
 from fxfusion.dataflow.patterns import DFPattern, checked
-from fxfusion.dataflow.reading import read_for_editing
+from fxfusion.dataflow.reading import Source, read_for_editing
+from fxfusion.dataflow.sizes_read import Probes, note_reads
 from fxfusion.dataflow.tree import ordered_arguments
 from fxfusion.dataflow.writing import write
 from fxfusion.ir.graph import Graph
@@ -71,14 +73,18 @@ class _CallbackEditor(Editor):
         self.callback = callback
         self.once = once or callback.rewrite_once
         self.accepted = False  # the callback left the match as it is, so no other binding is tried
+        self._relied_on: dict[Axis, int] = {}  # the sizes of inputs, in all edits so far
+        self._pending: dict[Axis, int] = {}  # and in the edit that is being made
         self.session.ledger.inspectors.append(self._refuse_rebuilt)
 
-    def take_turn(self, graph: Graph) -> bool:
+    def take_turn(self, source: Source) -> bool:
         """One sweep over the graph and its branches. True if it changed anything."""
         ledger, before = self.session.ledger, self.session.ledger.count
+        self._probes = Probes(source.graph)
         if not (self.once and before):
-            for part in list(graph.with_bodies()):
+            for part in list(source.graph.with_bodies()):
                 self._sweep(part)
+        source.built_for.sizes |= {axis: (size, self.name) for axis, size in self._relied_on.items()}
         return ledger.count > before
 
     def _sweep(self, graph: Graph) -> None:
@@ -101,6 +107,7 @@ class _CallbackEditor(Editor):
             boundary = SubgraphBoundary(graph.value(root), outputs=[graph.value(root)])
             boundary.reads_since = min(match.state.nodes)
             if self.edit(match, boundary, partial(self._call, match)):
+                self._relied_on |= self._pending
                 return True
             if self.accepted:
                 break
@@ -113,8 +120,16 @@ class _CallbackEditor(Editor):
             torch.ops.aten.square,
         )
         post = _Respelled(root, graph) if respelled else graph.value(root)
+        recorder, node_map = active_recorder.get(), node_map_of(match)
+        reads = {
+            (value.node, axis)
+            for part, bound in node_map.items()
+            for axis in part.fixed_axes
+            for value in bound
+        }
+        note_reads(recorder, reads)
         try:
-            result = self.callback.callback(post, post, node_map_of(match))
+            result = self.callback.callback(post, post, node_map)
         except Refused as error:
             hint = "" if graph.inference else f"; {_NEEDS_SHAPES}"
             raise self.session.failure(f"{error}{hint}", root) from error
@@ -123,8 +138,7 @@ class _CallbackEditor(Editor):
         if isinstance(result, Value) and result.node is root:
             self.accepted = True
             raise Declined("unchanged")
-        recorder = active_recorder.get()
-        assert recorder is not None
+        self._pending = self._probes.followed_by(reads)
         _give_own_copy(recorder, root)
         return result
 
@@ -166,14 +180,14 @@ def rewrite(
     for editor in editors:
         if editor.callback.require_type and source.graph.inference is None:
             raise InferShapeError(f"{editor.name} requires types; {_NEEDS_SHAPES}")
-    _settle(source.graph, editors)
+    _settle(source, editors)
     for editor in editors:
         editor.warn_of_refusals()
     return write(source, share_weights)
 
 
-def _settle(graph: Graph, editors: list[_CallbackEditor]) -> None:
-    size = graph.call_count()
+def _settle(source: Source, editors: list[_CallbackEditor]) -> None:
+    size = source.graph.call_count()
     busy: list[list[str]] = []  # for each round, the callbacks that changed the graph
     for editor in editors:
         editor.session.ledger.limit = REWRITES + REWRITES_PER_CALL * size
@@ -182,7 +196,7 @@ def _settle(graph: Graph, editors: list[_CallbackEditor]) -> None:
             busy.append([])
             for editor in editors:
                 busy[-1].append(editor.name)
-                if not editor.take_turn(graph):
+                if not editor.take_turn(source):
                     busy[-1].pop()
             if not busy[-1]:
                 return

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxfusion.dataflow.guarded import guarded
+from fxfusion.dataflow.modes import modes_of_layers
 from fxfusion.dataflow.reading import LayerCall, Source
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph, create_node
@@ -102,10 +104,25 @@ def write(source: Source, share_weights: bool) -> fx.GraphModule:
     writer.fx.set_codegen(copy.copy(old.graph._codegen))
     result = writer.plain_module(attributes, type(old).__name__)
     result.meta["rewritten"] = True
+    source.built_for.modes |= _stuck_modes(source, writer)
+    result = guarded(result, source.built_for)
     for module in result.modules():
         if module is result or type(module) is nn.Module:
             module.training = old.training
     return result
+
+
+def _stuck_modes(source: Source, writer: Writer) -> dict[bool, str]:
+    held = [each for each in writer.attributes.values() if isinstance(each, nn.Module)]
+    kept = {part for module in held for part in module.modules()}
+    kept -= {
+        layer.module for layer in source.layers if layer.nodes[-1] not in writer.layers
+    }  # one of two calls
+    restored = {node for layer in writer.layers.values() for node in layer.nodes}
+    has_effects = any(node not in restored for node in source.graph.barriers)
+    return modes_of_layers(
+        (each for each in source.module.named_modules() if each[1] not in kept), has_effects
+    )
 
 
 def _own_attributes(attributes: dict[str, Any], share_weights: bool) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Container(nn.Module):
             if mode == self.training:
                 return self
             raise EditError(
-                "The model's class has a train() or eval() of its own that changes weights or attributes, which "
+                "The model's class has a train() or eval() of its own that does more than set modes, which "
                 f"the edited module cannot repeat. Call train({mode}) on the model, and edit that again."
             )
         super().train(mode)
@@ -103,7 +103,10 @@ def _switches_of(module: nn.Module) -> dict[bool, _Switch | None] | None:
     state, is_plain = PythonState(twin), True
     trained = {name: weight.requires_grad for name, weight in twin.named_parameters()}
     for mode in (not module.training, module.training):
-        twin.train() if mode else twin.eval()
+        try:
+            twin.train() if mode else twin.eval()
+        except Exception:  # the model refuses this mode, and so will the result
+            is_plain = False
         is_plain &= not state.change(but="training") and all(
             map(_equal, all_tensors(twin), all_tensors(module))
         )
