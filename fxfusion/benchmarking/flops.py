@@ -34,9 +34,11 @@ _FORMULAS = {
 
 def flop_counter() -> FlopCounterMode:
     """Counts the multiplications and additions of matrix products, convs and attention."""
+    has_mkldnn = torch.backends.mkldnn.is_available()
+    is_built = {"aten": True, "mkldnn": has_mkldnn, "mkl": has_mkldnn and torch.backends.mkl.is_available()}
     formulas = {
-        op: formula
+        getattr(getattr(torch.ops, library), name): formula
         for (library, name), formula in _FORMULAS.items()
-        if (op := getattr(getattr(torch.ops, library), name, None))
+        if is_built[library]
     }
     return FlopCounterMode(display=False, custom_mapping=formulas)

@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from fxfusion.benchmarking.models import EMBEDDED, randomize_norms
 from fxfusion.capturing.inputs import as_arguments
 from fxfusion.pipeline.loading import describe_failure, import_file
-from fxfusion.support.errors import ConfigError, FxFusionError, brief, did_you_mean, first_line
+from fxfusion.support.errors import ConfigError, FxFusionError, brief, did_you_mean, first_line, shortened
 from fxfusion.support.paths import located, path_errors, shown
 from fxfusion.support.signatures import signature_of
 
@@ -136,7 +136,8 @@ def _outline(made: Any) -> str:
     return f"({', '.join(map(_outline, made))})" if isinstance(made, tuple) else type(made).__name__
 
 
-def _hugging_face_model(name: str, random_weights: bool, use_cache: bool) -> Any:
+def _hugging_face_model(name: str, random_weights: bool, use_cache: bool) -> tuple[Any, str | None]:
+    """The model, and what to say of its weights."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -147,28 +148,34 @@ def _hugging_face_model(name: str, random_weights: bool, use_cache: bool) -> Any
         part.use_cache = use_cache
     # The class that the checkpoint was saved from has the head that its weights are for.
     saved_from = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    if not random_weights:
-        return saved_from.from_pretrained(name, config=config)
-    return saved_from.from_config(config) if saved_from is transformers.AutoModel else saved_from(config)
+    if random_weights:
+        return (saved_from.from_config if saved_from is transformers.AutoModel else saved_from)(
+            config
+        ), _RANDOM
+    model, loaded = saved_from.from_pretrained(name, config=config, output_loading_info=True)
+    if missing := sorted(loaded["missing_keys"]):  # transformers' own warning is switched off above
+        return (
+            model,
+            f"The checkpoint lacks {shortened(', '.join(missing), 200)}, so those weights are random.",
+        )
+    return model, None
 
 
 def _for_generation(name: str, random_weights: bool) -> Workload:
-    model = _hugging_face_model(name, random_weights, use_cache=True)
+    model, note = _hugging_face_model(name, random_weights, use_cache=True)
     inputs = _hugging_face_inputs(model, name)
     prompt = {key: item for key, item in inputs.items() if key not in ("decoder_input_ids", "token_type_ids")}
-    note = _RANDOM if random_weights else None
     return Workload(model, (), prompt, note, usual_inputs={model.main_input_name: "SHAPE"})
 
 
 def _from_hugging_face(name: str, random_weights: bool) -> Workload:
     # A cache is not a tensor, so it cannot be an output of a graph.
-    model = _hugging_face_model(name, random_weights, use_cache=False)
+    model, note = _hugging_face_model(name, random_weights, use_cache=False)
     # A saved result that gives a plain dict can be loaded without transformers.
     model.register_forward_hook(lambda _, __, output: dict(output) if isinstance(output, Mapping) else output)
     usual = {model.main_input_name: "SHAPE"}
     if getattr(model.config, "is_encoder_decoder", False) and _takes(model, "decoder_input_ids"):
         usual["decoder_input_ids"] = "1x8:int64"
-    note = _RANDOM if random_weights else None
     return Workload(model, (), _hugging_face_inputs(model, name), note, usual_inputs=usual)
 
 

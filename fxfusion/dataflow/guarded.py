@@ -17,7 +17,7 @@ from fxfusion.support.signatures import signature_of
 class Axis(NamedTuple):
     input: int  # which of the graph's inputs
     leaf: int  # which tensor, if that input is a list or a dict
-    index: int
+    dim: int
 
 
 @dataclass
@@ -41,10 +41,10 @@ class Guarded(fx.GraphModule):
     def _check_sizes(self, inputs: Any) -> None:
         for axis, (size, cause) in self.built_for.sizes.items():
             given = leaves(inputs[axis.input])[axis.leaf]
-            if torch.is_tensor(given) and given.shape[axis.index : axis.index + 1] != (size,):
+            if torch.is_tensor(given) and given.shape[axis.dim : axis.dim + 1] != (size,):
                 raise InputError(
                     f"Input {axis.input} has the shape {tuple(given.shape)}, but {cause} built in the size {size} "
-                    f"of its axis {axis.index}. Rewrite a graph in whose types that size is dynamic."
+                    f"of its axis {axis.dim}. Rewrite a graph in whose types that size is dynamic."
                 )
 
     def train(self, mode: bool = True) -> Self:

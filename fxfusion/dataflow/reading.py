@@ -185,7 +185,8 @@ def read(gm: fx.GraphModule, typed: bool = True, built_for: list[Any] | None = N
 
 def read_for_editing(gm: fx.GraphModule) -> Source:
     check_graph_module(gm)
-    hooks = [*gm._forward_pre_hooks.values(), *gm._forward_hooks.values(), *gm._backward_hooks.values()]
+    tables = gm._forward_pre_hooks, gm._forward_hooks, gm._backward_pre_hooks, gm._backward_hooks
+    hooks = [hook for table in tables for hook in table.values()]
     if any(getattr(hook, "__module__", None) != _EXPORT_CHECKS for hook in hooks):
         raise CaptureError(
             "The GraphModule has hooks of its own, which a new one would lose. Add them afterwards."

@@ -99,9 +99,7 @@ class Probes:
     def _groups(self, axis: Axis) -> Iterator[tuple[Axis, ...]]:
         """The axes that may have to change together with this one, as the batches of two inputs do."""
         alike = tuple(other for other, size in self._sizes.items() if size == self._sizes[axis])
-        yield from dict.fromkeys(
-            [(axis,), tuple(other for other in alike if other.index == axis.index), alike]
-        )
+        yield from dict.fromkeys([(axis,), tuple(other for other in alike if other.dim == axis.dim), alike])
 
     def _leaves_alone(self, group: tuple[Axis, ...], size: int, reads: list[tuple[fx.Node, int]]) -> bool:
         """The model must take a larger size. It need not take 1, which shows a size that is cut off at a limit."""

@@ -83,7 +83,7 @@ def container_for(module: nn.Module, read: Collection[str], is_reached: bool) ->
     # Shared, so that a hook still sees the weights after `.to()` or an assignment has replaced them.
     state |= {"_parameters": module._parameters, "_buffers": module._buffers}
     built_in = {name for name in settings if name in read and name not in _MODULE_STATE}
-    hooks = [(each.hook, each.with_module) for each in module._load_state_dict_pre_hooks.values()]
+    hooks = [(each.hook, each.with_module) for each in own["_load_state_dict_pre_hooks"].values()]
     # The module may be the result of an earlier edit.
     state["_built_in"] = built_in.union(own.get("_built_in", ()))
     state["_load_hooks"] = [*own.get("_load_hooks", ()), *hooks]

@@ -27,7 +27,7 @@ def emit(steps: list[Step]) -> tuple[fx.Graph, dict[str, Step]]:
     """The graph, and the step behind each node name."""
     graph = SafeGraph()
     values: dict[Step, Any] = {}
-    origins = {}
+    origins: dict[str, Step] = {}
 
     def emitted(value: Any) -> Any:
         return map_leaves(value, lambda leaf: values[leaf] if isinstance(leaf, Step) else leaf)

@@ -46,7 +46,7 @@ class LayerTree:
         for container in bare.values():
             for name, child in container._modules.items():
                 container._modules[name] = bare.get(id(child), child)
-        self.root = bare[id(model)]
+        self.root: nn.Module = bare[id(model)]
         self._containers = set(bare.values())
         self._needs_eval: set[str] = set()
         for name, tensor in constants.items():

@@ -42,11 +42,11 @@ class PythonState:
         for key, before in self._changed():
             object_parts.set_attributes(self._reach.objects[key], before.attributes)
             object_parts.set_items(self._reach.objects[key], before.items)
-        for has_drawn, put, state in zip(
-            self._have_drawn(), (random.setstate, np.random.set_state), self._draws
-        ):
-            if has_drawn:
-                put(state)  # type: ignore[operator]
+        python, numpy = self._have_drawn()
+        if python:
+            random.setstate(self._draws[0])
+        if numpy:
+            np.random.set_state(self._draws[1])
 
     def _have_drawn(self) -> tuple[bool, bool]:
         python, numpy = self._draws

@@ -79,4 +79,4 @@ def function_at(address: str) -> Any:
 
 # Without this, dead-code elimination would drop these calls wherever their result is unused.
 for _function in (call_in_mode, require_default, require_given, require_value, require_tensor):
-    torch.fx.node.has_side_effect(_function)
+    torch.fx.node.has_side_effect(_function)  # type: ignore[arg-type]

@@ -21,6 +21,7 @@ from fxfusion.support.errors import first_line
 from fxfusion.support.signatures import signature_of
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_CALLERS_STATE = {"is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled"}
 _KINDS: dict[str, Kind] = {
     "placeholder": "input",
     "get_attr": "attribute",
@@ -174,7 +175,10 @@ class _LayerTracer(fx.Tracer):
     def _check_code(self, module: nn.Module) -> None:
         if compares_type_with_tensor(module):
             raise fx.proxy.TraceError("it compares the type() of a value with Tensor")
-        for name in self.unsettled and self.unsettled & words_of_forward(module):
+        words = words_of_forward(module)
+        for name in words & _CALLERS_STATE:
+            raise fx.proxy.TraceError(f"it asks {name}(), whose answer a graph would keep")
+        for name in words & self.unsettled:
             raise fx.proxy.TraceError(f"it reads {name!r}, to which a hook or a layer assigns")
 
     def check_read(self, value: Any) -> None:

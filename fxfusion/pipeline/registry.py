@@ -89,8 +89,8 @@ def REG_FUSION_PASS(
     """Registers a PatternFusionPass or a FusionBasePass.
 
     ``after`` and ``before`` order it among the passes of its stage. With ``default=False`` it runs only when
-    asked for. ``tolerance`` is the error, relative to the largest value, that verify allows a lossy pass,
-    and ``steps`` how far its whole numbers may be off.
+    asked for. ``tolerance`` is the error, relative to the largest value, that the checks allow a lossy pass:
+    ``math.inf`` for one that changes values on purpose. ``steps`` is how far its whole numbers may be off.
     """
     if isinstance(stage, type):
         return REG_FUSION_PASS()(stage)  # used without parentheses

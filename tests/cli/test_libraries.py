@@ -69,6 +69,13 @@ def test_a_model_without_default_inputs_says_which_to_give(run, fails):
     assert "Calls: " in run(f"{line} -i 1x3x8 -i decoder_input_ids=1x8:int64").stdout
 
 
+def test_weights_that_a_checkpoint_lacks_are_named(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=7, hidden_size=12, intermediate_size=8, num_hidden_layers=1)
+    transformers.BertModel(config, add_pooling_layer=False).save_pretrained(tmp_path)
+    assert "lacks pooler.dense.bias" in load_model(f"hf:{tmp_path}", random_weights=False).note
+
+
 def test_timm(run, fails):
     pytest.importorskip("timm")
     assert "The weights are random." in run("optimize timm:test_resnet --random-weights -i 1x3x32x32").stdout

@@ -11,7 +11,7 @@ from helpers import Fn, randomized
 from torch import fx, nn
 from torch.testing import assert_close
 
-from fxfusion import ConfigError, InferShapeUtil, InputError, TensorDesc
+from fxfusion import CaptureError, ConfigError, InferShapeUtil, InputError, TensorDesc
 from fxfusion.dataflow import is_op, partition, rewrite, wildcard
 
 MEAN = is_op("mean")(wildcard())
@@ -102,3 +102,10 @@ def test_a_layer_that_is_untouched_or_taken_out_takes_both_modes():
     doubled = rewrite(callback(is_op("linear"), lambda post, _: post * 2, rewrite_once=True), gm)
     without = rewrite(callback(is_op("dropout"), lambda post, _: post.args[0]), gm)
     assert_close((doubled.eval()(x), without.eval()(x)), (model[0](x) * 2, model[0](x)))
+
+
+def test_a_hook_before_the_backward_is_not_dropped():
+    gm = fx.symbolic_trace(nn.Linear(4, 4))
+    gm.register_full_backward_pre_hook(lambda module, gradients: None)
+    with pytest.raises(CaptureError, match="hooks of its own"):
+        rewrite(IDLE, gm)

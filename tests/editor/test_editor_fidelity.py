@@ -134,6 +134,14 @@ def test_none_for_any_input_is_never_taken_for_a_value(forward):
             call()
 
 
+def test_a_branch_on_whether_gradients_are_on_is_not_built_in():
+    model = Fn(lambda self, x: x * 2 if torch.is_grad_enabled() else x, fc=nn.Linear(4, 4))
+    with pytest.raises(CaptureError, match="is_grad_enabled"):
+        ModelEditor(model)
+    with torch.no_grad():
+        assert_same(ModelEditor(nn.Sequential(model)).build(), model, X)
+
+
 def test_a_setting_that_is_built_in_cannot_be_changed():
     built = ModelEditor(nn.Sequential(net(lambda m, x: m.fc(x) * m.scale, scale=2.0, label="a"))).build()
     for module in (built, copy.deepcopy(built), reloaded(built)):
