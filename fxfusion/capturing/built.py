@@ -13,6 +13,10 @@ from fxfusion.capturing.interface import Interface
 class BuiltModule(fx.GraphModule):
     interface: Interface | None
 
+    def check_state(self) -> None:
+        """Raises InputError if its mode, or the model that it shares, is no longer what its graph was traced for."""
+        raise NotImplementedError
+
     def packing_call(self, name: str) -> tuple[Any, torch.Tensor, tuple[Any, ...]] | None:
         """The op, the plain weight and the options that give this attribute, if it is a packed weight."""
         raise NotImplementedError

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import io
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,19 +15,23 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fxfusion.capturing import failures
 from fxfusion.capturing.corrections import corrections, without_vmap
+from fxfusion.capturing.encoders import settle_in_no_grad_regions, zero_padded_positions
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
-from fxfusion.capturing.lost_state import LostState
+from fxfusion.capturing.lost_state import check_state
 from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.recurrent import restore_recurrent
-from fxfusion.capturing.size_one import declared_inputs, squeezed_sizes
+from fxfusion.capturing.rehearsal import Findings, Rehearsal, in_mode
+from fxfusion.capturing.size_one import NotForOne, declared_inputs, squeezed_sizes
 from fxfusion.capturing.source_lines import OWN_SOURCE_LINES
 from fxfusion.capturing.stand_ins import StandIns
+from fxfusion.capturing.terms import Autograd
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
 from fxfusion.support.errors import CaptureError, InputError, first_line
+from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.module_copies import TRACING_LOCK, isolated_copy, named_tensors
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import pytree, storage_id
@@ -37,9 +41,41 @@ class InferenceOnly(nn.Module):
     """No gradient is ever taken through the graph of such a module."""
 
 
+class Trace(NamedTuple):
+    program: ExportedProgram
+    findings: Findings
+
+
 def export_module(
     model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool
 ) -> ExportedProgram:
+    """The program alone, which has no way to store a value."""
+    program, findings = trace_module(model, args, kwargs, dynamic_shapes, frozen)
+    if findings.terms.stores:
+        raise CaptureError(
+            f"{type(model).__name__} writes to a list, a dict or an attribute, which an ExportedProgram would not do. "
+            "Return those values from forward."
+        )
+    return program
+
+
+def trace_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool) -> Trace:
+    """Traces with gradients, unless the model does something else in the state that autograd has now."""
+    now = Autograd.now(pytree.tree_leaves((args, kwargs)))
+    with interrupts_deferred():
+        for autograd in (None, now):
+            trace = _trace(model, args, kwargs, dynamic_shapes, frozen, autograd)
+            if now not in trace.findings.terms.refused:
+                return trace
+    raise CaptureError(
+        f"What {type(model).__name__} does {now} cannot be traced. Use {failures.USE_THE_BACKEND}."
+    )
+
+
+def _trace(
+    model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool, autograd: Autograd | None
+) -> Trace:
+    is_pure = isinstance(model, InferenceOnly)
     name = type(model).__name__
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise CaptureError(f"{name} has lazy layers that hold no weights yet. Call it once first.")
@@ -55,13 +91,15 @@ def export_module(
             members = {"forward": type(twin).forward, "graph": twin.graph}
             twin.__class__ = type(name, (nn.Module,), members)
         _hide_annotations(twin)
-        lost_writes, lost_state = LostWrites(twin), LostState(copy)
+        zero_padded_positions(twin)
+        lost_writes = LostWrites(twin)
         stand_ins.watch(twin)
+        rehearsal = Rehearsal(copy, stand_ins, autograd, frozen, is_pure)
         try:
             with (
                 # When it fails, export prints the graph so far, which would bury our one line.
                 contextlib.redirect_stderr(printed),
-                torch.enable_grad(),
+                in_mode(autograd),
                 quietly(),
                 OWN_SOURCE_LINES,
                 corrections(),
@@ -72,6 +110,8 @@ def export_module(
         except Exception as error:
             failure = error
     lost_writes.report(name)
+    if rehearsal.refusal is not None:
+        raise rehearsal.refusal
     if failure is not None:
         failure.add_note(printed.getvalue())
         raise failures.explain(model, args, kwargs, failure) from failure
@@ -80,10 +120,14 @@ def export_module(
         program.constants[path] = stand_ins.original(held)
     restore_recurrent(program)
     _keep_replaced_buffers(program.graph)
-    lost_state.check(model, program)
+    settle_in_no_grad_regions(program)
+    findings = rehearsal.findings
+    assert findings is not None, "export did not call the model through _call_impl"
+    if findings.doubtful_state:
+        check_state(model, program, findings.doubtful_state)
     tensors = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
     has_gradients = not frozen or any(x.is_floating_point() or x.is_complex() for x in tensors)
-    return without_vmap(program, has_gradients and not isinstance(model, InferenceOnly))
+    return Trace(without_vmap(program, has_gradients and not is_pure), findings)
 
 
 def _hide_annotations(twin: nn.Module) -> None:
@@ -145,8 +189,11 @@ def order_as_exported(program: ExportedProgram, args: Any, kwargs: Any) -> list[
 
 def infer_leaves(
     inference: ShapeInference, program: ExportedProgram, found: list[Leaf], lowest: dict[Any, int]
-) -> None:
-    """Gives each leaf, in the program's order, the shape that the program declares, in symbols of our own."""
+) -> dict[Any, Any]:
+    """Gives each leaf, in the program's order, the shape that the program declares, in symbols of our own.
+
+    Returns our size for each of the program's symbols.
+    """
     declared, squeezed = declared_inputs(program), squeezed_sizes(program)
     sizes: dict[Any, Any] = {}
 
@@ -164,7 +211,7 @@ def infer_leaves(
                 low = max(low, getattr(_dim(leaf, axis), "min", None) or 0)
             high = int(limits.upper) if limits.upper.is_Integer else None
             if lowest.get(symbol) == 2 and example == scale + offset:
-                raise CaptureError(
+                raise NotForOne(
                     f"The model does something else when axis {axis} of {leaf.label} is 1, so that size cannot be "
                     "both 1 and dynamic. Optimise it once with a static size of 1, and once with a larger example."
                 )
@@ -197,9 +244,10 @@ def infer_leaves(
         elif leaf.example != val and leaf.example == leaf.example:
             raise InputError(f"{leaf.label} is {leaf.example!r}, but the program was exported with {val!r}")
     for size in squeezed:
-        # Only a size of its own has been tried at 1, and not one such as n - 1.
+        # Only a size of its own has been looked into at 1, and not one such as n - 1.
         if size not in sizes and size.free_symbols <= sizes.keys():
             bool(evaluate(size, sizes) == 1)  # this leaves a guard
+    return sizes
 
 
 def _dim(leaf: Leaf, axis: int) -> Any:
@@ -214,8 +262,8 @@ def _size_name(leaf: Leaf, axis: int) -> str:
 
 def replay(
     recorder: Recorder, program: ExportedProgram, model: nn.Module | None, user_inputs: list[Any]
-) -> list[Any]:
-    """Records the program's graph, and gives its flat outputs."""
+) -> tuple[list[Any], dict[torch.fx.Node, Any]]:
+    """Records the program's graph. Gives its flat outputs, and what each of its nodes became."""
     held = program.state_dict | program.constants
     own = dict(named_tensors(model)) if model is not None else {}
     remaining, inputs, by_name = iter(user_inputs), [], {}
@@ -238,12 +286,10 @@ def replay(
                 item = recorder.graph.value(recorder.tensor(item))
         inputs.append(item)
         by_name[spec.target or spec.arg.name] = item
-    outputs = []
-    for spec, result in zip(
-        program.graph_signature.output_specs, Interpreter(recorder, program.graph_module).run(inputs)
-    ):
+    outputs, interpreter = [], Interpreter(recorder, program.graph_module)
+    for spec, result in zip(program.graph_signature.output_specs, interpreter.run(inputs)):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs.append(result)
         else:
             by_name[spec.target].detach().copy_(result)
-    return outputs
+    return outputs, interpreter.results

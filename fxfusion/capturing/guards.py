@@ -28,7 +28,7 @@ def assume_guards(program: ExportedProgram, names: Sequence[str], flat: list[Any
     args, kwargs = program.call_spec.in_spec.unflatten(flat)
     scope = {**SYMPY_INTERP, "math": math, "torch": torch, "inf": math.inf}
     scope["L"] = _Arguments({"flat_args": flat, **dict(zip(names, args)), **kwargs})
-    for code in getattr(program, "_guards_code", ()):
+    for code in program._guards_code:
         try:
             holds = bool(eval(code, scope))
         except (LookupError, AttributeError, NameError) as error:

@@ -41,8 +41,11 @@ def input_checks(graph: Graph, found: list[Leaf], allows_grad: bool = True) -> t
             order = axis_order(leaf.val) if observed or shared else None
             order = order if order and has_order(leaf.val, order) and leaf.layout_matters else None
             order = axis_order(leaf.val) if id(leaf.val) in queries else order
+            if leaf.layout_is_read:
+                order = axis_order(leaf.val)
+            may_copy = not shared and not leaf.layout_is_read
             checks.append(
-                TensorCheck(leaf.label, desc.shape, desc.dtype, desc.device, order, not shared, allows_grad)
+                TensorCheck(leaf.label, desc.shape, desc.dtype, desc.device, order, may_copy, allows_grad)
             )
         else:
             checks.append(Check(leaf.label))

@@ -32,6 +32,7 @@ class Leaf:
     val: Any = None
     is_input: bool = False  # False for a literal, which is built into the graph
     layout_matters: bool = False  # True once export may have dropped a .contiguous() on it
+    layout_is_read: bool = False  # the model's Python has branched on strides
 
 
 def as_arguments(example_inputs: Any) -> tuple[Any, ...]:

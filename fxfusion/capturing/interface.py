@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fxfusion.capturing.terms import Terms
 from fxfusion.support.errors import InputError, first_line
 from fxfusion.support.torch_internals import SYMPY_INTERP, any_autocast_enabled, pytree
 
@@ -138,7 +139,10 @@ class SizeRules:
             "def broken_rule(inputs):",
             *(f"    {name} = {code}" for name, code in self.definitions.items()),
         ]
-        lines += [f"    if not ({code}): return {text!r}" for code, text in self.conditions]
+        for code, text in self.conditions:
+            # A rule may divide by a size that is 0 for these inputs, and then does not hold.
+            lines += ["    try:", f"        if not ({code}): return {text!r}"]
+            lines += ["    except ZeroDivisionError:", f"        return {text!r}"]
         namespace: dict[str, Any] = {**SYMPY_INTERP, "math": math, "torch": torch}
         exec("\n".join([*lines, "    return None"]), namespace)
         return namespace["broken_rule"]
@@ -150,6 +154,7 @@ class Interface:
     checks: list[Check]  # one for each leaf of the arguments
     size_rules: SizeRules
     output_spec: pytree.TreeSpec | None = None
+    terms: Terms = field(default_factory=Terms)
 
     def __post_init__(self) -> None:
         self._broken_rule = self.size_rules.compile() if self.size_rules.conditions else None
@@ -166,7 +171,7 @@ class Interface:
         notices. So plain CPU tensors of the built sizes are let in by one expression.
         """
         tests = [code for index, check in enumerate(self.checks) if (code := check.shortcut(f"x{index}"))]
-        if not self._is_flat or not tests or len(tests) < len(self.checks):
+        if not self._is_flat or self.terms.refused or not tests or len(tests) < len(self.checks):
             return self._enter
         names, fits = "".join(f"x{index}, " for index in range(len(tests))), " and ".join(tests)
         scope = {
@@ -178,7 +183,7 @@ class Interface:
         return eval(f"lambda {names}: ({names}) if {fits} and not autocast() else enter({names})", scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Interface, (self.arguments, self.checks, self.size_rules, self.output_spec)
+        return Interface, (self.arguments, self.checks, self.size_rules, self.output_spec, self.terms)
 
     @property
     def signature(self) -> inspect.Signature:
@@ -213,7 +218,12 @@ class Interface:
         return flat
 
     def check(self, flat: Sequence[Any]) -> list[Any]:
-        """The graph's inputs. Raises InputError for any that the module was not built for."""
+        """The graph's inputs. Raises InputError for a call that the module was not built for."""
+        if self.terms.refused:
+            self.terms.check_autograd(flat)
+        return self.check_tensors(flat)
+
+    def check_tensors(self, flat: Sequence[Any]) -> list[Any]:
         inputs = []
         for check, item in zip(self.checks, flat):
             admitted = check.admit(item)

@@ -20,6 +20,7 @@ from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.ir.value import Value
 from fxfusion.support.errors import CaptureError
+from fxfusion.support.interrupts import interruption_point
 from fxfusion.support.module_copies import has_hooks, structural_copy
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload
@@ -56,7 +57,7 @@ class Interpreter:
     def replay(self, nodes: Sequence[fx.Node]) -> None:
         """Records these nodes. What they read from elsewhere must be in ``results``."""
         recorder = self.recorder
-        code = getattr(self.module.graph, "_co_fields", {})
+        code = self.module.graph._co_fields
         forward = (
             {"forward_source": f"{code['co_filename']}:{code['co_firstlineno']}"}
             if "co_filename" in code
@@ -76,6 +77,7 @@ class Interpreter:
         recorder.name, recorder.source = outer
 
     def step(self, node: fx.Node) -> None:
+        interruption_point()
         fake = node.meta.get("example_value")
         if self.recorder.graph.inference and isinstance(fake, torch.SymFloat) and fake.node.expr.is_number:
             # With dynamic=True Dynamo passes a float in a tensor, even where a guard has fixed its value.

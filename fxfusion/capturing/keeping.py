@@ -20,6 +20,7 @@ from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.propagation import infer_node
 from fxfusion.support.errors import ConfigError, Refused, first_line
 from fxfusion.support.module_copies import isolated_copy
+from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import DisableTorchFunction, pytree
 
 
@@ -117,7 +118,7 @@ def _run(callee: Callable[..., Any], given: Any) -> Any:
         return real.uniform_(0.5, 1.5) if real.is_floating_point() else real.zero_()
 
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        with torch.no_grad(), own_draws(), ExitStack() as stack:
             if isinstance(callee, nn.Module):
                 callee = stack.enter_context(isolated_copy(callee, torch.clone)).module
             args, kwargs = map_leaves(given, sample)

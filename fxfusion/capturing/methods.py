@@ -20,8 +20,12 @@ def as_module(model: Any) -> Any:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._method(*args, **kwargs)
 
+    def train(self: Any, mode: bool = True) -> Any:
+        self.training = self._method.__self__.train(mode).training
+        return self
+
     name = f"{type(owner).__name__}.{getattr(model, '__name__', 'method')}"
-    module = type(name, (nn.Module,), {"forward": forward})()
+    module = type(name, (nn.Module,), {"forward": forward, "train": train})()
     vars(module).update({table: vars(owner)[table] for table in _TABLES})
     vars(module).update(_method=model, training=owner.training)
     return module

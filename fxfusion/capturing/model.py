@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -21,16 +22,22 @@ from fxfusion.capturing.inputs import UNKNOWN, Leaf
 from fxfusion.capturing.interface import Argument, Interface
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.methods import as_module
+from fxfusion.capturing.python_state import PythonState, class_words
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.capturing.rehearsal import Findings
+from fxfusion.capturing.terms import Terms
+from fxfusion.ir import effects, ops
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.ops import dequantizes_weight
 from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.support.errors import CaptureError, FxFusionError, InputError, first_line
+from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.module_copies import TRACING_LOCK, has_hooks, named_tensors
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import PyTreeCodeGen, any_autocast_enabled, pytree
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -44,6 +51,8 @@ class Captured:
     training: bool
     results: dict[fx.Node, Any] = field(default_factory=dict)  # what each node of a GraphModule became
     has_gradients: bool = True  # False if backward code of the model's own was dropped
+    terms: Terms = field(default_factory=Terms)
+    python_state: Callable[[], PythonState] | None = None  # notes what the graph has built in of a live model
     reached: list[torch.Tensor] = field(init=False)  # its state, and the tensors that it finds elsewhere
 
     def __post_init__(self) -> None:
@@ -65,6 +74,7 @@ class Capturable(ABC):
     def capture(self) -> Captured: ...
 
 
+@interrupts_deferred()
 def capture_model(
     model: Any,
     example_inputs: Any = None,
@@ -109,27 +119,55 @@ def capture_model(
         raise InputError(
             f"{type(model).__name__} needs example inputs; only a GraphModule without hooks can come without"
         )
+    return _on_wide_examples(
+        model,
+        args,
+        kwargs,
+        dynamic_shapes,
+        partial(_from_module, model, args, kwargs, dynamic_shapes, frozen),
+    )
+
+
+def _from_module(
+    model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool, traced_args: Any, traced_kwargs: Any
+) -> Captured:
     with own_gradients(model, frozen) as dropped:
-        program = exported(model, args, kwargs, dynamic_shapes, frozen)
-    captured = _from_program(program, model, args, kwargs, dynamic_shapes, frozen)
-    captured.has_gradients = not dropped
+        program, findings = exporting.trace_module(model, traced_args, traced_kwargs, dims, frozen)
+    captured = _from_program(program, model, args, kwargs, dims, frozen, findings)
+    captured.has_gradients, captured.terms = not dropped, findings.terms
+    captured.python_state = partial(PythonState, model, findings.words, findings.written)
     return captured
 
 
 def _is_converted(model: nn.Module) -> bool:
     """A graph with quantised weights cannot train, although PT2E leaves it in training mode and forbids eval()."""
-    return isinstance(model, fx.GraphModule) and any(map(dequantizes_weight, model.graph.nodes))
+    return isinstance(model, fx.GraphModule) and any(map(ops.dequantizes_weight, model.graph.nodes))
 
 
 def exported(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:
+    return _on_wide_examples(
+        model, args, kwargs, dims, lambda *given: exporting.export_module(model, *given, dims, frozen)
+    )
+
+
+def _on_wide_examples(
+    model: nn.Module, args: Any, kwargs: Any, dims: Any, trace: Callable[[Any, Any], T]
+) -> T:
+    """Export fixes an axis of size 1, so a dynamic one is widened first. If that graph does not take the example, the
+    axis is fixed after all, where its Dim allows that.
+    """
     _, found = _flatten(signature_of(model.forward), args, kwargs, dims)
     wider = {id(leaf.example): wide for leaf in found if (wide := size_one.widened(leaf)) is not leaf.example}
-    if wider:
-        # If the model takes no other size, the plain export below says so.
-        with contextlib.suppress(InputError):
-            wide_args, wide_kwargs = pytree.tree_map(lambda x: wider.get(id(x), x), (args, kwargs))
-            return exporting.export_module(model, wide_args, wide_kwargs, dims, frozen)
-    return exporting.export_module(model, args, kwargs, dims, frozen)
+    if not wider:
+        return trace(args, kwargs)
+    try:
+        return trace(*pytree.tree_map(lambda x: wider.get(id(x), x), (args, kwargs)))
+    except InputError:
+        return trace(args, kwargs)
+    except size_one.NotForOne:
+        if not all(map(size_one.may_be_fixed, found)):
+            raise
+        return trace(args, kwargs)
 
 
 def _flatten(
@@ -155,7 +193,13 @@ def _check_examples(graph: Graph, arguments: list[Argument], found: list[Leaf]) 
 
 
 def _from_program(
-    program: ExportedProgram, model: nn.Module | None, args: Any, kwargs: Any, dims: Any, frozen: bool
+    program: ExportedProgram,
+    model: nn.Module | None,
+    args: Any,
+    kwargs: Any,
+    dims: Any,
+    frozen: bool,
+    findings: Findings | None = None,
 ) -> Captured:
     signature = exporting.program_signature(program) if model is None else signature_of(model.forward)
     bound = inputs.bind_examples(signature, args, kwargs)
@@ -175,7 +219,10 @@ def _from_program(
     state = exporting.program_state(program) if model is None else dict(named_tensors(model))
     recorder = _recorder(inference := ShapeInference(), frozen, state)
     in_program_order = [found[index] for index in as_exported(list(range(len(found))))]
-    exporting.infer_leaves(inference, program, in_program_order, size_one.lowest_sizes(model, program))
+    lowest = size_one.lowest_sizes(program, findings.sizes if findings else None)
+    sizes = exporting.infer_leaves(inference, program, in_program_order, lowest)
+    for leaf in found:
+        leaf.layout_is_read = findings is not None and findings.reads_layout
     seen = inputs.add_placeholders(recorder, found)
     _check_examples(recorder.graph, arguments, found)
     if inference.is_dynamic:
@@ -184,12 +231,32 @@ def _from_program(
     if code := getattr(inspect.unwrap(model.forward), "__code__", None) if model is not None else None:
         recorder.source = {"forward_source": f"{code.co_filename}:{code.co_firstlineno}"}
     with recorder.active():
-        recorder.finish(exporting.replay(recorder, program, model, as_exported(seen)))
+        outputs, results = exporting.replay(recorder, program, model, as_exported(seen))
+        recorder.finish(outputs)
+    if findings and sizes:
+        size_one.assume_reads(findings.sizes, sizes, results, inference.symbols)
     seal(recorder.graph)
-    training = model is not None and model.training
+    if sizes:
+        _check_examples(recorder.graph, arguments, found)  # against the guards that have come since
+    modes = _modes_of_calls(recorder.graph) if model is None else ()
+    training = modes == (True,) if model is None else model.training
     return Captured(
-        recorder.graph, arguments, found, program.call_spec.out_spec, state, set(program.state_dict), training
+        recorder.graph,
+        arguments,
+        found,
+        program.call_spec.out_spec,
+        state,
+        set(program.state_dict),
+        training,
+        terms=Terms(modes),
     )
+
+
+def _modes_of_calls(graph: Graph) -> tuple[bool, ...]:
+    """A program shows its mode only in the flags of its calls."""
+    calls = (node for part in graph.with_bodies() for node in part.calls(None) if effects.is_aten(node))
+    flags = {given.get("train", given.get("training")) for given in map(ops.arguments, calls)}
+    return tuple(mode for mode in (False, True) if (not mode) not in flags)
 
 
 def _from_graph_module(
@@ -217,17 +284,31 @@ def _from_graph_module(
     if inference and not inference.borrowed:
         _check_examples(recorder.graph, arguments, found)
     replay = interpreter(recorder, model, dispatched)
+    named = inference.symbols.named if inference else str
     try:
         with TRACING_LOCK, recorder.active():
             results, spec = _replay(model, replay, list(seen.values()), found)
             recorder.finish(results)
+    except InputError as error:
+        error.args = (named(str(error)),)
+        raise
     except FxFusionError:
         raise
     except Exception as error:
         raise InputError(
-            f"The graph fails at node {recorder.name} on the example inputs: {first_line(error)}"
+            f"The graph fails at node {recorder.name} on the example inputs: {named(first_line(error))}"
         ) from error
     seal(recorder.graph, drop_unused=dispatched)
+    # A layer that stays whole reads its own mode and attributes on each call.
+    kept = {
+        id(part) for node in recorder.graph.calls("call_module") for part in node.meta["attribute"].modules()
+    }
+    words = class_words(part for part in model.modules() if id(part) not in kept)
+    modes = tuple(mode for mode in (False, True) if all(part.training == mode for part in model.modules()))
+    terms = Terms(modes) if "training" in words else Terms()
+    if isinstance(model, BuiltModule) and model.interface:
+        model.check_state()
+        terms = model.interface.terms
     return Captured(
         recorder.graph,
         arguments,
@@ -237,6 +318,8 @@ def _from_graph_module(
         set(model.state_dict(keep_vars=True)),
         model.training,
         replay.results,
+        terms=terms,
+        python_state=partial(PythonState, model, words, ()),
     )
 
 
@@ -250,7 +333,7 @@ def _replay(
                 "A module that was built for example inputs needs example inputs to be rewritten again"
             )
         flat = model.interface.flatten(seen)
-        model.interface.check([_stand_in(item) for item in flat])
+        model.interface.check_tensors([_stand_in(item) for item in flat])
         inputs_only = [item for item, check in zip(flat, model.interface.checks) if check.is_input]
         return pytree.tree_leaves(replay.run(inputs_only)), model.interface.output_spec
     result = replay.run(model.graph.process_inputs(*seen))

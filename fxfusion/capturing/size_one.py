@@ -5,15 +5,36 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fxfusion.capturing import trials
 from fxfusion.capturing.inputs import Leaf
+from fxfusion.capturing.size_reads import SmallSizes, shape_of
+from fxfusion.ir.value import Value
 from fxfusion.shapes import rules
-from fxfusion.support.comparison import difference
+from fxfusion.shapes.symbols import Symbols, evaluate
+from fxfusion.support.errors import CaptureError
+
+
+class NotForOne(CaptureError):
+    """The example has a dynamic size of 1, for which the graph does not hold."""
+
+
+def may_be_fixed(leaf: Leaf) -> bool:
+    """True if Dim.AUTO is on each axis that ``widened`` widens."""
+    if widened(leaf) is leaf.example:
+        return True
+    dims = leaf.dims.items() if isinstance(leaf.dims, Mapping) else enumerate(leaf.dims)
+    hints = (
+        getattr(getattr(dim, "type", None), "name", None)
+        for axis, dim in dims
+        if dim and leaf.example.shape[axis] == 1
+    )
+    return all(hint in ("AUTO", "STATIC") for hint in hints)
 
 
 def widened(leaf: Leaf) -> Any:
@@ -56,66 +77,55 @@ def squeezed_sizes(program: ExportedProgram) -> list[Any]:
     return found
 
 
-def lowest_sizes(model: nn.Module | None, program: ExportedProgram) -> dict[Any, int]:
-    """For each symbol whose range starts at 2 or below, whether the program holds from 0, from 1 or from 2 up.
+def lowest_sizes(program: ExportedProgram, small: SmallSizes | None) -> dict[Any, int]:
+    """For each symbol whose range starts at 2 or below, whether the graph holds from 0, from 1 or from 2 up.
 
-    torch's own checks let a size of 1 into a range that starts at 2, and so do ours where the answer is right.
+    Without ``small`` the program is all that there is of the model, and torch lets a size of 1 into it too.
     """
     declared = declared_inputs(program)
-    sizes: list[Any] = [
+    sizes = [
         size for val in declared for size in getattr(val, "shape", [val]) if isinstance(size, torch.SymInt)
     ]
-    symbols = sorted({symbol for size in sizes for symbol in size.node.expr.free_symbols}, key=str)
-    starts = {s: program.range_constraints[s].lower if s in program.range_constraints else 2 for s in symbols}
-    ones, zeros = ([s for s in symbols if starts[s] <= limit] for limit in (2, 0))
-    if model is None or not ones or not trials.can_run(model, program):
-        squeezed = squeezed_sizes(program) if ones else []
-        return {s: 2 if s in squeezed else 0 if s in zeros and model is None else 1 for s in ones}
-    known = sizes[0].node.shape_env.backed_var_to_val
-    trial = _Trial(model, program, {symbol: known[symbol] for symbol in symbols})
-    fit_one = trial.fitting(ones, 1)
-    fit_zero = trial.fitting([s for s in zeros if s in fit_one], 0)
-    return {s: 0 if s in fit_zero else 1 if s in fit_one else 2 for s in ones}
+    ranges = program.range_constraints
+    starts = {s: ranges[s].lower if s in ranges else 2 for s in free_symbols(sizes)}
+    if small is None:
+        small = SmallSizes(not_one={*squeezed_sizes(program)})
+    return {
+        symbol: 2 if symbol in small.not_one else 1 if start > 0 or symbol in small.not_zero else 0
+        for symbol, start in starts.items()
+        if start <= 2
+    }
 
 
-class _Trial:
-    """Runs the model and the program on the example, with some sizes cut down."""
-
-    def __init__(self, model: nn.Module, program: ExportedProgram, example_sizes: dict[Any, int]) -> None:
-        self._modules = model, program.module(check_guards=False)
-        self._spec, self._sizes = program.call_spec.in_spec, example_sizes
-        self._inputs = list(zip(self._spec.flatten_up_to(program.example_inputs), declared_inputs(program)))
-        self._verdicts: dict[tuple[frozenset[Any], int], bool | None] = {}
-
-    def _agree(self, symbols: set[Any], size: int) -> bool | None:
-        """None if either of the two fails."""
-        key = frozenset(symbols), size
-        if key not in self._verdicts:
-            sizes = self._sizes | dict.fromkeys(symbols, size)
-            calls = [self._spec.unflatten([_cut(example, val, sizes) for example, val in self._inputs])]
-            try:
-                expected, actual = (trials.answers(module, calls) for module in self._modules)
-                self._verdicts[key] = difference(expected, actual) is None
-            except Exception:
-                self._verdicts[key] = None
-        return self._verdicts[key]
-
-    def fitting(self, candidates: list[Any], size: int) -> set[Any]:
-        """The symbols for which the two agree at this size."""
-        fit = set()
-        for symbol in candidates:
-            verdict = self._agree({symbol}, size)
-            if verdict is None:
-                # Export may give the batch of the ids and of their mask two symbols, which cannot shrink apart.
-                verdict = self._agree({s for s in candidates if self._sizes[s] == self._sizes[symbol]}, size)
-            fit |= {symbol} if verdict else set()
-        return fit if len(fit) < 2 or self._agree(fit, size) else set()
+def assume_reads(
+    small: SmallSizes, sizes: dict[Any, Any], results: dict[fx.Node, Any], symbols: Symbols
+) -> None:
+    """Leaves guards, on our ``sizes`` for export's symbols, so that what the model was told about sizes stays true."""
+    for guard in small.guards:
+        if guard.free_symbols <= sizes.keys():
+            bool(evaluate(guard, sizes))
+    # Export also simplifies shapes: it tells the model that x[:2] has 2 rows. Ours are inferred from 1 up.
+    own = {symbol: size.node.expr for symbol, size in sizes.items()}
+    pairs = set()
+    for node, result in results.items():
+        told, val = node.meta.get("val"), result.node.meta.get("val") if isinstance(result, Value) else None
+        if torch.is_tensor(told) and torch.is_tensor(val) and shape_of(told) in small.shapes_read:
+            pairs.update(zip(shape_of(told), shape_of(val)))
+    for told, inferred in pairs:
+        gap = sympy.sympify(told).xreplace(own) - inferred
+        if not gap.free_symbols <= {*own.values()}:
+            continue  # it depends on data
+        for symbol, size in sizes.items():
+            # The other sizes stay the example's, since two forms of one expression need not cancel.
+            example = dict(symbols.env.backed_var_to_val)
+            if own[symbol] in gap.free_symbols and _differs(gap, example | {own[symbol]: 1}):
+                torch._check(size >= 2)
+            if own[symbol] in gap.free_symbols and _differs(gap, example | {own[symbol]: 0}):
+                symbols.may_be_empty.discard(own[symbol])
 
 
-def _cut(example: Any, val: Any, values: dict[Any, int]) -> Any:
-    def size_of(size: Any) -> Any:
-        return int(size.node.expr.xreplace(values)) if isinstance(size, torch.SymInt) else size
-
-    if not isinstance(example, torch.Tensor):
-        return size_of(val) if isinstance(val, torch.SymInt) else example
-    return trials.with_noise(example[tuple(slice(size_of(size)) for size in val.shape)].contiguous())
+def _differs(gap: Any, sizes: dict[Any, Any]) -> bool:
+    try:
+        return bool(gap.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()}) != 0)
+    except ZeroDivisionError:
+        return True

@@ -31,7 +31,8 @@ class StandIns(TorchFunctionMode):
         self._registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._originals: dict[int, torch.Tensor] = {}
-        self._tracing = False
+        self._places: list[tuple[Any, str, torch.Tensor]] = []
+        self._tracing = self._has_started = False
 
     def for_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """What the copy of the model holds in a tensor's place."""
@@ -49,8 +50,12 @@ class StandIns(TorchFunctionMode):
     def original(self, held: Any) -> Any:
         return self._originals.get(id(held), held)
 
+    def weights(self) -> dict[int, torch.Tensor]:
+        """While export calls the copy: the caller's parameter or buffer, by the id of its fake."""
+        return {id(table[name]): self.original(tensor) for table, name, tensor in self._places}
+
     def watch(self, twin: nn.Module) -> None:
-        places: list[tuple[Any, str, torch.Tensor]] = [
+        self._places = [
             (table, name, tensor)
             for module in twin.modules()
             for table in (module._parameters, module._buffers)
@@ -59,8 +64,10 @@ class StandIns(TorchFunctionMode):
         ]
 
         def start(*_: Any) -> None:
-            self._tracing = True
-            for table, name, tensor in places:
+            if self._has_started:  # a replay, in which no op runs
+                return
+            self._tracing = self._has_started = True
+            for table, name, tensor in self._places:
                 self._stand_ins[id(tensor)] = self._stand_ins[id(self.original(tensor))] = table[name]
 
         def stop(*_: Any) -> None:

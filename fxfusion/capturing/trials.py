@@ -10,7 +10,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxfusion.support.module_copies import isolated_copy
-from fxfusion.support.torch_internals import FakeTensor, TorchDispatchMode, pytree, storage_id
+from fxfusion.support.randomness import own_draws
+from fxfusion.support.torch_internals import FakeTensor, OpOverload, TorchDispatchMode, pytree, storage_id
 
 
 class _WritesWeights(BaseException):
@@ -26,7 +27,7 @@ class _ReadOnly(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (schema := getattr(func, "_schema", None)) and schema.is_mutable:
+        if isinstance(func, OpOverload) and (schema := func._schema).is_mutable:
             given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
             written = [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
             if any(
@@ -70,12 +71,5 @@ def _answers(module: nn.Module, calls: Sequence[tuple[Any, Any]], shares_weights
     def cloned(tree: Any) -> Any:
         return pytree.tree_map_only(torch.Tensor, torch.clone, tree)
 
-    with isolated_copy(module, convert) as copy, torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for part in copy.module.modules():
-            if isinstance(part, nn.TransformerEncoder):
-                part.use_nested_tensor = False  # as in a trace
-        torch.default_generator.manual_seed(0)
-        with read_only:
-            return [
-                cloned(pytree.tree_leaves(copy.module(*args, **kwargs))) for args, kwargs in cloned(calls)
-            ]
+    with isolated_copy(module, convert) as copy, torch.no_grad(), own_draws(), read_only:
+        return [cloned(pytree.tree_leaves(copy.module(*args, **kwargs))) for args, kwargs in cloned(calls)]

@@ -77,7 +77,7 @@ class InferShapeUtil:
             if isinstance(error, (NewGuardError, GuardOnDataDependentSymNode)):
                 problem = symbols.unproven(error)
             else:
-                problem = str(error) if isinstance(error, FxFusionError) else first_line(error)
+                problem = str(error) if isinstance(error, FxFusionError) else symbols.named(first_line(error))
             where = "" if isinstance(error, Refused) and not recorder.name else f" at node {recorder.name}"
             raise InferShapeError(f"The replacement cannot be inferred{where}: {problem}") from error
         vals = [_inferred(value.graph, value.node) for value in leaves(result) if isinstance(value, Value)]

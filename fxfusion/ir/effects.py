@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.effects import _get_effect
 
 from fxfusion.ir.literals import SYMBOLIC, leaves
 from fxfusion.ir.ops import STANDS_FOR, arguments, op_name, parameters, target_name
@@ -73,9 +74,14 @@ def _flagged(node: fx.Node, flag: str) -> list[fx.Node]:
     return nodes_in(given)
 
 
-@cache
 def _is_inert(op: OpOverload) -> bool:
-    """The common case, decided once for each op: no write, draw or other effect, whatever the arguments."""
+    """The common case: no write, draw or other effect, whatever the arguments."""
+    # A custom op can be given an effect after its first use.
+    return _was_inert(op) and (op.namespace == "aten" or not _is_ordered(op))
+
+
+@cache
+def _was_inert(op: OpOverload) -> bool:
     return not (
         op._schema.is_mutable
         or target_name(op) in _UNDECLARED_WRITES
@@ -85,7 +91,9 @@ def _is_inert(op: OpOverload) -> bool:
 
 
 def _is_ordered(op: OpOverload) -> bool:
-    return not op._schema.returns or op.namespace in _ORDERED_NAMESPACES or op in side_effectful_functions
+    if not op._schema.returns or op.namespace in _ORDERED_NAMESPACES or op in side_effectful_functions:
+        return True
+    return _get_effect(op) is not None
 
 
 def written_operands(node: fx.Node) -> list[fx.Node]:

@@ -43,7 +43,7 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
     checks, size_rules = input_checks(
         graph, captured.leaves, allows_grad=captured.has_gradients and not lowered
     )
-    interface = Interface(captured.arguments, checks, size_rules, captured.output_spec)
+    interface = Interface(captured.arguments, checks, size_rules, captured.output_spec, captured.terms)
     emitter = Emitter(graph)
     outputs = emitter.whole()
     result = interface.leave(outputs) if has_plain_output(interface) else outputs
@@ -59,7 +59,8 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
     renamed = _rename(emitter.fx, attributes, flat=graph.frozen)
     unsaved = () if graph.frozen else {renamed[path] for path in attributes.keys() - captured.saved_names}
     attributes = {renamed[path]: held for path, held in attributes.items()}
-    return OptimizedModule(attributes, emitter.fx, interface, unsaved, captured.training)
+    state = captured.python_state() if captured.python_state and not graph.frozen else None
+    return OptimizedModule(attributes, emitter.fx, interface, unsaved, captured.training, state)
 
 
 def _kept_modules(graph: Graph, model_tensors: Iterable[torch.Tensor]) -> dict[str, nn.Module]:

@@ -24,7 +24,12 @@ class ForwardWriter:
     """Names from the model reach the source only as string literals or as identifiers that fx has cleaned."""
 
     def __init__(
-        self, graph: fx.Graph, interface: Interface | None, buffers: set[str], tables: dict[str, Any]
+        self,
+        graph: fx.Graph,
+        interface: Interface | None,
+        buffers: set[str],
+        tables: dict[str, Any],
+        checks_state: bool = False,
     ) -> None:
         self.graph = graph
         self.interface = interface
@@ -34,8 +39,8 @@ class ForwardWriter:
             a.name for a in (interface.arguments if interface else ())
         }
         self._names: dict[int, str] = {}
-        self._tables = tables
-        self._buffers_name = self._fresh("buffers")
+        self._tables, self._checks_state = tables, checks_state
+        self._buffers_name, self._given_name = self._fresh("buffers"), self._fresh("given")
 
     def source(self) -> str:
         last_use = {source: node for node in self.graph.nodes for source in node.all_input_nodes}
@@ -65,12 +70,17 @@ class ForwardWriter:
         given = ", ".join(parameter.name for parameter in declared)
         return [
             f"def forward{text}:",
+            *["    self.check_state()"] * self._checks_state,
+            *[f"    {self._given_name} = ({given},)"] * bool(self.interface.terms.stores and given),
             f"    {inputs and inputs + '= '}self.interface.enter({given})",
             *buffers,
         ]
 
     def _result(self, result: Any) -> str:
         text = self._literal(result)
+        if self.interface and self.interface.terms.stores:
+            given = self._given_name if self.interface.arguments else "()"
+            return f"self.interface.terms.store(self.interface.leave({text}), self, {given})"
         return (
             f"self.interface.leave({text})"
             if self.interface and not has_plain_output(self.interface)
@@ -154,6 +164,8 @@ def _is_name(text: str) -> bool:
 
 def has_plain_output(interface: Interface) -> bool:
     """True if tuples, lists and dicts are all there is to the output, so that the graph can hold it as it is."""
+    if interface.terms.stores:
+        return False
     pending = [interface.output_spec]
     while pending:
         spec = pending.pop()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-import warnings
+import threading
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,27 +13,42 @@ from torch import fx, nn
 
 from fxfusion.capturing.built import BuiltModule
 from fxfusion.capturing.interface import Interface
+from fxfusion.capturing.python_state import PythonState
 from fxfusion.runtime import saving
 from fxfusion.runtime.forward_source import ForwardWriter, has_plain_output
 from fxfusion.runtime.packing import PackedWeights, Packing
+from fxfusion.support.errors import InputError
 from fxfusion.support.torch_internals import forward_from_source
 
 
 class _Calling(fx.CodeGen):
     """Lets fx.Interpreter take and give what ``forward`` does."""
 
-    def __init__(self, interface: Interface) -> None:
+    _call = threading.local()  # the arguments, on their way from process_inputs to process_outputs
+
+    def __init__(self, module: OptimizedModule, interface: Interface) -> None:
         super().__init__()
-        self.interface = interface
+        self.interface, self._module = interface, weakref.ref(module)
 
     def process_inputs(self, *args: Any) -> Any:
+        if (module := self._module()) is not None:
+            module.check_state()
         args, kwargs = saving.exported_call(args)
         bound = self.interface.signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        if self.interface.terms.stores:
+            self._call.arguments = [*bound.arguments.values()]
         return self.interface.enter(*bound.arguments.values())
 
     def process_outputs(self, outputs: Any) -> Any:
-        return outputs if has_plain_output(self.interface) else self.interface.leave(outputs)
+        if has_plain_output(self.interface):
+            return outputs
+        outputs = self.interface.leave(outputs)
+        if not self.interface.terms.stores:
+            return outputs
+        return self.interface.terms.store(
+            outputs, self._module() or nn.Module(), vars(self._call).pop("arguments")
+        )
 
 
 class OptimizedModule(BuiltModule):
@@ -45,18 +61,21 @@ class OptimizedModule(BuiltModule):
         interface: Interface | None = None,
         unsaved: Collection[str] = (),
         training: bool = False,
+        python_state: PythonState | None = None,
     ) -> None:
         self.__dict__["interface"] = None
+        self.__dict__["_python_state"] = python_state
         self.__dict__["packed"] = PackedWeights()
         super().__init__(nn.Module(), fx.Graph(), "OptimizedModule")
         self.interface: Interface | None = interface
         self.packed: PackedWeights
         self.attribute_paths = list(attributes)
         self.training = training
+        self.mode_that_fits: bool | None = training  # None once train() has asked for what the graph is not
         for path, held in attributes.items():
             self._install(path, held, persistent=path not in unsaved)
         if interface:
-            graph.set_codegen(_Calling(interface))
+            graph.set_codegen(_Calling(self, interface))
         self.graph = graph
 
     def _install(self, path: str, held: Any, persistent: bool) -> None:
@@ -82,20 +101,32 @@ class OptimizedModule(BuiltModule):
         return packing.function, packing.weight, packing.options
 
     def recompile(self) -> Any:
-        writer = ForwardWriter(self._graph, self.interface, set(self._buffers), self.packed)
+        checks_state = self._python_state is not None or len(self._train_modes) < 2
+        writer = ForwardWriter(self._graph, self.interface, set(self._buffers), self.packed, checks_state)
         self._code = writer.source() if len(self._graph.nodes) else "def forward(self): pass\n"
         self._lineno_map, self._prologue_start = {}, 0
         type(self).forward = forward_from_source(self._code, writer.namespace)
         return fx.graph.PythonCode(self._code, writer.namespace, {})
 
+    @property
+    def _train_modes(self) -> tuple[bool, ...]:
+        return self.interface.terms.train_modes if self.interface else (False, True)
+
     def train(self, mode: bool = True) -> OptimizedModule:
-        if self.training and not mode and any(map(_is_in_training_mode, self.graph.nodes)):
-            warnings.warn(
-                "This module was captured in training mode, and eval() does not change its dropout or batch norm. "
-                "Call eval() on the model and optimise it again.",
-                stacklevel=3,
-            )
+        """A parent switches all its children, perhaps only for a moment. So it is a call that is refused, not this."""
+        self.mode_that_fits = mode if mode in self._train_modes else None
         return super().train(mode)
+
+    def check_state(self) -> None:
+        if self.training is not self.mode_that_fits and len(self._train_modes) < 2:
+            asked, other = ("train()", "eval()") if self.training else ("eval()", "train()")
+            back = f"Call {other} on this module, or call" if self._train_modes else "Call"
+            raise InputError(
+                f"{asked} was called on this module or on a parent, but its graph was traced in another mode, in "
+                f"which the model computes something else. {back} {asked} on the model and optimise it again."
+            )
+        if self._python_state is not None and not torch.compiler.is_compiling():
+            self._python_state.check()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         saving.check_conversion(self, fn)
@@ -131,10 +162,3 @@ class OptimizedModule(BuiltModule):
         twin = saving.load_module(saving.dump_module(self))
         vars(twin).update(saving.additions(self))
         return twin
-
-
-def _is_in_training_mode(node: fx.Node) -> bool:
-    name = str(node.target)
-    return name.startswith("aten.") and (
-        ("dropout" in name and node.args[2] is True) or ("batch_norm" in name and node.args[5] is True)
-    )

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fxfusion.capturing import interface as calling
+from fxfusion.capturing.terms import Terms
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import Origin
@@ -70,7 +71,7 @@ def load_module(saved: dict[str, Any]) -> OptimizedModule:
         path: Packing(*held) if kind == "packed" else held[0]
         for path, (kind, *held) in saved["attributes"].items()
     }
-    interface = saved["interface"] and _load_interface(saved["interface"])
+    interface = saved["interface"] and _load_interface(saved["interface"], saved["training"])
     _wrap_bare_regions(graph, attributes, interface)
     for check in LOAD_CHECKS:
         check(graph, attributes)
@@ -231,10 +232,11 @@ def _dump_interface(interface: calling.Interface) -> dict[str, Any]:
         "checks": [(type(check).__name__, dict(vars(check))) for check in interface.checks],
         "size_rules": dataclasses.asdict(interface.size_rules),
         "output": _dump_spec(interface.output_spec),
+        "terms": interface.terms.saved(),
     }
 
 
-def _load_interface(saved: dict[str, Any]) -> calling.Interface:
+def _load_interface(saved: dict[str, Any], training: bool) -> calling.Interface:
     return calling.Interface(
         [
             calling.Argument(name, kind, default, _load_spec(spec))
@@ -243,4 +245,6 @@ def _load_interface(saved: dict[str, Any]) -> calling.Interface:
         [_CHECKS[kind](**fields) for kind, fields in saved["checks"]],
         calling.SizeRules(**saved["size_rules"]),
         _load_spec(saved["output"]),
+        # An older file does not say whether its graph holds in the other mode.
+        Terms.loaded(saved["terms"]) if "terms" in saved else Terms((training,)),
     )

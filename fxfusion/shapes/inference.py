@@ -151,11 +151,12 @@ class ShapeInference:
         given = ", ".join(
             describe(leaf, self.symbols.names) for leaf in leaves((args, kwargs)) if torch.is_tensor(leaf)
         )
+        problem = self.symbols.named(first_line(error))
         if isinstance(error, NewGuardError):
             return CannotInfer(f"{name}({given}) is not valid for all sizes: {self.symbols.unproven(error)}")
         if isinstance(error, _UNKNOWABLE) or "fake impl" in str(error):
-            return CannotInfer(f"the shape of {name}({given}) cannot be inferred: {first_line(error)}")
-        return InferShapeError(f"{name}({given}) rejects its shapes or dtypes: {first_line(error)}")
+            return CannotInfer(f"the shape of {name}({given}) cannot be inferred: {problem}")
+        return InferShapeError(f"{name}({given}) rejects its shapes or dtypes: {problem}")
 
     def _infer(
         self, function: Any, args: Any, kwargs: Any, autocast: Any, may_guard: bool

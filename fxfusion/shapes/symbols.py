@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ for _logger in (
     "torch.fx.experimental.symbolic_shapes",
     "torch.fx.experimental.recording",
     "torch._subclasses.fake_tensor",
+    "torch._export.non_strict_utils",
 ):
     logging.getLogger(_logger).addFilter(lambda record: not _quiet.get())
 
@@ -108,11 +110,14 @@ class Symbols:
         with new_guards(self.env, refused=False), self.env.suppress_guards():
             yield
 
+    def named(self, text: str) -> str:
+        """A message of torch's, with the user's name in place of each symbol."""
+        names = {str(symbol): str(name) for symbol, name in self.names.items()}
+        return re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), text)
+
     def unproven(self, error: Exception) -> str:
         """Words a NewGuardError, or a guard on a data-dependent size, as the reason for a refusal."""
-        text = str(getattr(error, "cond", error))
-        for symbol, name in sorted(self.names.items(), key=lambda item: -len(str(item[0]))):
-            text = text.replace(str(symbol), str(name))
+        text = self.named(str(getattr(error, "cond", error)))
         return f"it depends on a dynamic size: {text} does not go the same way for every input"
 
     def count_from_zero(self, counts: set[sympy.Symbol]) -> None:

@@ -43,17 +43,17 @@ class Copy(Generic[M]):
                 self._twins[key] = twin
         # A list or dict that only a hook holds is the caller's log. The tensors in it are no reason to copy it.
         self.copied = self._with_holders(self._owned(), ()) | self._with_holders(self._twins, CONTAINERS)
-        self._filled = {
+        filled = {
             key: parts.map(self.twin)
             for key, parts in reach.parts.items()
             # The copy of a proxy is the copy of its object.
             if key in self.copied and type(reach.objects[key]) not in weakref.ProxyTypes
         }
-        for key, parts in self._filled.items():
+        for key, parts in filled.items():
             twin = self.twin(reach.objects[key])
             if parts.attributes:
                 object_parts.set_attributes(twin, parts.attributes)
-        for key, parts in self._filled.items():  # only now can keys be hashed
+        for key, parts in filled.items():  # only now can keys be hashed
             if parts.items:
                 object_parts.set_items(self._twins[key], parts.items)
         self.module: M = self.twin(module)
@@ -100,12 +100,6 @@ class Copy(Generic[M]):
             )
         return self._twins[key]
 
-    def changed(self) -> list[tuple[Any, Parts]]:
-        """The objects on the copy's side that have changed since it was made, with what they held then."""
-        made = [(self._twins[key], parts) for key, parts in self._filled.items()]
-        shared = [(self.reach.objects[key], parts.map(self.twin)) for key, parts in self._shared.items()]
-        return [(item, parts) for item, parts in (*made, *shared) if _differs(item, parts)]
-
     def redirect(self) -> None:
         """Points what could not be copied at the copy."""
         for key, parts in self._shared.items():
@@ -141,7 +135,7 @@ def _can_copy(item: Any) -> bool:
     return not hasattr(cls, "__del__") and not (is_library(home) and any(x is item for x in home.values()))
 
 
-def _differs(item: Any, parts: Parts) -> bool:
+def differs(item: Any, parts: Parts) -> bool:
     if type(item) in CONTAINERS and not item:  # most of a module's tables
         return bool(parts.items)
     now = parts_of(item)
@@ -153,10 +147,10 @@ def _differs(item: Any, parts: Parts) -> bool:
 
 
 def put_parts(item: Any, parts: Parts) -> bool:
-    if differs := _differs(item, parts):
+    if has_changed := differs(item, parts):
         object_parts.set_attributes(item, parts.attributes)
         object_parts.set_items(item, parts.items)
-    return differs
+    return has_changed
 
 
 def structural_copy(module: M, convert: Convert) -> M:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from fxfusion.support.interrupts import interruption_point, interrupts_deferred
+
 _ABSENT = object()
 
 
@@ -19,17 +21,26 @@ class Patches:
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
-        with self._lock:
+        with interrupts_deferred(), self._lock:
             self._users += 1
-            for (owner, name), stand_in in self._stand_ins.items() if self._users == 1 else ():
-                self._originals[owner, name] = vars(owner).get(name, _ABSENT)
-                setattr(owner, name, stand_in)
+            try:
+                for (owner, name), stand_in in self._stand_ins.items() if self._users == 1 else ():
+                    self._originals[owner, name] = vars(owner).get(name, _ABSENT)
+                    setattr(owner, name, stand_in)
+                interruption_point()
+            except BaseException:  # no __exit__ will follow
+                self._leave()
+                raise
 
     def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            for (owner, name), original in self._originals.items() if self._users == 0 else ():
-                if original is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, original)
+        with interrupts_deferred(), self._lock:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._users -= 1
+        while self._originals and not self._users:
+            (owner, name), original = self._originals.popitem()
+            if original is not _ABSENT:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)

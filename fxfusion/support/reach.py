@@ -53,7 +53,7 @@ class Reach:
         self._pending = [root]
         self._scopes: set[int] = set()
         self._variables: set[tuple[int, str]] = set()
-        self._words: set[str] = set()
+        self.words: set[str] = set()  # all that the user's own code may use as the name of an attribute
         self._unnamed: dict[str, list[Any]] = defaultdict(list)  # scopes, by a name that no code has used yet
         while self._pending:
             item = self._pending.pop()
@@ -81,7 +81,7 @@ class Reach:
                 used, words = names_in(item.__code__)
                 for name in used:
                     self._variable(item.__globals__, name)
-                self._words |= words
+                self.words |= words
                 for word in words:
                     for scope in self._unnamed.pop(word, ()):
                         self._variable(scope, word)
@@ -107,7 +107,7 @@ class Reach:
                     self._once_named(base, name)
 
     def _once_named(self, scope: Any, name: str) -> None:
-        if name in self._words:
+        if name in self.words:
             self._variable(scope, name)
         else:
             self._unnamed[name].append(scope)

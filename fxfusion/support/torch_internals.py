@@ -77,6 +77,7 @@ __all__ = [
     "is_observed",
     "is_traced",
     "new_guards",
+    "nn_module",
     "prims",
     "pytree",
     "shape_config",

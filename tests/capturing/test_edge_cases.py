@@ -94,18 +94,6 @@ def test_an_assignment_to_data_is_not_dropped_silently() -> None:
     torch.testing.assert_close([fast(x), fast(x)], [x + 1, x + 2])
 
 
-def test_a_change_to_an_input_dict_is_not_dropped_silently() -> None:
-    def forward(m, features):
-        features["y"] = features["x"] * 2
-        return features
-
-    model, x = Fn(forward), torch.randn(3)
-    with pytest.warns(UserWarning, match="changes a list or dict"):
-        fast = fxfusion.optimize(model, ({"x": x},))
-    torch.testing.assert_close(fast({"x": x}), {"x": x, "y": x * 2})
-    assert not model._forward_hooks and not model._forward_pre_hooks
-
-
 def test_a_backward_hook_is_not_dropped_silently() -> None:
     model = nn.Sequential(nn.Linear(4, 4))
     model[0].register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 3,))

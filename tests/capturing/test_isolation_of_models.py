@@ -19,7 +19,6 @@ import fxfusion
 from fxfusion import CaptureError
 from fxfusion.support.module_copies import structural_copy
 
-pytestmark = pytest.mark.filterwarnings("ignore:The tensor attribute")
 MODEL = LAST = None
 TAPS = {}
 
@@ -156,7 +155,7 @@ def test_a_tap_that_has_never_run_and_lives_outside_the_model():
         last = LAST = TAPS["a"] = out
         log.append(out)
 
-    model = Fn(lambda m, x: m.a(x) + last * LAST + TAPS["a"] + log[-1], a=nn.Linear(4, 4))
+    model = Fn(lambda m, x: m.a(x) + last * LAST + TAPS["a"] + log.pop(), a=nn.Linear(4, 4))
     model.a.register_forward_hook(hook)
     x, other = torch.randn(2, 3, 4)
     fast = optimize(model, x)

@@ -123,7 +123,7 @@ def test_a_model_that_only_the_backend_takes_is_told_so(make, fresh_dynamo):
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_a_recurrent_layer_warns_only_of_what_is_lost(layer):
+def test_a_recurrent_layer_gives_no_warning(layer):
     def remembers(m, x):
         m.last = m.rnn(x)[0]
         return m.last
@@ -131,19 +131,8 @@ def test_a_recurrent_layer_warns_only_of_what_is_lost(layer):
     rnn, x = layer(4, 4).eval(), torch.randn(3, 2, 4)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert_close(fxfusion.optimize(rnn, x)(x), rnn(x))
-    with pytest.warns(UserWarning, match=r"attribute self\.last was assigned"):
-        fxfusion.optimize(Fn(remembers, rnn=rnn), x)
-
-
-@torch.no_grad()
-def test_an_encoder_that_skips_padding():
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
-    x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[2], [4]])
-    with pytest.warns(UserWarning, match="padding mask.*padded positions"):
-        fast = fxfusion.optimize(model, (x, None, padding), None, ({0: (n := Dim("n"))}, None, {0: n}))
-    for size in (1, 2):
-        given = x[:size], None, padding[:size]
-        assert_close(fast(*given)[~padding[:size]], model(*given)[~padding[:size]])
+        fast = fxfusion.optimize(Fn(remembers, rnn=rnn), x)
+    assert_close(fast(x), fast.last)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14 on")

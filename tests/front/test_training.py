@@ -47,10 +47,3 @@ def test_gradients_statistics_and_steps_agree_with_eager(make, traced):
     # It is the model's own tensors that were trained.
     assert_close(model.state_dict(), twin.state_dict())
     assert_close(*([p.grad for p in module.parameters()] for module in (model, twin)))
-
-
-def test_eval_on_a_result_for_training_warns():
-    model, shape = conv_net()
-    fast = fxfusion.optimize(model.train(), torch.randn(shape))
-    with pytest.warns(UserWarning, match="captured in training mode"):
-        fast.eval()

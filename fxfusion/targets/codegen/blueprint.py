@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import create_node
@@ -190,6 +191,8 @@ def try_form(cpu: Cpu, call: Value) -> None:
             val.dtype in ANY or op_name(node).startswith("fxfusion::"), f"it is not tested in {val.dtype}"
         )
         require(example_value(val.numel()) != 0, "a tensor is empty")
+    sized = [val for val in vals if isinstance(val, (torch.Tensor, *SYMBOLIC))]
+    require(not free_unbacked_symbols(sized), "a size depends on the data")
     require(
         all(isinstance(val, torch.SymInt) for val in vals if isinstance(val, SYMBOLIC)),
         "it takes a dynamic fraction",

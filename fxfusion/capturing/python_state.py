@@ -1,0 +1,110 @@
+"""The Python state that is built into an unfrozen result, whose model lives on and may change."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable
+from types import CellType
+from typing import Any
+
+import numpy as np
+from torch import fx, nn
+
+from fxfusion.capturing.interface import same_literal
+from fxfusion.support.errors import InputError
+from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
+from fxfusion.support.reach import ATOMS, Reach, names_in
+
+_TABLES = frozenset({"_parameters", "_buffers", "_modules"})
+_NOT_IN_A_CALL = ("__init__", "__setstate__", "extra_repr", "reset_parameters", "_load_from_state_dict")
+
+
+def class_words(modules: Iterable[nn.Module]) -> set[str]:
+    """The names that the methods of these modules use, other than those that every module has."""
+    classes = {base for module in modules for base in type(module).__mro__} - {*fx.GraphModule.__mro__}
+    methods = (held for cls in classes for name, held in vars(cls).items() if name not in _NOT_IN_A_CALL)
+    return {
+        word for method in methods if hasattr(method, "__code__") for word in names_in(method.__code__)[1]
+    }
+
+
+class _Read(Reach):
+    """Follows only the attributes that the traced code names and does not itself write."""
+
+    def __init__(
+        self, model: nn.Module, words: Collection[str], written: Collection[tuple[int, Any]]
+    ) -> None:
+        self._named, self._written = {*words, *_TABLES, "cell_contents"}, written
+        super().__init__(model, through_code=True)
+
+    def _parts_of(self, item: Any) -> Parts:
+        attributes, items = parts_of(item)
+        # A Variable is made anew each time, so it goes by its scope.
+        owner = id(item.scope) if type(item) is Variable else id(item)
+        read = {k: v for k, v in attributes.items() if k in self._named and (owner, k) not in self._written}
+        return Parts(read, [] if (owner, None) in self._written else items)
+
+
+class PythonState:
+    """``check`` runs before each call, so its common case is a few loops in C."""
+
+    def __init__(
+        self, model: nn.Module, words: Collection[str], written: Collection[tuple[int, Any]]
+    ) -> None:
+        reach = _Read(model, words, written)
+        self._entries: list[tuple[Any, Any, Any]] = []
+        self._others: list[tuple[Any, str, Parts]] = []
+        self._sized: list[Any] = []
+        for key, parts in reach.parts.items():
+            item = reach.objects[key]
+            kind = kind_of(type(item))
+            if kind in CONTAINERS and (key, None) not in written:
+                self._sized.append(item)
+                if issubclass(kind, dict):
+                    self._entries += [(item, k, v) for k, v in zip(parts.items[::2], parts.items[1::2])]
+                elif parts.items:
+                    self._others.append((item, f"a {kind.__name__}", Parts({}, parts.items)))
+            if is_made_whole(item) or not parts.attributes:
+                continue
+            table = (
+                item.scope
+                if kind is Variable
+                else None
+                if kind is CellType
+                else getattr(item, "__dict__", None)
+            )
+            if isinstance(table, dict) and parts.attributes.keys() <= table.keys():
+                self._entries += [(table, k, v) for k, v in parts.attributes.items()]
+            else:
+                name = "a variable of a closure" if kind is CellType else ", ".join(parts.attributes)
+                self._others.append((item, name, Parts(parts.attributes, [])))
+        self._columns = [[entry[column] for entry in self._entries] for column in range(3)]
+        self._lengths = [*map(len, self._sized)]
+        self._arrays = [(x, x.tobytes()) for x in reach.objects.values() if type(x) is np.ndarray]
+
+    def check(self) -> None:
+        if (what := self._change()) is not None:
+            raise InputError(
+                f"{what} of the model has changed since this module was built, and its graph holds the old value. "
+                "Change it back, or optimise the model again. A number that changes belongs in a buffer."
+            )
+
+    def _change(self) -> str | None:
+        tables, keys, values = self._columns
+        if not all(map(operator.is_, map(dict.get, tables, keys), values)):
+            for table, key, value in self._entries:
+                if not _same(dict.get(table, key), value):
+                    return "The training mode" if key == "training" else f"The attribute or item {key!r}"
+        if [*map(len, self._sized)] != self._lengths:
+            return "A list, a dict or a hook"
+        for item, name, (attributes, items) in self._others:
+            now = parts_of(item)
+            if not all(
+                map(_same, [*map(now.attributes.get, attributes), *now.items], [*attributes.values(), *items])
+            ):
+                return name.capitalize()
+        return "A NumPy array" if any(x.tobytes() != held for x, held in self._arrays) else None
+
+
+def _same(now: Any, then: Any) -> bool:
+    return now is then or (type(then) in ATOMS and same_literal(now, then))

@@ -1,0 +1,272 @@
+"""Finds out what a trace rests on besides its inputs, by replaying the model in other circumstances."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from fxfusion.capturing.failures import USE_THE_BACKEND
+from fxfusion.capturing.lost_state import state_refusal
+from fxfusion.capturing.object_writes import ObjectWrites
+from fxfusion.capturing.python_draws import PythonDraws
+from fxfusion.capturing.python_state import class_words
+from fxfusion.capturing.size_reads import SizeReads, SmallSizes
+from fxfusion.capturing.stand_ins import StandIns
+from fxfusion.capturing.terms import EVERY_AUTOGRAD, Autograd, Terms
+from fxfusion.capturing.transcript import Diverged, Replay, Transcript
+from fxfusion.ir.literals import leaves
+from fxfusion.support.errors import CaptureError
+from fxfusion.support.module_copies import Copy, put_parts
+from fxfusion.support.object_parts import Variable, parts_of
+from fxfusion.support.reach import names_in
+from fxfusion.support.signatures import signature_of
+from fxfusion.support.torch_internals import DisableTorchFunction, HigherOrderOperator, pytree
+
+_ASKING_AUTOGRAD = frozenset({"is_grad_enabled", "is_inference_mode_enabled"})
+
+
+@dataclass
+class Findings:
+    terms: Terms = field(default_factory=Terms)
+    sizes: SmallSizes = field(default_factory=SmallSizes)
+    reads_layout: bool = False
+    words: set[str] = field(default_factory=set)  # the names that the traced code uses
+    written: set[tuple[int, Any]] = field(
+        default_factory=set
+    )  # the model's objects by id, with a key or None
+    doubtful_state: list[str] = field(
+        default_factory=list
+    )  # what it changes, if a second call goes another way
+
+
+@contextmanager
+def in_mode(autograd: Autograd | None) -> Iterator[None]:
+    mode = autograd.mode if autograd else "grad"
+    with torch.inference_mode(mode == "inference"), torch.set_grad_enabled(mode == "grad"):
+        yield
+
+
+class Rehearsal:
+    """Goes around the call that export makes of ``copy``, hooks included. A pure model neither trains nor stores."""
+
+    def __init__(
+        self,
+        copy: Copy[nn.Module],
+        stand_ins: StandIns,
+        autograd: Autograd | None,
+        frozen: bool,
+        is_pure: bool,
+    ) -> None:
+        self.findings: Findings | None = None
+        self.refusal: CaptureError | None = None
+        self._copy, self._stand_ins, self._autograd = copy, stand_ins, autograd
+        self._frozen, self._is_pure = frozen, is_pure
+        self._model = copy.module
+        self._name, self._call = type(copy.module).__name__, copy.module._call_impl
+        vars(copy.module)["_call_impl"] = self._traced
+
+    def _traced(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        del vars(model)["_call_impl"]
+        signature = signature_of(model.forward)
+        given = signature.bind(*args, **kwargs).arguments
+        self._run = lambda: self._call(*args, **kwargs)
+        self._writes = writes = ObjectWrites(self._copy, [given.get(name) for name in signature.parameters])
+        inputs = pytree.tree_leaves((args, kwargs))
+        weights = self._stand_ins.weights()
+        self._transcript = transcript = Transcript(
+            [*filter(torch.is_tensor, inputs)], weights, self._autograd
+        )
+        transcript.code = None if self._frozen else set()
+        self._sizes, draws = SizeReads(inputs, transcript), PythonDraws(self._copy)
+        try:
+            with transcript, self._sizes.recording(), draws.watching():
+                result = self._run()
+            stores = [] if self._is_pure else writes.stores(self._is_stored, shares=not self._frozen)
+            outputs = (writes.marked(result), [content for _, content in stores]) if stores else result
+            self._outcome = self._outcome_of(result)
+            # The replays start from the state before the call, and so change what it has returned.
+            outputs = pytree.tree_map(lambda x: x, outputs)
+            self.findings = self._findings(draws)
+            self.findings.terms.stores = [store for store, _ in stores]
+        except CaptureError as refusal:
+            self.refusal = refusal
+            raise
+        finally:
+            writes.undo()
+        return outputs
+
+    def _is_stored(self, tensor: torch.Tensor) -> bool:
+        """Anything else is a cache: the model would compute the same again."""
+        transcript = self._transcript
+        return transcript.is_from_inputs(tensor) or (
+            not self._frozen and transcript.is_from_trained_weights(tensor)
+        )
+
+    def _outcome_of(self, result: Any) -> Any:
+        stores = [] if self._is_pure else self._writes.stores(self._transcript.is_from_inputs, shares=True)
+        flat, spec = pytree.tree_flatten((result, [content for _, content in stores]))
+        return flat, spec, [(store.place, store.removed) for store, _ in stores], self._writes.buffers()
+
+    def _findings(self, draws: PythonDraws) -> Findings:
+        transcript, found = self._transcript, Findings()
+        graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        targets = {node.target for node in graph.nodes if node.op == "call_function"}
+        found.words = self._copy.reach.words.union(*(names_in(code)[1] for code in transcript.code or ()))
+        changes = [pair for pair in self._writes.changes() if not self._writes.is_given(pair[0])]
+        found.written = {
+            (id(item.scope if type(item) is Variable else self._writes.original(item)), key)
+            for item, new in changes
+            for key in ([None] if isinstance(item, (dict, list)) or isinstance(new, list) else new)
+        }
+        # Dynamo traces the branches of a torch.cond, and cannot be replayed.
+        self._can_replay = not any(isinstance(target, HigherOrderOperator) for target in targets)
+        if changes and not self._is_pure:
+            found.doubtful_state = self._second_call(changes)
+        divergence = self._divergence(self._autograd) if draws.have_changed else None
+        if draws.are_the_models(lambda: self._divergence(self._autograd)):
+            raise self._draws_refusal()
+        verdicts = self._autograd_verdicts()
+        if not any(verdicts.values()) and (divergence := divergence or self._divergence(self._autograd)):
+            if divergence.in_a_number:
+                raise self._draws_refusal()
+            self._can_replay = False
+        if not self._can_replay:
+            # All that is left to go by are the names in the model's code.
+            found.words |= class_words(self._model.modules())
+            asks = transcript.asks_autograd or not _ASKING_AUTOGRAD.isdisjoint(self._copy.reach.words)
+            verdicts = {each: not asks or each == self._autograd for each in EVERY_AUTOGRAD}
+        found.terms.refused = tuple(each for each, holds in verdicts.items() if not holds)
+        if not self._is_pure:
+            found.terms.train_modes = tuple(
+                mode for mode in (False, True) if self._holds_after_train(mode, found)
+            )
+        if len(found.terms.train_modes) == 2:
+            found.words.discard("training")
+        found.reads_layout = transcript.reads_strides or (
+            transcript.asks_contiguity
+            and any(self._divergence(self._autograd, contiguous=answer) for answer in (False, True))
+        )
+        found.sizes = self._sizes.small_sizes(
+            lambda sizes: not self._divergence(self._autograd, sizes=sizes),
+            clamps=not targets.isdisjoint((torch.sym_max, torch.sym_min)),
+            reads_layout=found.reads_layout,
+        )
+        return found
+
+    def _draws_refusal(self) -> CaptureError:
+        return CaptureError(
+            f"{self._name} uses numbers from outside torch that change with each call, such as draws from Python's or "
+            f"NumPy's random, and a graph would repeat one of them. Draw with torch, pass them in as a tensor, or use "
+            f"{USE_THE_BACKEND}."
+        )
+
+    def _autograd_verdicts(self) -> dict[Autograd, bool]:
+        verdicts: dict[Autograd, bool] = {}
+        for each in reversed(EVERY_AUTOGRAD):
+            twin = each._replace(inputs_require_grad=True)
+            if self._transcript.asks_autograd or (twin not in verdicts and each.mode != self._traced_mode):
+                verdicts[each] = not self._divergence(each)
+            elif twin in verdicts:
+                verdicts[each] = verdicts[twin]
+            else:  # it is the trace's own, and holds if the model can be replayed at all
+                verdicts[each] = any(verdicts.values()) or not self._divergence(each)
+        return dict(reversed(verdicts.items()))
+
+    @property
+    def _traced_mode(self) -> str:
+        return self._autograd.mode if self._autograd else "grad"
+
+    def _holds_after_train(self, mode: bool, found: Findings) -> bool:
+        if all(part.training == mode for part in self._model.modules()):
+            return True
+        if not self._can_replay:
+            return "training" not in self._copy.reach.words | class_words(self._model.modules())
+        return not self._divergence(self._autograd, before=lambda: self._model.train(mode))
+
+    def _second_call(self, changes: list[tuple[Any, Any]]) -> list[str]:
+        """Refuses a model that reads back what its first call has left. Most changes are only caches or logs."""
+        writes, stale = self._writes, {}
+
+        def aged(item: Any, key: Any, value: Any) -> Any:
+            def older(tensor: torch.Tensor) -> torch.Tensor:
+                if not self._transcript.is_from_inputs(tensor):
+                    return tensor
+                with Replay(self._transcript).alone(), DisableTorchFunction():
+                    twin = tensor.detach()
+                stale[id(twin)] = twin, writes.label(item, key)
+                return twin
+
+            is_held = writes.holds(value, self._transcript.is_from_inputs)
+            return pytree.tree_map_only(torch.Tensor, older, value) if is_held else value
+
+        def seen(operands: Any) -> None:
+            if (old := next((x for x in leaves(operands) if id(x) in stale), None)) is not None:
+                used.append(stale[id(old)][1])
+                raise Diverged
+
+        used: list[str] = []
+        left = [(item, parts_of(item)) for item, _ in changes]
+        for (item, new), (_, parts) in zip(changes, left):
+            if isinstance(new, dict):
+                parts.attributes.update(
+                    {k: aged(item, k, new[k]) for k in new.keys() & parts.attributes.keys()}
+                )
+                places = {key: 2 * index + 1 for index, key in enumerate(parts.items[::2])}
+                for key in new.keys() & places.keys():
+                    parts.items[places[key]] = aged(item, key, new[key])
+        after: list[dict[str, Any]] = []
+
+        def finished(result: Any) -> None:
+            seen(pytree.tree_leaves(result))
+            after.extend(parts_of(item).attributes for item, _ in changes)
+
+        diverged = self._divergence(
+            self._autograd, before=lambda: [put_parts(*each) for each in left], seen=seen, finished=finished
+        )
+        if used:
+            raise state_refusal(self._name, used)
+        for (item, new), later in zip(changes, after):
+            for key in new if isinstance(item, (nn.Module, Variable)) else ():
+                if type(new[key]) in (int, float, bool) and repr(later.get(key)) != repr(new[key]):
+                    raise state_refusal(self._name, [writes.label(item, key)])
+        labels = [
+            writes.label(item, key)
+            for item, new in changes
+            for key in (new if isinstance(new, dict) else [None])
+        ]
+        return list(dict.fromkeys(labels)) if diverged else []
+
+    def _divergence(
+        self,
+        autograd: Autograd | None,
+        before: Callable[[], Any] = lambda: None,
+        finished: Callable[[Any], None] = lambda result: None,
+        sizes: Mapping[Any, int] | None = None,
+        **answers: Any,
+    ) -> Diverged | None:
+        """Calls the model again, from the state that it had. None if it does what it did in the trace."""
+        if not self._can_replay:
+            return Diverged()
+        self._writes.undo()
+        is_traced_mode = autograd is None or autograd.mode == self._traced_mode
+        replay = Replay(self._transcript, autograd, is_traced_mode, sizes=sizes, **answers)
+        mode: AbstractContextManager[Any] = nullcontext() if is_traced_mode else in_mode(autograd)
+        try:
+            with replay.alone(), self._sizes.replaying(sizes or {}), mode:
+                before()
+                result = self._run()
+                finished(result)
+                with DisableTorchFunction():
+                    replay.finish(self._outcome, self._outcome_of(result))
+        except Diverged as divergence:
+            return divergence
+        except Exception:
+            return Diverged()
+        return None

@@ -1,0 +1,273 @@
+"""A result gives the model's answer or an error, whatever the model has read besides its inputs."""
+
+import copy
+import io
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import Fn, randomized
+from torch import nn
+from torch.export import Dim, export
+from torch.testing import assert_close
+
+import fxfusion
+from fxfusion import CaptureError, InputError
+
+BATCH = ({0: Dim("batch")},)
+GAIN = 2.0
+
+
+def optimize(model, inputs, dims=None, **settings):
+    return fxfusion.optimize(model, inputs, dynamic_shapes=dims, target="portable", **settings)
+
+
+def reloaded(module):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+# On the example, which is small and positive, a clamp changes nothing.
+DIFFERS_FOR_ONE = {
+    "equal": lambda m, x: x.clamp(0, 9) if x.shape[0] == 1 else x + 0,
+    "greater": lambda m, x: x + 0 if x.size(0) > 1 else x.clamp(0, 9),
+    "numel": lambda m, x: x.clamp(0, 9) if x.numel() < 6 else x + 0,
+    "shape": lambda m, x: x.clamp(0, 9) if x.shape == (1, 3) else x + 0,
+    "membership": lambda m, x: x.clamp(0, 9) if 1 in x.shape else x + 0,
+    "truth": lambda m, x: x + 0 if x.shape[0] - 1 else x.clamp(0, 9),
+    "as a number": lambda m, x: x.clamp(0, 9 + 99 * int(x.shape[0] > 1)),
+    "derived": lambda m, x: x.clamp(0, 9) if torch.cat([x, x]).shape[0] == 2 else x + 0,
+    "clipped slice": lambda m, x: x[:2].sum(0) / x[:2].shape[0],
+    "rank": lambda m, x: (y := x.squeeze(0)).clamp(0, 9 if y.ndim == 1 else 999),
+    "ellipsis": lambda m, x: x.squeeze(0)[..., 0],
+}
+SAME_FOR_ONE = {
+    "masked by another test": lambda m, x: x * (2 if x.shape[0] > 1 and m.training else 3),
+    "far away": lambda m, x: x * (2 if x.shape[1] > 1 else 3),
+    "arithmetic": lambda m, x: x.sum(0) / max(x.shape[0] - 1, 1) * min(x.shape[0], 2),
+    "slice": lambda m, x: x[:2] * 2,
+    "assertion": lambda m, x: x * 2 if x.shape[0] > 0 else None,
+}
+
+
+@pytest.mark.parametrize("name", DIFFERS_FOR_ONE)
+def test_a_size_of_one_that_the_model_treats_apart_is_refused(name):
+    model, x = Fn(DIFFERS_FOR_ONE[name]).eval(), torch.rand(5, 3) * 100
+    fast = optimize(model, torch.rand(4, 3), ({0: Dim.AUTO},))
+    assert_close([fast(x), fast(x[:3])], [model(x), model(x[:3])])
+    with pytest.raises(InputError):
+        fast(x[:1])
+
+
+@pytest.mark.parametrize("name", SAME_FOR_ONE)
+def test_a_size_of_one_that_changes_no_call_is_taken(name):
+    model, x = Fn(SAME_FOR_ONE[name]).eval(), torch.randn(1, 3)
+    assert_close(optimize(model, torch.rand(4, 3), ({0: Dim.AUTO},))(x), model(x))
+
+
+def test_two_sizes_that_matter_only_together():
+    model = Fn(lambda m, x: x.clamp(0, 1) if x.shape[0] == 1 and x.shape[1] == 1 else x + 0).eval()
+    fast, x = optimize(model, torch.rand(3, 4), ({0: Dim.AUTO, 1: Dim.AUTO},)), torch.rand(2, 2) + 5
+    assert_close(fast(x[:, :1]), model(x[:, :1]))
+    with pytest.raises(InputError):
+        fast(x[:1, :1])
+
+
+def test_a_mean_that_guards_against_no_rows():
+    model = Fn(lambda m, x: x.sum(0) / max(x.shape[0], 1)).eval()
+    with pytest.raises(InputError):
+        optimize(model, torch.rand(4, 3), BATCH)(torch.rand(0, 3))
+
+
+@pytest.mark.parametrize(
+    "model", [nn.Conv2d(2, 2, 3, 2, 1), Fn(lambda m, x: x * (2 if x.shape[2] == 1 else 3))]
+)
+def test_an_automatic_axis_of_one_takes_its_example(model):
+    x = torch.randn(2, 2, 1, 9)
+    assert_close(optimize(model.eval(), x, ({2: Dim.AUTO, 3: Dim.AUTO},))(x), model(x))
+
+
+def test_a_size_rule_that_divides_by_an_empty_slice():
+    model = Fn(lambda m, x: torch.stack([x[:-1:2], x[:-1:2] / 2], 1).flatten(0, 1)).eval()
+    with pytest.raises(InputError):
+        optimize(model, torch.randn(13, 6), ({0: Dim.AUTO},))(torch.randn(1, 6))
+
+
+READS_THE_MODE = {
+    "dropout": lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)),
+    "batch norm": lambda: nn.Sequential(nn.BatchNorm1d(4)),
+    "own branch": lambda: Fn(lambda m, x: x.clamp(-99, 99) if m.training else x + 0),
+    "traced": lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Dropout(0.5))),
+}
+
+
+@pytest.mark.parametrize("mode", [False, True])
+@pytest.mark.parametrize("name", READS_THE_MODE)
+def test_the_other_mode_is_refused(name, mode):
+    x = torch.randn(3, 4)
+    fast = optimize(READS_THE_MODE[name]().train(mode), x)
+    for module in (fast, reloaded(fast)):
+        parent = nn.Sequential(module).train(not mode)
+        for switched in (parent, copy.deepcopy(parent), reloaded(parent)):
+            with pytest.raises(InputError, match="traced in another mode"):
+                switched(x)
+        parent.train(mode)(x)
+
+
+def test_mixed_modes_hold_until_the_result_is_switched():
+    model, x = randomized(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))).train(), torch.randn(3, 4)
+    model[1].eval()
+    fast = optimize(model, x)
+    assert_close([fast(x), fast.eval()(x)], [model(x)] * 2)
+    for switched in (fast.train(), reloaded(fast)):
+        with pytest.raises(InputError, match=r"train\(\) was called"):
+            switched(x)
+
+
+def test_a_model_that_keeps_a_layer_in_eval_mode_may_be_told_to_train():
+    class FrozenNorm(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].eval()
+            return self
+
+    model, x = FrozenNorm(nn.BatchNorm1d(4), nn.Dropout(0.0)).train(), torch.randn(3, 4)
+    fast = optimize(model, x)
+    assert_close([fast.train()(x), fast.eval()(x)], [model(x)] * 2)
+
+
+def test_a_program_that_was_exported_in_training_mode():
+    fast = fxfusion.optimize(export(nn.Dropout(0.5), (x := torch.randn(4),)))
+    fast(x)
+    with pytest.raises(InputError):
+        fast.eval()(x)
+
+
+MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
+ASKS_AUTOGRAD = {
+    "grad mode": lambda m, x: m.a(x) * (2 if torch.is_grad_enabled() else 3),
+    "inference mode": lambda m, x: m.a(x) * (2 if torch.is_inference_mode_enabled() else 3),
+    "activation": lambda m, x: (y := m.a(x)) * (2 if y.requires_grad else 3),
+    "input": lambda m, x: m.a(x) * (2 if x.requires_grad else 3),
+    "weight": lambda m, x: m.a(x) * (2 if m.a.weight.requires_grad else 3),
+}
+
+
+@pytest.mark.parametrize("built_in", MODES)
+@pytest.mark.parametrize("name", ASKS_AUTOGRAD)
+def test_questions_about_autograd(name, built_in):
+    model, x = Fn(ASKS_AUTOGRAD[name], a=nn.Linear(4, 4)).eval(), torch.randn(3, 4)
+    trainable = x.clone().requires_grad_()
+    with MODES[built_in]():
+        fast, traced = optimize(model, x, verify=False), model(x)
+    fast = reloaded(fast)
+    for mode in MODES.values():
+        for given in (x, trainable):
+            with mode():
+                if torch.equal(model(given), traced):
+                    assert_close(fast(given), traced)
+                else:
+                    with pytest.raises(InputError, match="does something else"):
+                        fast(given)
+
+
+def test_a_table_that_is_cached_without_gradients():
+    def forward(m, x):
+        if torch.is_grad_enabled():
+            return x + m.a.weight[:, 0]
+        return x + (m.cache.get("table") if m.cache else m.cache.setdefault("table", m.a.weight[:, 0]))
+
+    model, x = Fn(forward, a=nn.Linear(4, 4), cache={}).eval(), torch.randn(4)
+    for _ in range(2):
+        fast = optimize(model, x)
+        with torch.no_grad():
+            assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("ask", [lambda x: x.is_contiguous(), lambda x: (x * 2).stride(0) > 1])
+def test_a_branch_on_the_layout(ask):
+    model, x = Fn(lambda m, x: x * (2 if ask(x) else 3)).eval(), torch.randn(4, 4)
+    fast = optimize(model, x)
+    assert_close(fast(x), model(x))
+    with pytest.raises(InputError, match="laid out"):
+        fast(x.T)
+
+
+def test_making_an_input_contiguous_is_no_branch():
+    model, x = Fn(lambda m, x: (x if x.is_contiguous() else x.contiguous()).view(-1) * 2), torch.randn(4, 4)
+    assert_close(optimize(model.eval(), x)(x.T), model(x.T))
+
+
+OWN = np.random.default_rng(0)
+DRAWS = {
+    "random": lambda m, x: x * random.random(),
+    "a rare branch": lambda m, x: -x if random.random() < 1e-9 else x * 2,
+    "numpy": lambda m, x: x + torch.from_numpy(np.random.rand(4)),
+    "a generator of its own": lambda m, x: -x if OWN.random() < 1e-9 else x * 2,
+    "a fresh generator": lambda m, x: x * np.random.default_rng().random(),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_outside_torch_are_refused(name):
+    before = random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]
+    with pytest.raises(CaptureError, match="Draw with torch"):
+        optimize(Fn(DRAWS[name]), torch.randn(4))
+    assert before == (random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2])
+
+
+def test_draws_of_another_thread_are_not_the_model_s():
+    done, x = threading.Event(), torch.randn(4)
+
+    def draw():
+        while not done.wait(0.001):
+            random.random()
+
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        assert_close(optimize(Fn(lambda m, x: x * 2), x)(x), x * 2)
+    finally:
+        done.set()
+        thread.join()
+
+
+CHANGES = {
+    "number": lambda m: setattr(m, "scale", 3.0),
+    "list": lambda m: m.shifts.append(1.0),
+    "array": lambda m: m.table.fill(2),
+    "mode": lambda m: m.eval(),
+    "rate": lambda m: setattr(m.drop, "p", 0.1),
+    "layer": lambda m: setattr(m, "a", nn.Linear(4, 4)),
+    "global": lambda m: globals().update(GAIN=3.0),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_unfrozen_result_notices_changed_python_state(name, monkeypatch):
+    def forward(m, x):
+        return m.drop(m.a(x)) * m.scale * GAIN + sum(m.shifts) + torch.from_numpy(m.table)
+
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    state = {"scale": 2.0, "shifts": [0.5], "table": np.ones(4, "float32"), "epoch": 0, "losses": []}
+    model, x = Fn(forward, a=nn.Linear(4, 4), drop=nn.Dropout(), **state).train(), torch.randn(4)
+    live = optimize(model, x)
+    model.epoch, model.scale = 1, float("2")  # the trace did not read the one, and the other is equal
+    model.losses.append(0.1)
+    live(x)
+    CHANGES[name](model)
+    with pytest.raises(InputError, match="has changed since"):
+        live(x)
+
+
+@pytest.mark.parametrize("inside_no_grad", [False, True])
+def test_an_encoder_gives_zeros_for_padding_where_eager_does(inside_no_grad):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1, nn.LayerNorm(8))
+    forward = lambda m, x, padding: m.encoder(x, src_key_padding_mask=padding)  # noqa: E731
+    model = randomized(Fn(torch.no_grad()(forward) if inside_no_grad else forward, encoder=encoder)).eval()
+    x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[2], [4]])
+    fast = reloaded(optimize(model, (x, padding), ({0: (n := Dim("n"))}, {0: n})))
+    for mode in MODES.values():
+        for given in ((x, padding), (x[:1], padding[:1]), (x, padding.flip(1))):
+            with mode():
+                assert_close(fast(*given), model(*given), atol=1e-5, rtol=0)
