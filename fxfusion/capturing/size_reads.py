@@ -87,14 +87,15 @@ class SizeReads:
     def replaying(self, sizes: Sizes) -> Any:
         """A question that the trace did not ask, and that has no sure answer, ends the replay."""
         own, answers = self._env and self._env.evaluate_sym_node, self._current_answers()
+        answers = {asked.xreplace(sizes): answer for asked, answer in answers.items()}
 
         def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
             if not _is_asked_by_the_model():
                 with self._env.suppress_guards():
                     return own(node, *args, **kwargs)
-            if node.expr in answers:
-                answer = self._value(node.expr, sizes)
-                return answers[node.expr] if answer is None else answer
+            if (asked := node.expr.xreplace(sizes)) in answers:
+                answer = self._value(asked, sizes)
+                return answers[asked] if answer is None else answer
             if (answer := self._value(node.expr, sizes, surely=True)) is None:
                 raise Diverged
             return answer

@@ -31,6 +31,7 @@ _STRIDE_QUESTIONS = frozenset({"stride", "storage_offset", "dim_order"})
 _QUESTIONS = SHAPE_QUESTIONS | {"is_floating_point", "is_complex", "element_size", "type", "get_device"}
 _TENSOR_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _AUTOGRAD_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
+_RESHAPES = frozenset({"expand", "expand_as", "broadcast_to", "view", "reshape", "contiguous"})
 _STOP_GRADIENTS = ("detach", "data", "new_", "zeros_like", "ones_like", "full_like", "empty_like", "rand")
 _PLAIN_MODULE_CALLS = Patches({(nn.Module, "__call__"): nn.Module._wrapped_call_impl})
 INPUTS, TRAINED = 1, 2  # what a tensor is computed from
@@ -204,6 +205,7 @@ class Replay(TorchFunctionMode):
         self._transcript, self._autograd, self._contiguous = transcript, autograd, contiguous
         self._sizes, self._seen = sizes or {}, seen
         self._next = 0
+        self._views = self._unchanged_views()
         self._compares_gradients = compares_gradients
 
     @contextmanager
@@ -231,7 +233,8 @@ class Replay(TorchFunctionMode):
             if name == "is_contiguous" and transcript.is_from_inputs(args[0]):
                 transcript.asks_contiguity = True
                 return func(*args, **kwargs) if self._contiguous is None else self._contiguous
-            return transcript.answer(name, args, func(*args, **kwargs), self._autograd)
+            answer = transcript.answer(name, args, func(*args, **kwargs), self._autograd)
+            return self._as_numbers(answer) if self._sizes else answer
         interruption_point()
         in_a_number = False
         for index in range(self._next, len(transcript.calls)):
@@ -247,6 +250,24 @@ class Replay(TorchFunctionMode):
             return args[0]  # it changes no value, and the result lays its inputs out as the graph needs them
         raise Diverged(in_a_number)
 
+    def _as_numbers(self, answer: Any) -> Any:
+        if isinstance(answer, torch.Size):
+            return torch.Size(map(self._as_numbers, answer))
+        is_known = isinstance(answer, torch.SymInt) and answer.node.expr.free_symbols <= self._sizes.keys()
+        return int(self._at_sizes(answer)) if is_known else answer
+
+    def _unchanged_views(self) -> dict[int, torch.Tensor]:
+        """The operand of each call that does nothing at these sizes, and which the model may therefore leave out."""
+        found: dict[int, torch.Tensor] = {}
+        for call in self._transcript.calls if self._sizes else ():
+            if call.name in _RESHAPES and call.operands[0] and torch.is_tensor(call.result):
+                x = call.operands[0][0]
+                with DisableTorchFunction():
+                    before, after = ([*map(self._at_sizes, each.shape), each.dtype] for each in (x, call.result))
+                if before == after:
+                    found[id(call.result)] = found.get(id(x), x)
+        return found
+
     def _in_same_mode(self, call: Call) -> bool:
         return call.has_gradients == torch.is_grad_enabled()
 
@@ -257,7 +278,7 @@ class Replay(TorchFunctionMode):
             raise Diverged
 
     def same(self, traced: Any, given: Any) -> bool:
-        if traced is given:
+        if traced is given or self._views.get(id(traced), traced) is self._views.get(id(given), given):
             return True
         if isinstance(traced, (tuple, list)):
             return (
@@ -272,7 +293,8 @@ class Replay(TorchFunctionMode):
         if isinstance(traced, torch.Tensor) or isinstance(given, torch.Tensor):
             return torch.is_tensor(traced) and torch.is_tensor(given) and self._same_constant(traced, given)
         if isinstance(traced, SYMBOLIC) or isinstance(given, SYMBOLIC):
-            return bool(self._at_sizes(traced) == self._at_sizes(given))
+            first, second = self._at_sizes(traced), self._at_sizes(given)
+            return float(first) == second if type(second) is float and first.is_number else bool(first == second)
         if isinstance(traced, np.ndarray):
             return isinstance(given, np.ndarray) and traced.tobytes() == given.tobytes()
         return type(traced) is type(given) and (traced == given or repr(traced) == repr(given))
