@@ -263,7 +263,9 @@ class Replay(TorchFunctionMode):
             if call.name in _RESHAPES and call.operands[0] and torch.is_tensor(call.result):
                 x = call.operands[0][0]
                 with DisableTorchFunction():
-                    before, after = ([*map(self._at_sizes, each.shape), each.dtype] for each in (x, call.result))
+                    before, after = (
+                        [*map(self._at_sizes, each.shape), each.dtype] for each in (x, call.result)
+                    )
                 if before == after:
                     found[id(call.result)] = found.get(id(x), x)
         return found
@@ -294,7 +296,9 @@ class Replay(TorchFunctionMode):
             return torch.is_tensor(traced) and torch.is_tensor(given) and self._same_constant(traced, given)
         if isinstance(traced, SYMBOLIC) or isinstance(given, SYMBOLIC):
             first, second = self._at_sizes(traced), self._at_sizes(given)
-            return float(first) == second if type(second) is float and first.is_number else bool(first == second)
+            return (
+                float(first) == second if type(second) is float and first.is_number else bool(first == second)
+            )
         if isinstance(traced, np.ndarray):
             return isinstance(given, np.ndarray) and traced.tobytes() == given.tobytes()
         return type(traced) is type(given) and (traced == given or repr(traced) == repr(given))

@@ -192,7 +192,7 @@ class Value:
         if "val" not in self.node.meta and self.graph.active_session is None:
             # A TypeError, because *value asks for a length only as a hint.
             raise TypeError(f"The length of {self.name} is not known until the graph runs")
-        return len(self.fake())
+        return self.shape[0] if self.fake().ndim else len(self.fake())  # type: ignore[no-any-return]
 
     def _number(self) -> Any:
         known = self.constant

@@ -47,6 +47,7 @@ SAME_FOR_ONE = {
     "masked by another test": lambda m, x: x * (2 if x.shape[0] > 1 and m.training else 3),
     "far away": lambda m, x: x * (2 if x.shape[1] > 1 else 3),
     "arithmetic": lambda m, x: x.sum(0) / max(x.shape[0] - 1, 1) * min(x.shape[0], 2),
+    "an expand that does nothing": lambda m, x: x + (x[:1] if x.shape[0] == 1 else x[:1].expand_as(x)),
     "slice": lambda m, x: x[:2] * 2,
     "assertion": lambda m, x: x * 2 if x.shape[0] > 0 else None,
 }
@@ -65,6 +66,16 @@ def test_a_size_of_one_that_the_model_treats_apart_is_refused(name):
 def test_a_size_of_one_that_changes_no_call_is_taken(name):
     model, x = Fn(SAME_FOR_ONE[name]).eval(), torch.randn(1, 3)
     assert_close(optimize(model, torch.rand(4, 3), ({0: Dim.AUTO},))(x), model(x))
+
+
+def test_attention_that_asks_for_its_length_takes_one_token():
+    def forward(m, x, mask):
+        is_causal = x.shape[1] > 1 and mask is None
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None], is_causal=is_causal)
+
+    model, x, mask = Fn(forward), torch.randn(2, 5, 4), torch.randn(2, 5)
+    fast = optimize(model, (x, mask), ({1: (n := Dim("n"))}, {1: n}))
+    assert_close(fast(x[:, :1], mask[:, :1]), model(x[:, :1], mask[:, :1]))
 
 
 def test_two_sizes_that_matter_only_together():

@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.export import Dim
 
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassError, PassRunner, ops
-from fxfusion.capturing import exporting, size_one
+from fxfusion.capturing import exporting
 from fxfusion.diagnostics.other_inputs import FreshValues
 from fxfusion.front import runner
 from fxfusion.runtime.packing import Packing
@@ -46,10 +46,9 @@ def miscapture(monkeypatch):
     """Makes export see another forward than the model's."""
 
     def plant(forward):
-        export, lowest = exporting.export_module, size_one.lowest_sizes
-        monkeypatch.setattr(size_one, "lowest_sizes", lambda _, program: lowest(None, program))
+        trace = exporting.trace_module
         monkeypatch.setattr(
-            exporting, "export_module", lambda model, *rest: export(Fn(forward, **model._buffers), *rest)
+            exporting, "trace_module", lambda model, *rest: trace(Fn(forward, **model._buffers), *rest)
         )
 
     return plant
