@@ -9,12 +9,14 @@ import fxfusion
 _numbers = itertools.count()
 
 
-def make_pass(matching, replacing=None, stage=fxfusion.CustomPassStage.AFTER_INFER_SHAPE, **members):
+def make_pass(
+    matching, replacing=None, stage=fxfusion.CustomPassStage.AFTER_INFER_SHAPE, tolerance=None, **members
+):
     """Without ``replacing``, the pass refuses every match, which the report still counts."""
     replacement = replacing or (lambda self, match: fxfusion.Reject("only looking"))
     members |= {"matching": fxfusion.pattern(matching), "replacement": replacement}
     cls = type(f"Pass{next(_numbers)}", (fxfusion.PatternFusionPass,), members)
-    return fxfusion.REG_FUSION_PASS(stage=stage)(cls)
+    return fxfusion.REG_FUSION_PASS(stage=stage, tolerance=tolerance)(cls)
 
 
 def run(cls, model, *inputs, **keywords):

@@ -22,12 +22,14 @@ from fxfusion.budget.error import over_budget
 from fxfusion.budget.notes import EXACT
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
-from fxfusion.front.runner import PassRunner
+from fxfusion.front.runner import PassRunner, Subject
 from fxfusion.ir.aliasing import INPUTS
-from fxfusion.pipeline.report import Report
+from fxfusion.pipeline.report import Report, is_users
+from fxfusion.pipeline.target import Built
 from fxfusion.runtime.sharing import sharing_weights
 from fxfusion.support.comparison import difference
 from fxfusion.support.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
+from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import storage_id
 
 
@@ -64,25 +66,29 @@ class BuiltGraph:
         expected = self._reference(call)
         self.probation = samples.probation(self._examples, runner)
         earlier = [*earlier, *([x.shape for x in inputs] for inputs in samples.inputs)]
-        report = self._build(call, sizes.choices(call, earlier), samples.runner_for(call, runner))
+        runner = samples.runner_for(call, runner)
+        built = self._build(call, sizes.choices(call, earlier), runner)
+        report = built.report
         is_lossy = any(each != EXACT for each in report.precisions.values())
         self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
         problem = self._difference(expected, self._answer(call))
         self._is_exact = problem is None
         if problem:
-            # A user's pass is free to change the answer, as in optimize. The capture is not.
-            all_ours = all(each.pass_name.startswith(("builtin.", "engine.")) for each in report.rewrites)
+            all_ours = not any(is_users(each.pass_name) for each in report.rewrites)
             if (all_ours and not self._max_error) or difference(expected, self._unrewritten_answer()):
                 raise Unfit(f"its graph does not give eager's answer: {problem}")
+            if runner.verify is None and not self._max_error:
+                self._check_users_passes(runner, built)
             report.notes.append(
                 f"On the call that it was built for, {problem}."
                 if self._max_error
-                else f"Your passes change the answer: {problem}. verify=True finds the rewrite."
+                else f"Your passes change the answer: {problem}."
             )
         self.report = GraphReport(self._described(call), report, time.perf_counter() - started)
+        self.report.example = ", ".join(map(str, [*(list(x.shape) for x in call.tensors), *call.numbers]))
 
     @property
-    def _subject(self) -> tuple[Any, ...]:
+    def _subject(self) -> Subject:
         """What ``optimize`` was given."""
         return self._flat, (self._examples,), None, self._dynamic_shapes
 
@@ -91,14 +97,16 @@ class BuiltGraph:
         with gate.alone():
             return exported(self._flat, (self._examples,), {}, self._dynamic_shapes, frozen=True)
 
-    def _build(self, call: Call, choices: list[sizes.Choice], runner: PassRunner) -> Report:
+    def _build(self, call: Call, choices: list[sizes.Choice], runner: PassRunner) -> Built:
         for choice in choices:
             self._plan.batch_axes = choice.batch
             axes = [{axis: Dim.AUTO for i, axis in choice.dynamic if i == n} for n in range(len(call.inputs))]
             self._dynamic_shapes = ([each or None for each in axes],) if choice.dynamic else None
             try:
-                with sharing_weights(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-                    result = runner.run(*self._subject)
+                with sharing_weights(), torch.inference_mode(False):
+                    result = runner.build(self._subject)
+                    if runner.verify:  # by default, the comparison on the real call does that work
+                        runner.check(self._subject, result)
                 break
             except (PassError, ConfigError):
                 raise
@@ -112,7 +120,15 @@ class BuiltGraph:
         built.interface = None  # `admit` does its work
         built.recompile()
         self.run = built.forward
-        return result.report
+        return result
+
+    def _check_users_passes(self, runner: PassRunner, built: Built) -> None:
+        """Raises PassError as ``optimize`` would, unless the change is declared or is rounding."""
+        module: Any = built.module
+        module.interface = self._interface
+        module.recompile()  # `run` stays the function without it
+        with torch.inference_mode(False):
+            runner.check(self._subject, built)
 
     def admit(self, call: Call) -> list[torch.Tensor] | None:
         """The inputs for ``run``, or None if the graph does not hold for them."""
@@ -165,17 +181,15 @@ class BuiltGraph:
         if (inputs := self.admit(call)) is None:
             raise Unfit("its graph does not take the sizes that it was built from")
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)  # as in the reference
+            with torch.no_grad(), own_draws():  # as in the reference
                 return list(self.run(*inputs))
         except Exception as error:
             raise Unfit(f"its graph fails: {first_line(error)}") from error
 
     def _unrewritten_answer(self) -> list[Any]:
         with torch.inference_mode(False):
-            module = PassRunner(passes=[], target="portable").run(*self._subject).module
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            module = PassRunner(passes=[], target="portable", verify=False).run(*self._subject).module
+            with torch.no_grad(), own_draws():
                 return list(module(copy.copy(self._examples)))
 
     def _described(self, call: Call) -> str:

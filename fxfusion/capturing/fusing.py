@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,11 +72,19 @@ def seeing_constants(fused: fx.Node) -> Iterator[None]:
                 inner.meta.pop(key, None)
 
 
-def notes_on_fused(graph: Graph, reason: str) -> list[str]:
-    makers = Counter(node.meta["made_by"][0] for part in graph.with_bodies() for node in part.calls("fused"))
+def notes_on_fused(graph: Graph, why: Callable[[str], str | None] | None) -> list[str]:
+    """``why`` gives the reason for which the group of that name is no kernel, if an engine was offered it."""
+    groups = Counter(
+        (
+            node.meta["made_by"][0],
+            (part is graph and why and why(node.name)) or "it lies in a branch, or the run stopped early",
+        )
+        for part in graph.with_bodies()
+        for node in part.calls("fused")
+    )
     return [
         f"{name} fused {count} of its matches. Each runs the same ops in one call: no kernel is generated, as {reason}."
-        for name, count in makers.items()
+        for (name, reason), count in groups.items()
     ]
 
 

@@ -1,9 +1,10 @@
-"""Keeps the ops in ``ops.NOT_AT_BUILD_TIME`` from running on real values."""
+"""Keeps the ops in ``ops.NOT_AT_BUILD_TIME``, and by default those with lasting effects, from running."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +17,7 @@ from fxfusion.ir.ops import op_name, overloads, target_name
 from fxfusion.ir.traits import ops
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.support.errors import FxFusionError
-from fxfusion.support.torch_internals import OpOverloadPacket
+from fxfusion.support.torch_internals import OpOverload, OpOverloadPacket
 
 # The modules that a rewrite has put in the place of such an op, as an engine's region is.
 _STANDS_FOR: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
@@ -62,6 +63,28 @@ def check_rewrite(rewrite: Rewrite) -> None:
         _STANDS_FOR.update({node.meta["attribute"]: refusal.op for node in calls})
         raise
     check_nodes(rewrite.new_nodes)
+
+
+@cache
+def reaches_outside(op: OpOverload) -> bool:
+    """True for a collective, a print or another effect that is neither an assertion nor a write to an operand."""
+    if op.namespace in ("aten", "profiler", "prim", "prims"):
+        return target_name(op) == "_print"
+    only_writes = op._schema.is_mutable and op.namespace not in effects._ORDERED_NAMESPACES
+    return effects._is_ordered(op) and not only_writes
+
+
+def outside_effect(nodes: Iterable[fx.Node]) -> str | None:
+    """Why these nodes cannot be run on copies without anyone noticing, if they cannot."""
+    for node in nodes:
+        if isinstance(held := node.meta.get("attribute"), Graph):
+            if found := outside_effect(held.fx.nodes):
+                return found
+        elif effects.is_opaque(node) and "bodies" not in node.meta and "made_by" not in node.meta:
+            return f"{op_name(node)} is opaque, and may have any effect"
+        elif isinstance(node.target, OpOverload) and reaches_outside(node.target):
+            return str(MustNotRun(op_name(node)))
+    return None
 
 
 def runs_python(node: fx.Node) -> bool:

@@ -1,20 +1,24 @@
-"""Undoes what calling a module does to the module and to the random generators."""
+"""Undoes what calling a module does to it."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from fxfusion.diagnostics.dry_run import DryRun
+from fxfusion.diagnostics.observation import Stage, copied
 from fxfusion.ir.constants import has_data
 from fxfusion.support.module_copies import put_parts
 from fxfusion.support.reach import Reach
-from fxfusion.support.torch_internals import pytree, storage_id
+from fxfusion.support.torch_internals import storage_id
+
+T = TypeVar("T")
 
 
 class Checkpoint:
@@ -37,19 +41,18 @@ class Checkpoint:
             or not torch.equal(*self._memory[storage_id(tensor)])
         )
 
-    def devices(self, inputs: Any) -> set[torch.device]:
-        tensors = [
-            *filter(has_data, pytree.tree_leaves(inputs)),
-            *(held for held, _ in self._tensors.values()),
-        ]
-        return {tensor.device for tensor in tensors if not tensor.is_cpu}
+    def run(self, work: Callable[[Stage], T], seed: int = 0) -> T:
+        with self.restored():
+            return work(Stage(self.module, DryRun(seed), copied, self.has_changed))
 
     @contextmanager
     def restored(self, inputs: Any = ()) -> Iterator[None]:
+        python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
-            with _draws_undone(self.devices(inputs)):
-                yield
+            yield
         finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
             self._restore()
 
     def _restore(self) -> None:
@@ -63,22 +66,6 @@ class Checkpoint:
         for words, saved in self._memory.values():
             if not torch.equal(words, saved):
                 words.copy_(saved)
-
-
-def generator_states(devices: Iterable[torch.device]) -> list[bytes]:
-    states = [torch.get_rng_state(), *(torch.get_device_module(each).get_rng_state(each) for each in devices)]
-    return [bytes(state.tolist()) for state in states]
-
-
-@contextmanager
-def _draws_undone(devices: set[torch.device]) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(list(devices), device_type=next((each.type for each in devices), "cpu")):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:

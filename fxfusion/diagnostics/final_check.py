@@ -1,9 +1,11 @@
-"""The end of verify=True: compares the finished module with the model that it was built from."""
+"""The last check: compares the finished module with the model that it was built from."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,56 +16,101 @@ from torch.export import ExportedProgram
 from fxfusion.capturing.compiled import CompiledGraph
 from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.interface import Interface
-from fxfusion.diagnostics.build_time import MustNotRun, check_module, check_ops
+from fxfusion.capturing.model import Captured
+from fxfusion.diagnostics.build_time import MustNotRun, check_module, check_ops, outside_effect
+from fxfusion.diagnostics.checkpoint import Checkpoint
 from fxfusion.diagnostics.module_pair import ModulePair, NotTaken
+from fxfusion.diagnostics.observation import Call, Subject
 from fxfusion.diagnostics.other_inputs import FreshValues, as_call, may_be_indices, other_sizes
+from fxfusion.diagnostics.twin import Twin
+from fxfusion.diagnostics.verifying import DECLARE_IT, is_trained, why_no_values
 from fxfusion.pipeline.registry import PassInfo
-from fxfusion.pipeline.report import Report
+from fxfusion.pipeline.report import Report, is_users
+from fxfusion.pipeline.target import Built
 from fxfusion.shapes.symbols import example_value
 from fxfusion.support.errors import PassError
 
 _EXAMPLES = "the example inputs"
 _FRESH = "fresh values"
+_NOT_COMPARED = "Could not compare the finished module with the model"
+
+
+class ModuleDiffers(PassError):
+    """No single rewrite has been blamed yet."""
 
 
 def compare_with_model(
-    model: Any,
-    module: Any,
-    report: Report,
-    examples: Sequence[Any],
-    keywords: Collection[str],
-    passes: Iterable[PassInfo],
+    model: Any, built: Built, keywords: Collection[str], passes: Iterable[PassInfo], thorough: bool
 ) -> None:
-    """Raises PassError if the two differ, and else notes in the report what was compared.
+    """Raises ModuleDiffers if the two differ, and else notes in the report what was compared.
 
-    ``examples`` has an item for each input of the graph, and ``keywords`` names the arguments given by name.
+    ``keywords`` names the arguments that were given by name.
     """
-    interface, remaining = module.interface, map(example_value, examples)
-    flat = [next(remaining) if check.is_input else check.value for check in interface.checks]
+    module: Any = built.module
+    report, captured = built.report, built.captured
     known = {info.name: info for info in passes}
     made_by = [known[each.pass_name] for each in report.rewrites if each.pass_name in known]
+    if free := next((info.name for info in made_by if info.tolerance == math.inf), None):
+        report.notes.append(f"{_NOT_COMPARED}: {free} changes values on purpose.")
+        return
     tolerance = sum(info.tolerance or 0.0 for info in made_by)
     if isinstance(model, ExportedProgram):
         keywords = model.call_spec.in_spec.child(1).context
+    done = report.notes if thorough else report.checks
     try:
+        if obstacle := None if thorough else _why_not_by_default(captured):
+            raise NotTaken(obstacle)
         check_ops(step.op for rewrite in report.rewrites for step in (*rewrite.before, *rewrite.after))
         check_module(module)
-        # The lock keeps out another thread's export, which patches nn.Module, and its use of the generators.
+        interface, remaining = module.interface, map(example_value, captured.examples)
+        flat = [next(remaining) if check.is_input else check.value for check in interface.checks]
+        # The lock keeps out another thread's export, which patches nn.Module.
         with TRACING_LOCK, _runnable(model, module) as original:
             check_module(original)
-            pair = ModulePair(original, module, tolerance, sum(info.steps for info in made_by))
-            compared = _compare(pair, interface, _inputs(model, interface, flat), keywords, report)
+            sides = _sides(original, built, thorough)
+            pair = ModulePair(*sides, tolerance, sum(info.steps for info in made_by), thorough)
+            inputs = itertools.islice(_inputs(model, interface, flat), None if thorough else 1)
+            compared = _compare(pair, interface, inputs, keywords, report)
+            if is_trained(captured) and not outside_effect(captured.graph.fx.nodes):
+                done += _compare_gradients(pair, as_call(interface, flat, keywords), report)
     except (MustNotRun, NotTaken) as obstacle:
-        gap = f"Could not compare the finished module with the model: {str(obstacle).rstrip('.')}."
+        gap = f"{_NOT_COMPARED}: {str(obstacle).rstrip('.')}."
     else:
-        report.notes.append(_summary(compared, tolerance, pair.widened))
+        done.append(_summary(compared, tolerance, pair.widened))
         gap = pair.random_results and (  # type: ignore[assignment]
             f"Could not compare {next(iter(pair.random_results))} or other random results with the model's: "
             "the module draws its random numbers in another way."
         )
     if gap:
         report.notes.append(gap)
-        warnings.warn(gap, stacklevel=4)
+        if thorough:
+            warnings.warn(gap, stacklevel=5)
+
+
+def _why_not_by_default(captured: Captured) -> str | None:
+    held = [item for item in (*captured.examples, *captured.reached) if torch.is_tensor(item)]
+    if any(type(item).__module__.startswith("torch.distributed") for item in held):
+        return "it holds a distributed tensor, whose ops may be collectives"
+    return why_no_values(captured) or outside_effect(captured.graph.fx.nodes)
+
+
+def _sides(model: nn.Module, built: Built, thorough: bool) -> tuple[Subject, Subject]:
+    """A thorough check runs the model itself, since a copy could share a fault with the copy that was captured."""
+    if thorough:
+        return Checkpoint(model), Checkpoint(built.module)
+    is_pure = not any(part.barriers for part in built.captured.graph.with_bodies())
+    return Twin(model, alone=True), Twin(built.module, alone=True, is_pure=is_pure)
+
+
+def _compare_gradients(pair: ModulePair, call: Call, report: Report) -> list[str]:
+    """Says what it has done."""
+    try:
+        if problem := pair.gradient_difference(call):
+            raise _failure(f"on {_EXAMPLES}, {problem}", report)
+    except NotTaken as obstacle:
+        report.notes.append(f"Could not compare the gradients: {str(obstacle).rstrip('.')}.")
+        return []
+    return [f"Compared the gradients on {_EXAMPLES}."]
 
 
 def _compare(
@@ -154,23 +201,38 @@ def _runnable(model: Any, module: Any) -> Iterator[nn.Module]:
         module.recompile()
 
 
-def _failure(problem: str, report: Report) -> PassError:
-    advice = (
-        "If this happens with passes=[] too, capture is at fault, and torch.compile(model, backend='fxfusion') "
-        "may take the model. If not, fxfusion.bisect finds the rewrite to switch off, and target='portable' "
-        "does without packed weights, changed layouts and reused buffers."
-        if report.rewrites
-        else "No rewrite was made, so the graph does not hold all that the model does. Look for Python state or "
-        "random numbers in forward, or use torch.compile(model, backend='fxfusion')."
+def _failure(problem: str, report: Report) -> ModuleDiffers:
+    users = [name for name, entry in report.items() if entry.rewrites and is_users(name)]
+    if users:
+        advice = f"Of your passes, {', '.join(users)} made rewrites. {DECLARE_IT}"
+    elif report.rewrites:
+        advice = (
+            "If this happens with passes=[] too, capture is at fault, and torch.compile(model, backend='fxfusion') "
+            "may take the model. If not, fxfusion.bisect finds the rewrite to switch off, and target='portable' "
+            "does without packed weights, changed layouts and reused buffers. verify=False accepts the difference."
+        )
+    else:
+        advice = (
+            "No rewrite was made, so the graph does not hold all that the model does. Look for Python state or "
+            "random numbers in forward, or use torch.compile(model, backend='fxfusion')."
+        )
+    return ModuleDiffers(
+        f"verify failed: the finished module differs from the model: {problem}. {advice}",
+        users[0] if len(users) == 1 else None,
     )
-    return PassError(f"verify failed: the finished module differs from the model: {problem}. {advice}")
 
 
 def _summary(compared: list[str], tolerance: float, widened: float) -> str:
     sizes = [title for title in compared if title not in (_EXAMPLES, _FRESH)]
     note = f"Compared the finished module with the model on {_EXAMPLES}"
     note += f", on {_FRESH}" if _FRESH in compared else ""
-    note += f", and with {', '.join(sizes)}." if sizes else ", at the examples' sizes only."
+    note += (
+        f", and with {', '.join(sizes)}."
+        if sizes
+        else ", at the examples' sizes only."
+        if compared[1:]
+        else "."
+    )
     if tolerance:
         note += f" Lossy passes allow an error of {tolerance:.3g}."
     if widened:

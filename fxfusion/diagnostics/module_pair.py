@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -14,18 +13,21 @@ import torch
 from torch import nn
 
 from fxfusion.diagnostics.build_time import MustNotRun, watched
-from fxfusion.diagnostics.checkpoint import Checkpoint
+from fxfusion.diagnostics.gradients import allowed_error, gradient_errors
 from fxfusion.diagnostics.noise import MARGIN, RUNS, Noise
 from fxfusion.diagnostics.observation import (
     Call,
     Observation,
+    Subject,
     labelled,
     leaves_in,
     observe,
+    observe_gradients,
     overlap_difference,
     stride_difference,
 )
-from fxfusion.support.comparison import difference, largest_error, tolerance_for
+from fxfusion.diagnostics.twin import Twin
+from fxfusion.support.comparison import are_alike, difference, largest_error, tolerance_for
 from fxfusion.support.errors import InputError, first_line
 from fxfusion.support.module_copies import has_hooks
 
@@ -35,28 +37,30 @@ class NotTaken(Exception):
 
 
 class ModulePair:
-    """The model itself is run, and not a copy, which could share a fault with the copy that was captured."""
+    """With ``thorough``, the first call is made twice, and has its strides and its sharing of memory compared.
 
-    def __init__(self, model: nn.Module, module: nn.Module, tolerance: float, steps: int = 0) -> None:
-        self._model, self._module = Checkpoint(model), Checkpoint(module)
-        self._tolerance, self._steps = tolerance, steps
+    Otherwise the model is taken to magnify the error of a lossy rewrite as it would any other.
+    """
+
+    def __init__(self, model: Subject, module: Subject, tolerance: float, steps: int, thorough: bool) -> None:
+        self._model, self._module = model, module
+        self._tolerance, self._steps, self._thorough = tolerance, steps, thorough
         # Watching would disturb an engine, and only a user's code can hide an op from the graph.
-        self._around_module = watched if any(map(_runs_own_code, module.modules())) else nullcontext
+        self._around_module = watched if runs_own_code(module.module) else nullcontext
         self._first: tuple[Observation, Observation] | None = None
         self.widened = 0.0  # the largest tolerance that rounding has excused
         self.random_results: dict[str, None] = {}  # those that could not be compared
 
     def difference(self, call: Call) -> str | None:
-        """The first call also has its strides and its sharing of memory compared, and is made twice."""
-        is_first = self._first is None
+        is_first = self._thorough and self._first is None
         try:
-            expected = _observe(self._model, call, 2 if is_first else None, watched)
+            expected = observe(self._model, call, 2 if is_first else None, watched)
         except MustNotRun:
             raise
         except Exception as error:
             raise NotTaken(f"the model raises {type(error).__name__}: {first_line(error)}") from error
         try:
-            actual = _observe(self._module, call, len(expected.outputs), self._around_module)
+            actual = observe(self._module, call, len(expected.outputs), self._around_module)
         except MustNotRun:
             raise
         except InputError as error:
@@ -65,10 +69,36 @@ class ModulePair:
             return f"the module raises {type(error).__name__}: {first_line(error)}"
         if found := self._value_difference(call, expected, actual):
             return found
-        if self._first is None:
+        if is_first:
             self._first = expected, actual
             return stride_difference(expected, actual) or overlap_difference(expected, actual)
         return None
+
+    def gradient_difference(self, call: Call) -> str | None:
+        """Raises NotTaken if either side has no backward, which it says itself to whoever asks for one."""
+        model, module = (Twin(side.module, alone=True) for side in (self._model, self._module))
+        try:
+            (expected, draws), (actual, other_draws) = (observe_gradients(x, call) for x in (model, module))
+        except Exception as error:
+            raise NotTaken(first_line(error)) from error
+        wrong = {
+            name: error
+            for name, error in gradient_errors(expected, actual).items()
+            if error > max(self._tolerance, allowed_error(expected[name].dtype))
+        }
+        if wrong and draws != other_draws:
+            raise NotTaken("the module draws its random numbers in another way")
+        # Noise of some rounding errors surely moves values across a kink, where the module may have moved one.
+        least = max(self._tolerance, MARGIN**2 * torch.finfo().eps)
+        for seed in range(RUNS) if wrong else ():
+            with contextlib.suppress(Exception):  # noise can push a value out of an op's domain
+                moved = gradient_errors(
+                    expected, observe_gradients(model, call, partial(Noise, seed, least, True))[0]
+                )
+                wrong = {name: error for name, error in wrong.items() if error > MARGIN * moved[name]}
+        return next(
+            (f"the gradient of {name} is off by {wrong[name]:.3g} of its norm" for name in wrong), None
+        )
 
     def overwritten(self) -> str | None:
         """How later calls have changed what the module returned from the first."""
@@ -90,20 +120,21 @@ class ModulePair:
             if (problem := difference(wanted[name], found.get(name), self._tolerance, self._steps))
         }
         if differing and expected.draws and actual.draws and expected.draws != actual.draws:
-            redrawn = _results(_observe(self._model, call, len(expected.outputs), _other_draws), list(state))
+            redrawn = _results(observe(self._model, call, len(expected.outputs), seed=1), list(state))
             random = [name for name in differing if difference(wanted[name], redrawn.get(name))]
             self.random_results |= dict.fromkeys(random)
             differing = {name: problem for name, problem in differing.items() if name not in random}
         noisy: dict[float, list[dict[str, Any]]] = {}
         for name, problem in differing.items():
-            if not _are_alike(wanted[name], found.get(name)):
+            if not are_alike(wanted[name], found.get(name)):
                 return f"{name}: {problem}"
             # An argmax or a comparison turns a rounding error into another integer, but only now and then.
             is_exact = not tolerance_for(wanted[name].dtype)
-            least = max(self._tolerance, MARGIN * torch.finfo().eps) if is_exact else 0.0
+            least = self._tolerance if is_exact or not self._thorough else 0.0
+            least = max(least, MARGIN * torch.finfo().eps) if is_exact else least
             if least not in noisy:
                 noisy[least] = [_results(seen, list(state)) for seen in self._noisy(call, expected, least)]
-            runs = [run[name] for run in noisy[least] if _are_alike(wanted[name], run.get(name))]
+            runs = [run[name] for run in noisy[least] if are_alike(wanted[name], run.get(name))]
             if not self._is_rounding(wanted[name], found[name], runs):
                 return f"{name}: {problem}"
         return None
@@ -124,13 +155,15 @@ class ModulePair:
         """The first run has no noise."""
         for seed in (None, *range(RUNS)):
             with contextlib.suppress(Exception):  # noise can push a value out of an op's domain
-                yield _observe(self._model, call, len(expected.outputs), partial(Noise, seed, least, True))
+                yield observe(self._model, call, len(expected.outputs), partial(Noise, seed, least, True))
 
     def _is_rounding(self, wanted: torch.Tensor, found: torch.Tensor, runs: list[torch.Tensor]) -> bool:
         if not tolerance_for(wanted.dtype):
             flips = max((int((runs[0] != other).sum()) for other in runs[1:]), default=0)
             return int((wanted != found).sum()) <= MARGIN * flips
         errors = [largest_error(runs[0], other) for other in runs[1:]]
+        if errors and not any(scale for _, scale in errors):  # all terms cancel, and only rounding is left
+            return found.isfinite().all() and largest_error(wanted, found)[0] <= MARGIN * max(errors)[0]  # type: ignore[return-value]
         share = MARGIN * max((error / scale for error, scale in errors if scale), default=0.0)
         if difference(wanted, found, self._tolerance + share):
             return False
@@ -138,31 +171,11 @@ class ModulePair:
         return True
 
 
-def _observe(checkpoint: Checkpoint, call: Call, calls: int | None, around: Any) -> Observation:
-    """Leaves out what capture warns of: an encoder's padded positions, and changes to a list or dict of inputs."""
-
-    @contextlib.contextmanager
-    def as_captured() -> Iterator[None]:
-        for part in checkpoint.module.modules():
-            if isinstance(part, nn.TransformerEncoder):
-                part.use_nested_tensor = False  # the checkpoint puts it back
-        with around():
-            yield
-
-    seen = observe(checkpoint, call, calls, as_captured)
-    return replace(seen, inputs=seen.passed)
-
-
-def _runs_own_code(module: nn.Module) -> bool:
-    return has_hooks(module) or type(module).__module__.partition(".")[0] not in ("torch", "fxfusion")
-
-
-@contextlib.contextmanager
-def _other_draws() -> Iterator[None]:
-    torch.rand(1)
-    if accelerator := torch.accelerator.is_available() and torch.accelerator.current_accelerator():
-        torch.rand(1, device=accelerator)
-    yield
+def runs_own_code(module: nn.Module) -> bool:
+    return any(
+        has_hooks(part) or type(part).__module__.partition(".")[0] not in ("torch", "fxfusion")
+        for part in module.modules()
+    )
 
 
 def _outputs(nest: Any) -> dict[str, Any]:
@@ -180,11 +193,3 @@ def _results(seen: Observation, state: list[str], titles: list[str] | None = Non
     return results | {
         f"{title} after the call": seen.state[name] for name, title in zip(state, titles or state)
     }
-
-
-def _are_alike(wanted: Any, found: Any) -> bool:
-    return (
-        torch.is_tensor(wanted)
-        and torch.is_tensor(found)
-        and (wanted.shape, wanted.dtype, wanted.device) == (found.shape, found.dtype, found.device)
-    )

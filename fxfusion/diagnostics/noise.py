@@ -33,6 +33,8 @@ class Noise(TorchFunctionMode):
             return result
         read = {storage_id(leaf) for leaf in floats_in((args, kwargs))}
         for value in floats_in(result):
+            if value.element_size() == 1:
+                continue  # no op computes in 8 bits, and the noise before a cast moves its result
             if storage_id(value) not in read and not (self.spare_whole and value.equal(value.round())):
                 noise = torch.randn(value.shape, generator=self.generator, dtype=torch.float64)
                 share = max(self.least, torch.finfo(value.dtype).eps)

@@ -7,11 +7,13 @@ import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import nn
 
-from fxfusion.diagnostics.checkpoint import Checkpoint, generator_states
+from fxfusion.diagnostics.dry_run import DryRun
+from fxfusion.diagnostics.gradients import Gradients, weighted_gradients
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.desc import has_order, same_strides
 from fxfusion.shapes.layouts import axis_order
@@ -20,6 +22,24 @@ from fxfusion.support.nests import named_leaves
 from fxfusion.support.torch_internals import pytree, storage_id
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the positional and the keyword arguments
+T = TypeVar("T")
+
+
+class Stage(NamedTuple):
+    """A module that may be called freely."""
+
+    module: nn.Module
+    mode: DryRun  # to call it in
+    own: Callable[[Call], Call]  # gives inputs that it may write to
+    has_changed: Callable[[torch.Tensor], bool]  # for one of its tensors
+
+
+class Subject(Protocol):
+    """A Checkpoint or a Twin."""
+
+    module: nn.Module
+
+    def run(self, work: Callable[[Stage], T], seed: int = 0) -> T: ...
 
 
 @dataclass
@@ -27,7 +47,6 @@ class Observation:
     outputs: list[Any]  # a copy of those of each call
     returned: Any  # those of the first call themselves
     inputs: Call  # as the first call left them
-    passed: Call  # the same tensors, in their lists and dicts as these were before it
     state: dict[str, torch.Tensor]  # as the last call left it
     changed: set[str]  # the names in ``state`` that a call wrote to
     draws: list[bytes] | None  # where the calls left the random generators, if they drew
@@ -44,33 +63,56 @@ class Observation:
 
 
 def observe(
-    checkpoint: Checkpoint,
+    subject: Subject,
     inputs: Call,
     calls: int | None = None,
     around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    seed: int = 0,
 ) -> Observation:
     """A module that updates its state is called twice, since only the second call shows the update."""
-    module, devices = checkpoint.module, checkpoint.devices(inputs)
 
-    def call(given: Call) -> Any:
-        with around():
-            return module(*given[0], **given[1])
+    def work(stage: Stage) -> Observation:
+        def call(given: Call) -> Any:
+            with stage.mode, around():
+                return stage.module(*given[0], **given[1])
 
-    def written() -> dict[str, torch.Tensor]:
-        held = {name: tensor for name, tensor in named_tensors(module) if has_data(tensor)}
-        return {name: tensor for name, tensor in held.items() if checkpoint.has_changed(tensor)}
+        def written() -> dict[str, torch.Tensor]:
+            return {
+                name: tensor for name, tensor in _state(stage.module).items() if stage.has_changed(tensor)
+            }
 
-    with checkpoint.restored(inputs), torch.no_grad():
-        start, given = generator_states(devices), copied(inputs)
-        passed = pytree.tree_map(lambda leaf: leaf, given)
+        given = stage.own(inputs)
         returned = call(given)
         outputs, changed = [copied(returned)], written()
         if calls == 2 or (calls is None and changed):
-            outputs.append(copied(call(copied(inputs))))
+            outputs.append(copied(call(stage.own(inputs))))
             changed = written()
-        changed, end = copied(changed), generator_states(devices)
-    state = {name: tensor for name, tensor in named_tensors(module) if has_data(tensor)} | changed
-    return Observation(outputs, returned, given, passed, state, set(changed), None if end == start else end)
+        state = _state(subject.module) | copied(changed)
+        return Observation(outputs, returned, given, state, set(changed), stage.mode.progress)
+
+    with torch.no_grad():
+        return subject.run(work, seed)
+
+
+def observe_gradients(
+    subject: Subject, inputs: Call, around: Callable[[], AbstractContextManager[Any]] = nullcontext
+) -> tuple[Gradients, list[bytes] | None]:
+    """Those of each input and parameter that needs one, and where the call left the random generators."""
+
+    def work(stage: Stage) -> tuple[Gradients, list[bytes] | None]:
+        given = stage.own(inputs)
+        held = labelled(given) | dict(stage.module.named_parameters(remove_duplicate=False))
+        sources = {name: tensor for name, tensor in held.items() if tensor.requires_grad}
+        with stage.mode, around():
+            outputs = tensors_in("", stage.module(*given[0], **given[1])).values()
+            return weighted_gradients(outputs, sources), stage.mode.progress
+
+    with torch.inference_mode(False), torch.enable_grad():
+        return subject.run(work)
+
+
+def _state(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in named_tensors(module) if has_data(tensor)}
 
 
 def copied(nest: Any) -> Any:

@@ -90,7 +90,7 @@ class FreshValues(RandomValues):
             return torch.zeros_like(example).masked_fill_(self.flags(hidden), example.min())
         if _is_whole(example):
             return self._shuffled(example)
-        kept = hidden | ~example.isfinite()
+        kept = hidden | ~example.double().isfinite()
         low, high = example[~kept].double().aminmax() if not kept.all() else (0.0, 0.0)
         return merged(example, kept, low + (high - low) * torch.special.ndtr(self.normal(example)))
 
@@ -99,8 +99,8 @@ class FreshValues(RandomValues):
         """Real numbers of either sign, and larger than the example's. All else stays."""
         if not holds_real_numbers(example) or not example.ndim:
             return example
-        kept = fills(example) | ~example.isfinite()
-        scale = 2 * example.masked_fill(kept, 0).double().square().mean().sqrt().item() or 2.0
+        kept = fills(example) | ~example.double().isfinite()
+        scale = 2 * example.double().masked_fill(kept, 0).square().mean().sqrt().item() or 2.0
         return merged(example, kept, self.normal(example) * scale)
 
     def _shuffled(self, indices: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,10 @@
-"""Runs a few nodes of a graph on real tensors, leaving the model and the random generators as they were."""
+"""Runs a few nodes of a graph on real tensors, leaving the model as it was."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from torch import fx, nn
 from fxfusion.diagnostics.build_time import check_nodes, runs_python, watched
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.literals import leaves
 from fxfusion.runtime.emit import Emitter
-from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.module_copies import isolated_copy, structural_copy
 from fxfusion.support.torch_internals import storage_id
 
 
@@ -37,26 +36,38 @@ class Program:
         self.nodes = nodes
         self.fx = emitter.fx
         self.attributes = emitter.attributes
+        kept = {id(node.meta["attribute"]) for node in nodes if "kept" in node.meta}
+        self._kept = [name for name, held in self.attributes.items() if id(held) in kept]
         self.inputs = [emitter.emitted[node] for node in inputs]
         self.outputs = [emitter.emitted[node] for node in outputs]
 
     def __call__(
-        self, values: Sequence[Any], watch: Callable[[fx.Node, Any], None] | None = None
+        self,
+        values: Sequence[Any],
+        watch: Callable[[fx.Node, Any], None] | None = None,
+        gradients: bool = False,
     ) -> list[Any]:
         """``watch`` sees each call and its result."""
         check_nodes(self.nodes)
-        known = dict(zip(self.inputs, values))
-        with torch.no_grad(), ExitStack() as regions:
+        known, attributes = dict(zip(self.inputs, values)), dict(self.attributes)
+        with torch.set_grad_enabled(gradients), ExitStack() as regions:
             if any(map(runs_python, self.nodes)):
                 regions.enter_context(watched())
+            for name in self._kept:  # the user's own object, which may count its calls or gather statistics
+                attributes[name] = regions.enter_context(isolated_copy(attributes[name], _own)).module
             for device_type, dtype in self.autocast.items():
                 regions.enter_context(torch.autocast(device_type, dtype))
             for node in self.fx.nodes:
                 if node.op != "placeholder":
-                    known[node] = run_node(node, known, self.attributes)
+                    known[node] = run_node(node, known, attributes)
                 if watch and effects.is_call(node):
                     watch(node, known[node])
         return [known[node] for node in self.outputs]
+
+
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    twin = tensor.detach().clone()
+    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
 
 def run_node(node: fx.Node, known: Mapping[fx.Node, Any], attributes: Mapping[str, Any]) -> Any:
@@ -84,14 +95,3 @@ class Copier:
         if isinstance(held, nn.Module):
             return structural_copy(held, self.attribute)
         return self.tensor(held) if torch.is_tensor(held) and storage_id(held) in self._written else held
-
-
-@contextmanager
-def draws_undone(nodes: Iterable[fx.Node]) -> Iterator[None]:
-    """Puts back the generators that these nodes may draw from."""
-    drawing = [node for node in nodes if not effects.is_pure(node)]
-    vals = leaves([each.meta.get("val") for node in drawing for each in (node, *node.all_input_nodes)])
-    devices = list({val.device for val in vals if torch.is_tensor(val) and val.device.type != "cpu"})
-    device_type = devices[0].type if devices else "cpu"
-    with torch.random.fork_rng(devices, enabled=bool(drawing), device_type=device_type):
-        yield

@@ -16,6 +16,7 @@ from fxfusion.ir.traits import ops
 SCALES = (1.0, 8.0, 1 / 16)
 HALF_PRECISION_SCALES = (1.0, 4.0)
 _MASK_FILL = -9e3  # below this, a number is taken for a mask's stand-in for minus infinity
+_PERIOD = 65521  # a large tensor repeats its draws. No axis is likely to line up with a prime.
 _TAKE_ANY_INTEGER = (
     ops.RESHAPE
     | ops.TRANSPOSE
@@ -56,6 +57,8 @@ class RandomValues:
             return real
         if real.is_floating_point() or real.is_complex():
             kept = fills(real)
+            if not kept.any():
+                return torch.empty_like(real).copy_(self.normal(real).mul_(scale))
             if real.ndim and real.shape[-1] > 1:
                 # A row that is masked throughout gives only rounding noise once the scores are large.
                 kept &= ~kept.all(-1, keepdim=True)
@@ -71,16 +74,20 @@ class RandomValues:
             drawn += drawn.sign()  # one draw has no 0, which nothing can be divided by
         return torch.empty_like(real).copy_(drawn if real.dtype.is_signed else drawn.abs())
 
-    def nudged(self, real: Any) -> Any:
-        """The same values but for the last bit."""
+    def nudged(self, real: Any, share: float = 0.0) -> tuple[Any, Any]:
+        """The same values but for the last bit, or for ``share`` of them: each moved one way, and the other way."""
         if not has_data(real) or not (real.is_floating_point() or real.is_complex()):
-            return real
-        step = self.normal(real).sgn() * torch.finfo(real.dtype).eps
-        return merged(real, fills(real), real.to(step.dtype) * (1 + step))
+            return real, real
+        step = self.normal(real).sgn() * max(share, torch.finfo(real.dtype).eps)
+        wide, kept = real.to(step.dtype), fills(real)
+        return merged(real, kept, wide * (1 + step)), merged(real, kept, wide * (1 - step))
 
     def normal(self, real: torch.Tensor) -> torch.Tensor:
         dtype = real.dtype if real.is_complex() or real.dtype == torch.float64 else torch.float32
-        return torch.randn(real.shape, generator=self._generator, dtype=dtype, device="cpu").to(real.device)
+        count = real.numel()
+        drawn = torch.randn(min(count, _PERIOD), generator=self._generator, dtype=dtype, device="cpu")
+        repeated = drawn.repeat(-(-count // _PERIOD))[:count] if count > _PERIOD else drawn
+        return repeated.view(real.shape).to(real.device)
 
     def flags(self, real: torch.Tensor) -> torch.Tensor:
         drawn = torch.empty_like(real).copy_(self.normal(real) > 0)

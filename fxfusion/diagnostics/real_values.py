@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from fxfusion.diagnostics.build_time import MustNotRun
-from fxfusion.diagnostics.program import Copier, Program, draws_undone
+from fxfusion.diagnostics.dry_run import DryRun
+from fxfusion.diagnostics.program import Copier, Program
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
@@ -29,8 +30,8 @@ class Unavailable:
 class RealValues:
     """Each node is computed once, when it is first asked for, so the cost grows with the graph's size."""
 
-    def __init__(self, graph: Graph, examples: Sequence[Any], copier: Copier) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, examples: Sequence[Any], copier: Copier, alone: bool = False) -> None:
+        self.graph, self.mode = graph, DryRun(alone=alone)
         self._copier = copier
         self._values = dict(zip(graph.placeholders, map_leaves(list(examples), self._copied)))
         self._effects = [node for node in graph.barriers if effects.has_side_effect(node)]
@@ -45,16 +46,15 @@ class RealValues:
         """What ``reader`` would find in ``node``."""
         self._follow_rewrite()
         pending = [node]
-        with draws_undone(self.graph.barriers if node not in self._values else ()):
-            while pending:
-                current = pending.pop()
-                if current in self._values:
-                    continue
-                if missing := [source for source in current.all_input_nodes if source not in self._values]:
-                    pending += [current, *missing]
-                else:
-                    operands = [self._seen_by(current, source) for source in current.all_input_nodes]
-                    self._values[current] = self._compute(current, operands)
+        while pending:
+            current = pending.pop()
+            if current in self._values:
+                continue
+            if missing := [source for source in current.all_input_nodes if source not in self._values]:
+                pending += [current, *missing]
+            else:
+                operands = [self._seen_by(current, source) for source in current.all_input_nodes]
+                self._values[current] = self._compute(current, operands)
         return self._seen_by(reader, node)
 
     def expect(self, rewrite: Rewrite) -> None:
@@ -78,16 +78,15 @@ class RealValues:
             self._sweep_at = len(self._values) * 5 // 4 + 8
 
     def _run_in_order(self) -> None:
-        with draws_undone(self.graph.barriers):
-            for node in self.graph.fx.nodes:
-                if node.op in ("placeholder", "output"):
-                    continue
-                for source in node.all_input_nodes:
-                    if self.graph.value(source).is_written:
-                        versions, moment = self._versions.setdefault(source, {}), self._moment(node)
-                        if moment not in versions:
-                            versions[moment] = map_leaves(self._values[source], _cloned)
-                self._values[node] = self._compute(node, [self._values[s] for s in node.all_input_nodes])
+        for node in self.graph.fx.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            for source in node.all_input_nodes:
+                if self.graph.value(source).is_written:
+                    versions, moment = self._versions.setdefault(source, {}), self._moment(node)
+                    if moment not in versions:
+                        versions[moment] = map_leaves(self._values[source], _cloned)
+            self._values[node] = self._compute(node, [self._values[s] for s in node.all_input_nodes])
 
     def _moment(self, node: fx.Node) -> int:
         return bisect.bisect_left(self._effects, node)
@@ -104,7 +103,8 @@ class RealValues:
         program = Program(self.graph, node.all_input_nodes, [node], [node])
         program.attributes = {name: self._copier.attribute(held) for name, held in program.attributes.items()}
         try:
-            return program(operands)[0]
+            with self.mode:
+                return program(operands)[0]
         except MustNotRun as refusal:
             return Unavailable(str(refusal))
         except Exception as error:
@@ -125,4 +125,4 @@ def values_in_body(body: Graph, outer: RealValues, copier: Copier) -> RealValues
     given = leaves(call.args)
     operands = given[len(given) - len(body.placeholders) :]
     examples = [outer.read(item, call) if isinstance(item, fx.Node) else item for item in operands]
-    return RealValues(body, examples, copier)
+    return RealValues(body, examples, copier, outer.mode.alone)

@@ -10,18 +10,27 @@ import torch
 from torch import fx
 
 from fxfusion.diagnostics.build_time import MustNotRun
-from fxfusion.diagnostics.program import Program, draws_undone
-from fxfusion.diagnostics.random_values import RandomValues, possible_indices
+from fxfusion.diagnostics.dry_run import DryRun
+from fxfusion.diagnostics.gradients import (
+    Gradients,
+    allowed_error,
+    gradient_errors,
+    passes_gradient,
+    weighted_gradients,
+)
+from fxfusion.diagnostics.program import Program
+from fxfusion.diagnostics.random_values import HALF_PRECISION_SCALES, SCALES, RandomValues, possible_indices
 from fxfusion.ir import effects
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.comparison import difference, largest_error, tolerance_for
+from fxfusion.support.comparison import are_alike, difference, largest_error, tolerance_for
 from fxfusion.support.errors import first_line
 
 _MAX_UPSTREAM = 64
 _ROUNDING_STEPS = 4  # how many times the effect of the inputs' last bit is put down to rounding
+_ANOTHER_PLACE = 1e-2  # a share of each value
 # No pass can know anything about the values that these give.
 _ARBITRARY = ("conv", "linear", "matmul", "addmm", "baddbmm", "einsum", "embedding", "_norm", "attention")
 
@@ -31,53 +40,108 @@ class NoReference(Exception):
 
 
 class Trial:
-    """With ``upstream``, both sides start that much earlier in the graph."""
+    """With ``upstream``, both sides start that much earlier in the graph. ``alone`` is that of DryRun."""
 
     def __init__(
-        self, rewrite: Rewrite, tolerance: float | None, upstream: Sequence[fx.Node] = (), steps: int = 0
+        self,
+        rewrite: Rewrite,
+        tolerance: float | None,
+        upstream: Sequence[fx.Node] = (),
+        steps: int = 0,
+        alone: bool = False,
+        gradients: bool = False,
     ) -> None:
-        self.steps = steps
+        self.steps, self._alone, self._gradients = steps, alone, gradients
+        self._results = [old for old, _ in rewrite.pairs]
         graph, members = rewrite.graph, rewrite.boundary.members
         self.names = [old.name for old, _ in rewrite.pairs]
         # The results of an autocast region are no more precise than the dtype that it computes in.
         self.tolerance = max([tolerance or 0.0, *map(tolerance_for, graph.autocast.values())])
-        read = _read_by(members, rewrite)
+        self._read = read = _read_by(members, rewrite)
         self.inputs = [node for node in _read_by([*upstream, *members], rewrite) if node not in upstream]
         self.lead_in = Program(graph, self.inputs, upstream, read)
-        self.old = Program(graph, read, members, [old for old, _ in rewrite.pairs])
+        self.old = Program(graph, read, members, self._results)
         self.new = Program(rewrite.body, rewrite.inputs, rewrite.new_nodes, [new for _, new in rewrite.pairs])
         self.indices = possible_indices([*upstream, *members, *rewrite.new_nodes], rewrite.inputs)
         position = {node: index for index, node in enumerate(read)}
         self.new_operands = [position[outer] for outer in rewrite.inputs.values()]
 
+    def scales(self, values: Sequence[Any]) -> Sequence[float]:
+        """Those at which to draw random values."""
+        half = any(torch.is_tensor(x) and x.is_floating_point() and x.element_size() < 4 for x in values)
+        return HALF_PRECISION_SCALES if half or self.old.autocast else SCALES
+
     def difference(self, values: Sequence[Any], random: RandomValues, real: bool) -> str | None:
         """How the replacement differs from the matched nodes on these values of ``inputs``, if it does."""
         operands, expected = self._reference(values, real)
         try:
-            with draws_undone(self.new.nodes):
+            with DryRun(alone=self._alone):
                 actual = self.new([operands[index] for index in self.new_operands])
         except MustNotRun as refusal:
             raise NoReference(str(refusal)) from refusal
         except Exception as error:
             return f"the replacement raises {type(error).__name__}: {first_line(error)}"
-        nearby = None
+        nearby: list[list[Any]] = []
         for index, (name, old, new) in enumerate(zip(self.names, expected, actual)):
             if (problem := difference(old, new, self.tolerance, self.steps)) is None:
                 continue
-            nearby = nearby or self._reference([random.nudged(value) for value in values], real=True)[1]
-            if difference(old, new, max(self.tolerance, _rounding(old, nearby[index]))):
+            nearby = nearby or [
+                self._reference(each, real=True)[1] for each in zip(*map(random.nudged, values))
+            ]
+            if not self._is_rounding(old, new, [results[index] for results in nearby]):
                 return f"the replacement for `{name}` differs: {problem}"
-        return None
+        # Real values may lie right on a kink, where the two sides are free to differ.
+        return self._gradient_difference(operands, random) if self._gradients and not real else None
 
     def _reference(self, values: Sequence[Any], real: bool) -> tuple[list[Any], list[Any]]:
         try:
-            operands = self.lead_in(values)
-            with draws_undone(self.old.nodes):
+            with DryRun(alone=self._alone):
+                operands = self.lead_in(values)
                 return operands, self.old(operands, None if real else _stop_at_overflow)
         except MustNotRun as refusal:
             raise NoReference(str(refusal)) from refusal
         except Exception as error:
             raise NoReference(f"the matched nodes fail on the example values: {first_line(error)}") from error
+
+    def _is_rounding(self, old: Any, new: Any, nearby: list[Any]) -> bool:
+        """Whether the inputs' last bit can explain it: where terms cancel, or a value lies at a threshold."""
+        if not all(are_alike(old, other) for other in (new, *nearby)):
+            return False
+        if not tolerance_for(old.dtype):
+            flips = sum(int((old != other).sum()) for other in nearby)
+            return int((old != new).sum()) <= _ROUNDING_STEPS * flips
+        moved, scale = max((largest_error(old, other) for other in nearby), default=(0.0, 0.0))
+        return bool(scale) and not difference(old, new, max(self.tolerance, _ROUNDING_STEPS * moved / scale))
+
+    def _gradient_difference(self, operands: list[Any], random: RandomValues) -> str | None:
+        """A value that rounding has moved across a kink is somewhere else the second time."""
+        if not self._wrong_gradient(operands):
+            return None
+        return self._wrong_gradient([random.nudged(value, _ANOTHER_PLACE)[0] for value in operands])
+
+    def _wrong_gradient(self, operands: list[Any]) -> str | None:
+        try:
+            expected = self._gradients_of(self.old, operands, range(len(operands)))
+            actual = self._gradients_of(self.new, operands, self.new_operands)
+        except (RuntimeError, MustNotRun):
+            return None  # an op without a backward says so itself, if one is ever asked for
+        for node, error in gradient_errors(expected, actual).items():
+            allowed = max(self.tolerance, *(allowed_error(x.dtype) for x in expected.values()))
+            if error > allowed and passes_gradient(node, self._results):
+                return f"the gradient for `{node.name}` is off by {error:.3g} of its norm"
+        return None
+
+    def _gradients_of(self, side: Program, operands: list[Any], taken: Sequence[int]) -> Gradients:
+        with torch.inference_mode(False), DryRun(alone=self._alone):
+            sources = {
+                node: x.detach().clone().requires_grad_()
+                for node, x in zip(self._read, operands)
+                if has_data(x) and x.is_floating_point() and x.element_size() > 1 and "fixed" not in node.meta
+            }
+            given = [sources.get(node, x) for node, x in zip(self._read, operands)]
+            return weighted_gradients(
+                leaves(side([given[index] for index in taken], gradients=True)), sources
+            )
 
 
 def _stop_at_overflow(node: fx.Node, result: Any) -> None:
@@ -87,14 +151,6 @@ def _stop_at_overflow(node: fx.Node, result: Any) -> None:
             infinite = torch.isinf if op_name(node).startswith("log") else torch.isposinf
             if infinite(item.float() if item.element_size() == 1 else item).any():
                 raise OverflowError
-
-
-def _rounding(result: Any, nearby: Any) -> float:
-    """The share of a result that rounding can explain: much, where terms cancel or a softmax is steep."""
-    if not torch.is_tensor(result) or not tolerance_for(result.dtype) or result.shape != nearby.shape:
-        return 0.0
-    moved, scale = largest_error(result, nearby)
-    return _ROUNDING_STEPS * moved / scale if scale else 0.0
 
 
 def _read_by(nodes: Sequence[fx.Node], rewrite: Rewrite) -> list[fx.Node]:

@@ -1,11 +1,12 @@
-"""verify=True: compares each replacement with the nodes that it replaces, before it is spliced in."""
+"""Compares each replacement with the nodes that it replaces, before it is spliced in."""
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from torch import fx
 from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.inputs import UNKNOWN
 from fxfusion.capturing.model import Captured
-from fxfusion.diagnostics import random_values
 from fxfusion.diagnostics.build_time import MustNotRun, check_rewrite
 from fxfusion.diagnostics.program import Copier
+from fxfusion.diagnostics.random_values import RandomValues
 from fxfusion.diagnostics.real_values import RealValues, Unavailable, values_in_body
 from fxfusion.diagnostics.reproducer import write_reproducer
 from fxfusion.diagnostics.trial import NoReference, Trial, upstream_of
@@ -25,82 +26,113 @@ from fxfusion.ir import effects
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
+from fxfusion.pipeline.report import Report, is_users
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.errors import InputError, PassError
+from fxfusion.support.errors import PassError
 from fxfusion.support.torch_internals import FakeTensor
+
+DECLARE_IT = (
+    "If the pass changes values on purpose, say so in its decorator: tolerance=0.01 allows that share of the "
+    "largest value, steps=1 lets whole numbers be off by one, and tolerance=math.inf allows any change."
+)
 
 
 class Verifier:
     """An inspector for the ledger. Raises PassError for a replacement that computes something else."""
 
+    alone = False  # whether collectives and the like are kept from running
+
     def __init__(self, captured: Captured, folder: Path | None = None) -> None:
-        _require_real_values(captured)
         self._captured = captured
         self._folder = folder
         self._copier = Copier(captured.graph)
-        self._random = random_values.RandomValues()
+        self._random = RandomValues()
         self._values: dict[Graph, RealValues] = {}
+        self._gradients = is_trained(captured)
         self._verified = 0
         self._unverified: Counter[tuple[str, str]] = Counter()
 
     def __call__(self, session: Session, rewrite: Rewrite) -> None:
         inference = rewrite.graph.inference
-        # The lock keeps out another thread's export, which patches nn.Module, and its use of the generators.
+        # The lock keeps out another thread's export, which patches nn.Module.
         with TRACING_LOCK, inference.symbols.unguarded() if inference else nullcontext():
             try:
-                if rewrite.pairs:
-                    check_rewrite(rewrite)
-                    self.examine(session, rewrite)
-                self._verified += 1
+                if session.tolerance != math.inf and self.is_due(session, rewrite):
+                    if rewrite.pairs:
+                        check_rewrite(rewrite)
+                        self.examine(session, rewrite)
+                    self._verified += 1
             except (NoReference, MustNotRun) as obstacle:
                 self._unverified[session.report.name, str(obstacle)] += 1
             if rewrite.graph in self._values:
                 self._values[rewrite.graph].expect(rewrite)
 
-    def conclude(self) -> list[str]:
-        """The notes for the report. Warns of the rewrites that could not be compared."""
-        gaps = [
+    def is_due(self, session: Session, rewrite: Rewrite) -> bool:
+        return True
+
+    def conclude(self, report: Report) -> None:
+        """Warns of the rewrites that could not be compared."""
+        if gaps := self.gaps():
+            warnings.warn(" ".join(gaps), stacklevel=4)
+        report.notes += [
+            f"Verified {self._verified} of {self._verified + self._unverified.total()} rewrites.",
+            *gaps,
+        ]
+
+    def gaps(self) -> list[str]:
+        return [
             f"Could not verify {count} of the rewrites by {name}: {reason}."
             for (name, reason), count in self._unverified.items()
         ]
-        if gaps:
-            warnings.warn(" ".join(gaps), stacklevel=4)
-        return [f"Verified {self._verified} of {self._verified + self._unverified.total()} rewrites.", *gaps]
+
+    def trial(self, session: Session, rewrite: Rewrite, upstream: Sequence[fx.Node] = ()) -> Trial:
+        return Trial(rewrite, session.tolerance, upstream, session.steps, self.alone, self._gradients)
 
     def examine(self, session: Session, rewrite: Rewrite) -> None:
-        trial = Trial(rewrite, session.tolerance, steps=session.steps)
+        trial = self.trial(session, rewrite)
+        self.examine_random(session, rewrite, trial, self.examine_real(session, rewrite, trial))
+
+    def examine_real(self, session: Session, rewrite: Rewrite, trial: Trial) -> list[Any]:
+        """Gives the values."""
         real = self.real_values(rewrite, trial)
         if problem := trial.difference(real, self._random, real=True):
             raise self._failure(session, rewrite, trial, real, f"on the example values, {problem}")
-        if (found := self._search(trial, real)) is None:
+        return real
+
+    def examine_random(self, session: Session, rewrite: Rewrite, trial: Trial, real: Sequence[Any]) -> None:
+        if (found := self.search(trial, real, trial.scales(real))[0]) is None:
             return
         # Random values break whatever the nodes before the match guarantee, so those get to run as well.
         if upstream := upstream_of(rewrite):
-            wider = Trial(rewrite, session.tolerance, upstream, session.steps)
-            if (found := self._search(wider, self.real_values(rewrite, wider))) is None:
+            wider = self.trial(session, rewrite, upstream)
+            real = self.real_values(rewrite, wider)
+            if (found := self.search(wider, real, wider.scales(real))[0]) is None:
                 return
             found = wider.lead_in(found[0]), found[1]
         raise self._failure(session, rewrite, trial, found[0], f"on random values, {found[1]}")
 
-    def _search(self, trial: Trial, real: Sequence[Any]) -> tuple[list[Any], str] | None:
-        """Random values on which the two sides differ. Constants stay: the replacement may hold them."""
-        half = any(torch.is_tensor(x) and x.is_floating_point() and x.element_size() < 4 for x in real)
-        half = half or bool(trial.old.autocast)
-        for scale in random_values.HALF_PRECISION_SCALES if half else random_values.SCALES:
+    def search(
+        self, trial: Trial, real: Sequence[Any], scales: Iterable[float]
+    ) -> tuple[tuple[list[Any], str] | None, bool]:
+        """Random values on which the two sides differ, and whether any could be tried.
+
+        Constants stay: the replacement may hold them.
+        """
+        tried = False
+        for scale in scales:
             values = [
                 value if "fixed" in node.meta else self._random.like(value, scale, node not in trial.indices)
                 for node, value in zip(trial.inputs, real)
             ]
             if not trial.lead_in.nodes and all(drawn is value for drawn, value in zip(values, real)):
                 break
-            try:
+            with suppress(NoReference):
                 if problem := trial.difference(values, self._random, real=False):
-                    return values, problem
-            except NoReference:
-                continue
-        return None
+                    return (values, problem), True
+                tried = True
+        return None, tried
 
     def real_values(self, rewrite: Rewrite, trial: Trial) -> list[Any]:
         known = self._values_in(rewrite.graph)
@@ -114,7 +146,9 @@ class Verifier:
     def _values_in(self, graph: Graph) -> RealValues:
         if graph not in self._values:
             self._values[graph] = (
-                RealValues(graph, [example_value(item) for item in self._captured.examples], self._copier)
+                RealValues(
+                    graph, [example_value(item) for item in self._captured.examples], self._copier, self.alone
+                )
                 if graph.parent is None
                 else values_in_body(graph, self._values_in(graph.parent), self._copier)
             )
@@ -127,7 +161,8 @@ class Verifier:
         if old_draws and new_draws and old_draws != new_draws:
             return NoReference("the replacement draws its random numbers in another way")
         return session.failure(
-            f"verify failed {problem}. The error's .reproducer is a script that shows it.",
+            f"verify failed {problem}. The error's .reproducer is a script that shows it."
+            + f" {DECLARE_IT}" * is_users(session.report.name),
             rewrite.boundary.root,
             write_reproducer(trial, values, self._folder),
         )
@@ -141,12 +176,21 @@ def _draws(nodes: Iterable[fx.Node]) -> list[tuple[str, str]]:
     ]
 
 
-def _require_real_values(captured: Captured) -> None:
+def why_no_values(captured: Captured) -> str | None:
     inputs = {f"the input {leaf.label}": leaf.example for leaf in captured.leaves if leaf.is_input}
     weights = {f"the model's {name}": tensor for name, tensor in captured.state.items()}
     for label, item in (inputs | weights).items():
         if item is UNKNOWN:
-            raise InputError("verify=True compares real values, so it needs example inputs")
+            return "it needs example inputs"
         if isinstance(item, (TensorDesc, FakeTensor)) or (torch.is_tensor(item) and item.is_meta):
             kind = {TensorDesc: "a TensorDesc", FakeTensor: "a fake tensor"}.get(type(item), "a meta tensor")
-            raise InputError(f"verify=True compares real values, but {label} is {kind}, which holds none")
+            return f"{label} is {kind}, which holds no values"
+    return None
+
+
+def is_trained(captured: Captured) -> bool:
+    """True if gradients may be taken through the result."""
+    held = (*captured.examples, *captured.state.values())
+    return not captured.graph.frozen and (
+        captured.training or any(torch.is_tensor(item) and item.requires_grad for item in held)
+    )

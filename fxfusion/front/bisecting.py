@@ -23,6 +23,7 @@ def bisect(
     example_kwargs: Any = None,
     dynamic_shapes: Any = None,
     max_rewrites: int | None = None,
+    verify: bool | None = False,
     **settings: Any,
 ) -> AppliedRewrite | None:
     """The rewrite after which ``check(module)`` starts to fail, or None if it holds with every rewrite made.
@@ -37,7 +38,7 @@ def bisect(
         )
 
     def run(limit: int | None) -> tuple[RunResult, Exception | None]:
-        runner = PassRunner(max_rewrites=limit, **settings)
+        runner = PassRunner(max_rewrites=limit, verify=verify or False, **settings)
         result = runner.run(model, example_inputs, example_kwargs, dynamic_shapes)
         failure = _failure(check, result.module)
         logger.info(

@@ -109,6 +109,7 @@ class _WatchedRun(PassRunner):
         self.awaited: set[str] = set()  # the ops that it names, and that a later pass might make for it
         self.reached: set[str] = set()  # the nodes that it built a replacement for, and their forebears
         super().__init__(**settings)
+        self.verify = self.verify or False
 
     def schedule(self, frozen: bool) -> list[tuple[PassInfo, str | None]]:
         usual = {info.name: skipped for info, skipped in PassRunner.schedule(self, frozen)}
@@ -198,7 +199,7 @@ def _made_later(run: _WatchedRun, examples: tuple[Any, ...], settings: dict[str,
     if not run.awaited:
         return []
     plain = {key: item for key, item in settings.items() if key not in ("verify", "dump_dir", "max_rewrites")}
-    later = PassRunner(**plain)
+    later = PassRunner(**plain, verify=False)
     report = later.rewrite(capture_model(*examples, freeze=later.freeze))  # type: ignore[misc]
     notes = {}
     for rewrite in report.rewrites:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -22,13 +23,14 @@ from fxfusion.capturing.methods import as_module
 from fxfusion.capturing.model import Captured, capture_model
 from fxfusion.diagnostics.dumping import Dumper
 from fxfusion.diagnostics.examples import example_reader
-from fxfusion.diagnostics.final_check import compare_with_model
-from fxfusion.diagnostics.verifying import Verifier
+from fxfusion.diagnostics.final_check import ModuleDiffers, compare_with_model
+from fxfusion.diagnostics.spot_checks import SpotChecker
+from fxfusion.diagnostics.verifying import Verifier, why_no_values
 from fxfusion.ir.graph import Graph
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.passes import CustomPassStage, PassContext
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
-from fxfusion.pipeline.report import Report
+from fxfusion.pipeline.report import NO_EXAMPLES, Report
 from fxfusion.pipeline.schedule import by_target, choose, listed_passes
 from fxfusion.pipeline.stages import ActivePass, run_until_stable
 from fxfusion.pipeline.switches import read_switches
@@ -38,13 +40,14 @@ from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import BudgetSpent, Ledger, Session
 from fxfusion.runtime.build import build_module
 from fxfusion.shapes.propagation import complete
-from fxfusion.support.errors import ConfigError, FxFusionError
+from fxfusion.support.errors import ConfigError, FxFusionError, InputError, PassError
 from fxfusion.support.garbage_collection import without_full_collections
 
 # Importing anything from there registers the built-in passes and targets.
-from fxfusion.targets.regions import hand_over
+from fxfusion.targets.regions import hand_over, left_in_torch
 
 logger = logging.getLogger("fxfusion")
+Subject = tuple[Any, Any, Any, Any]  # the arguments of ``run``
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class RunResult:
 class PassRunner:
     """Holds the settings of a run. One runner can run many models, from any thread."""
 
+    _looks_everywhere = False  # for the rewrite that has spoilt a finished module
+
     def __init__(
         self,
         *,
@@ -65,7 +70,7 @@ class PassRunner:
         options: Mapping[str, Any] | None = None,
         target: str = "native",
         freeze: bool | None = None,
-        verify: bool = False,
+        verify: bool | None = None,
         tune: bool = False,
         max_rewrites: int | None = None,
         dump_dir: str | os.PathLike[str] | None = None,
@@ -73,6 +78,8 @@ class PassRunner:
         calibration: Iterable[Any] | None = None,
         max_error: float | None = None,
     ) -> None:
+        if not (verify is None or isinstance(verify, int)):
+            raise ConfigError(f"verify must be True, False or None, not {verify!r}")
         if max_rewrites is not None and (type(max_rewrites) is not int or max_rewrites < 0):
             raise ConfigError(f"max_rewrites must be a whole number from 0 up, not {max_rewrites!r}")
         if options is not None and not isinstance(options, Mapping):
@@ -86,7 +93,7 @@ class PassRunner:
         self.options = dict(options or {})
         self.target = target
         self.freeze = freeze
-        self.verify = verify
+        self.verify = verify if verify is None else bool(verify)
         self.tune = tune
         self.max_rewrites = max_rewrites
         self.dump_dir = dump_dir
@@ -112,36 +119,57 @@ class PassRunner:
     def run(
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:
+        subject = as_module(model), example_inputs, example_kwargs, dynamic_shapes
+        self.check(subject, built := self.build(subject))
+        module = built.module
+        if not hasattr(module, "report"):  # the model may have a layer of that name
+            # Each GraphModule has a class of its own. There the report is neither saved nor copied with it.
+            type(module).report = built.report  # type: ignore[attr-defined]
+        return RunResult(module, built.report, built.captured.examples)
+
+    def build(self, subject: Subject) -> Built:
         load_configured_passes()
-        model = as_module(model)
-        subject = model, example_inputs, example_kwargs, dynamic_shapes
-        built = self._choose(partial(self._build_within_budget, subject))
-        if self.verify:
-            # What a budget has measured is not verified. All the rest is, in a build without that.
-            exact = built if self.budget is None else self._choose(partial(self._build, subject, None))
-            known = [*registered_passes().values(), *(info for info, _ in self.schedule(frozen=True))]
-            compare_with_model(
-                model, exact.module, exact.report, exact.captured.examples, example_kwargs or (), known
-            )
-            built.report.notes += (
-                [] if exact is built else [f"Without lossy passes: {note}" for note in exact.report.notes]
-            )
-        return RunResult(built.module, built.report, built.captured.examples)
+        return self._choose(partial(self._build_within_budget, subject))
+
+    def check(self, subject: Subject, built: Built) -> None:
+        """Compares the finished module with the model, as far as ``verify`` says."""
+        if self.verify is False or (self.verify is None and built.report.error):
+            return  # a budget has measured it
+        # All but a budget's lossy rewrites is verified, in a build without those.
+        exact = self._choose(partial(self._build, subject, None)) if self.verify and self.budget else built
+        known = [*registered_passes().values(), *(info for info, _ in self.schedule(frozen=True))]
+        try:
+            compare_with_model(subject[0], exact, subject[2] or (), known, thorough=bool(self.verify))
+        except ModuleDiffers:
+            if not self.verify and built.report.rewrites:
+                self._blame(subject)
+            raise
+        if exact is not built:
+            built.report.notes += [f"Without lossy passes: {note}" for note in exact.report.notes]
+
+    def _blame(self, subject: Subject) -> None:
+        """Builds again, and raises for the first rewrite that is wrong."""
+        runner = copy.copy(self)
+        runner._looks_everywhere, runner.tune = True, False
+        try:
+            runner._choose(partial(runner._build, subject, None))
+        except PassError as culprit:
+            raise culprit from None
 
     def _choose(self, build: Callable[[str], Built]) -> Built:
         if self.passes is None and (info := find_target(self.target)).chooses:
             return _installed(info).create(self._context(frozen=False)).choose(build)
         return build(self.target)
 
-    def _build_within_budget(self, subject: tuple[Any, Any, Any, Any], target: str) -> Built:
+    def _build_within_budget(self, subject: Subject, target: str) -> Built:
         if self.budget is None:
             return self._build(subject, None, target)
         budget = Budget(self.budget)
         return budget.hold(partial(self._build, subject, budget, target))
 
-    def _build(self, subject: tuple[Any, Any, Any, Any], budget: Budget | None, target: str) -> Built:
+    def _build(self, subject: Subject, budget: Budget | None, target: str) -> Built:
         runner = copy.copy(self)
-        runner.target, runner.verify = target, self.verify and budget is None
+        runner.target, runner.verify = target, False if budget and self.verify else self.verify
         if self.budget and budget is None:
             lossy = [info.name for info, _ in self.schedule(frozen=True) if info.is_lossy]
             runner.budget, runner.switches = None, self._switches() | dict.fromkeys(lossy, False)
@@ -181,20 +209,9 @@ class PassRunner:
 
             ledger.inspectors.append(Tuner(captured, report.notes))
         dumper = None if self.dump_dir is None else Dumper(self.dump_dir, graph)
-        verifier = Verifier(captured, dumper.folder if dumper else None) if self.verify else None
+        verifier = self._verifier(captured, dumper.folder if dumper else None)
         ledger.inspectors += [verifier] if verifier else []
-        context = self._context(graph.frozen, budget)
-        passes = []
-        for info, skipped in self.schedule(graph.frozen):
-            if (
-                skipped is None
-                and graph.inference is None
-                and info.stage > CustomPassStage.BEFORE_INFER_SHAPE
-            ):
-                skipped = _NO_EXAMPLES
-            report.passes[info.name] = PassReport(info.name, info.stage.name, skipped)
-            if skipped is None:
-                passes.append(ActivePass(info, report[info.name], ledger, context))
+        passes = self._activated(graph, report, ledger, self._context(graph.frozen, budget))
         if budget:
             budget.begin(captured, [active.info for active in passes])
             ledger.inspectors.append(budget)
@@ -209,7 +226,7 @@ class PassRunner:
         report.size_names = graph.inference.symbols.names if graph.inference else {}
         if dumper:
             dumper.graph("captured")
-        why_unfused = "it lies in a branch, or the run stopped early"
+        why_unfused: Callable[[str], str | None] | None = None
         try:
             for target, names in zip(chain, by_target([active.info for active in passes], chain)):
                 own = [active for active in passes if active.info.name in names or self._cleans_up(active)]
@@ -227,22 +244,48 @@ class PassRunner:
             report.notes.append(f"Stopped by an error: {error}")
             raise
         finally:
-            report.nodes_after = graph.call_count()
+            report.nodes_after, report.left_in_torch = graph.call_count(), left_in_torch(graph)
             report.notes += notes_on_fused(graph, why_unfused) + notes_on_quantized(quantized, report)
-            report.notes += verifier.conclude() if verifier else []
+            if verifier:
+                verifier.conclude(report)
             if dumper:
                 dumper.graph("final")
                 dumper.report(report)
         _log_outcome(report)
         return report
 
-    def _compile_fused(self, captured: Captured, report: Report, ledger: Ledger) -> str:
-        """Hands what ``match.fuse()`` made to the engine that the target names. Gives the reason for what is left."""
+    def _verifier(self, captured: Captured, folder: Path | None) -> Verifier | None:
+        if self.verify is None:
+            return SpotChecker(captured, folder, self._looks_everywhere)
+        if self.verify and (obstacle := why_no_values(captured)):
+            raise InputError(f"verify=True compares real values: {obstacle}")
+        return Verifier(captured, folder) if self.verify else None
+
+    def _activated(
+        self, graph: Graph, report: Report, ledger: Ledger, context: PassContext
+    ) -> list[ActivePass]:
+        """Gives each pass its entry in the report, and instantiates those that run."""
+        passes = []
+        for info, skipped in self.schedule(graph.frozen):
+            if graph.inference is None and info.stage > CustomPassStage.BEFORE_INFER_SHAPE:
+                skipped = skipped or NO_EXAMPLES
+            report.passes[info.name] = PassReport(info.name, info.stage.name, skipped)
+            if skipped is None:
+                passes.append(ActivePass(info, report[info.name], ledger, context))
+        return passes
+
+    def _compile_fused(
+        self, captured: Captured, report: Report, ledger: Ledger
+    ) -> Callable[[str], str | None]:
+        """Hands what ``match.fuse()`` made to the engine that the target names.
+
+        Gives a function from the name of a group that is left to the reason.
+        """
         name = next(filter(None, (info.cls.fuses_with for info in with_fallbacks(self.target))), None)
         if name is None:
-            return f"the target is {self.target}"
+            return lambda group: f"the target is {self.target}"
         if not captured.graph.frozen:
-            return "the weights are not frozen, and a kernel has no gradient"
+            return lambda group: "the weights are not frozen, and a kernel has no gradient"
         if (key := f"engine.{name}") not in report.passes:
             report.passes[key] = PassReport(key, CustomPassStage.AFTER_GRAPH_OPTIMIZE.name)
             engine, session = (
@@ -250,9 +293,11 @@ class PassRunner:
                 Session(report[key], ledger),
             )
             hand_over(captured.graph, engine, session, partial(example_reader, captured), only_fused=True)
-        left = {node.name for node in captured.graph.calls("fused")}
-        reasons = (each.reason.rstrip(".") for each in report[key].rejections if each.node in left)
-        return report[key].skipped or next(reasons, f"{key} did not take it")
+        reasons = {each.node: each.reason.rstrip(".") for each in report[key].rejections}
+        # A region that fails to compile is refused at its last node.
+        return lambda group: (
+            report[key].skipped or reasons.get(group) or next(reversed(reasons.values()), None)
+        )
 
     def before_turn(self, active: ActivePass, graph: Graph) -> None:
         """Lets ``explain`` see the graph that a pass is about to get."""
@@ -286,9 +331,6 @@ class PassRunner:
             run_until_stable(graph, clean_up, turn)
 
 
-_NO_EXAMPLES = "it needs shapes, and there are no example inputs"
-
-
 def _installed(target: TargetInfo) -> TargetInfo:
     if missing := target.missing_packages:
         raise ConfigError(f"target={target.name!r} needs more packages: pip install {' '.join(missing)}")
@@ -311,7 +353,7 @@ def _warn_of_skipped(report: Report) -> None:
     names = [
         name
         for name, entry in report.items()
-        if entry.skipped == _NO_EXAMPLES and not name.startswith("builtin.")
+        if entry.skipped == NO_EXAMPLES and not name.startswith("builtin.")
     ]
     if names:
         warnings.warn(

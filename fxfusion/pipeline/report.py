@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tabulate import tabulate
@@ -13,6 +12,12 @@ from fxfusion.rewriting.records import AppliedRewrite, PassReport
 from fxfusion.support.errors import ConfigError, brief, did_you_mean
 
 _REASONS_SHOWN = 3
+# Why a pass is skipped.
+SWITCHED_OFF = "switched off"
+OFF_BY_DEFAULT = "off by default"
+OTHER_TARGET = "the target is"
+NOT_FROZEN = "only frozen graphs are lowered"
+NO_EXAMPLES = "it needs shapes, and there are no example inputs"
 
 
 class UnknownPass(ConfigError, KeyError):
@@ -26,7 +31,9 @@ class Report(Mapping[str, PassReport]):
         self.passes: dict[str, PassReport] = {}
         self.nodes_before = 0
         self.nodes_after = 0
+        self.left_in_torch: dict[str, int] | None = None  # by op. A stored report may lack it.
         self.notes: list[str] = []
+        self.checks: list[str] = []  # what the default checks compared. What they passed over is a note.
         # Under an error budget: the error that was measured, and the precision of each layer by its node's name.
         self.error: float | None = None
         self.precisions: dict[str, str] = {}
@@ -70,8 +77,12 @@ class Report(Mapping[str, PassReport]):
 
         return render_report(self)
 
+    @property
+    def summary(self) -> str:
+        """One line: the regions that engines took, and the ops that are left in torch."""
+        return summary_of([self])
+
     def __str__(self) -> str:
-        idle = sum(entry.is_idle_builtin for entry in self.values())
         rows = [
             (
                 entry.name,
@@ -82,33 +93,70 @@ class Report(Mapping[str, PassReport]):
                 _remarks(entry),
             )
             for entry in self.values()
-            if not entry.is_idle_builtin and not _is_skipped_builtin(entry)
+            if not _is_quiet(entry)
         ]
-        skipped: dict[str | None, list[str]] = {}
-        for entry in filter(_is_skipped_builtin, self.values()):
-            skipped.setdefault(entry.skipped, []).append(entry.name)
         headers = ("pass", "stage", "matched", "rewritten", "ms", "remarks")
-        lines = [tabulate(rows, headers, disable_numparse=[0, 5])] if rows else []
-        lines += [
-            textwrap.fill(f"Skipped ({why}): {', '.join(names)}.", 110) for why, names in skipped.items()
-        ]
-        lines += [f"{idle} {'other ' if rows else ''}built-in passes found nothing to match."] if idle else []
         return "\n".join(
-            [*lines, f"Calls: {self.nodes_before} before, {self.nodes_after} after.", *self.notes]
+            [
+                f"Calls: {self.nodes_before} before, {self.nodes_after} after. {self.summary}".rstrip(),
+                *([tabulate(rows, headers, disable_numparse=[0, 5])] if rows else []),
+                *_line_on([*filter(_is_quiet, self.values())]),
+                *[" ".join(self.checks)] * bool(self.checks),
+                *self.notes,
+            ]
         )
 
     __repr__ = __str__
 
 
-def _is_skipped_builtin(entry: PassReport) -> bool:
-    return entry.name.startswith("builtin.") and entry.skipped is not None and not entry.matched
+def summary_of(reports: Sequence[Report]) -> str:
+    regions: Counter[str] = Counter()
+    left: Counter[str] = Counter()
+    for report in reports:
+        regions.update(
+            {name: entry.effect_times for name, entry in report.items() if name.startswith("engine.")}
+        )
+        left.update(report.left_in_torch)
+    said = [
+        f"{name.removeprefix('engine.')} compiled {count} region{'s' * (count != 1)}."
+        for name, count in regions.items()
+    ]
+    if all(report.left_in_torch is not None for report in reports):
+        ops = ", ".join(f"{count} {name}" for name, count in left.most_common())
+        said.append(f"{'Left in' if regions else 'No regions. In'} torch: {ops or 'nothing'}.")
+    return " ".join(said)
+
+
+def is_users(pass_name: str) -> bool:
+    return not pass_name.startswith(("builtin.", "engine."))
+
+
+def _is_quiet(entry: PassReport) -> bool:
+    """True for a pass of which the user expects nothing."""
+    is_unasked = (entry.skipped or "").startswith((OFF_BY_DEFAULT, OTHER_TARGET))
+    return not entry.matched and (entry.name.startswith("builtin.") or is_unasked)
+
+
+def _line_on(quiet: list[PassReport]) -> list[str]:
+    def outcome(entry: PassReport) -> str:
+        if entry.skipped in (SWITCHED_OFF, NOT_FROZEN, NO_EXAMPLES):
+            return f"skipped ({entry.skipped})"
+        return "not meant for this run" if entry.skipped else "found nothing to match"
+
+    counts = Counter(map(outcome, quiet))
+    return [f"Other passes: {', '.join(f'{count} {each}' for each, count in counts.items())}."] * bool(quiet)
 
 
 def _remarks(entry: PassReport) -> str:
     remarks = entry.caveats
-    reasons = Counter(rejection.reason for rejection in entry.rejections)
-    shown = reasons.most_common(1 if entry.name.startswith("builtin.") else _REASONS_SHOWN)
-    remarks += [f"{count} refused: {reason}" for reason, count in shown]
-    if hidden := reasons.total() - sum(count for _, count in shown):
+    nodes: dict[str, list[str]] = {}
+    for rejection in entry.rejections:
+        nodes.setdefault(rejection.reason, []).append(rejection.node)
+    reasons = sorted(nodes, key=lambda reason: -len(nodes[reason]))
+    shown = 1 if entry.name.startswith("builtin.") else _REASONS_SHOWN
+    for reason in reasons[:shown]:
+        example = f", such as {nodes[reason][0]}" if entry.name.startswith("engine.") else ""
+        remarks.append(f"{len(nodes[reason])} refused{example}: {reason}")
+    if hidden := sum(len(nodes[reason]) for reason in reasons[shown:]):
         remarks.append(f"{hidden} refused for other reasons")
     return "\n".join(remarks)

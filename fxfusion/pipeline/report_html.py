@@ -64,7 +64,7 @@ def render_report(report: Report) -> str:
         "<h1>fxfusion report</h1>",
         f"<p>Calls: <b>{report.nodes_before}</b> before, <b>{report.nodes_after}</b> after. "
         f"Rewrites: <b>{len(report.rewrites)}</b>. Refusals: <b>{refusals}</b>.</p>",
-        *(f"<p>{escape(note)}</p>" for note in report.notes),
+        *(f"<p>{escape(note)}</p>" for note in (report.summary, *report.checks, *report.notes) if note),
         _passes(shown, anchors) if shown else "",
     ]
     if idle:

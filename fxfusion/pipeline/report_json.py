@@ -27,8 +27,11 @@ def dump_report(report: Report) -> str:
         "nodes_before": report.nodes_before,
         "nodes_after": report.nodes_after,
         "notes": report.notes,
+        "checks": report.checks,
         "passes": [_dump_pass(entry, lister) for entry in report.values()],
     }
+    if report.left_in_torch is not None:
+        data["left_in_torch"] = report.left_in_torch
     if report.error is not None:
         data |= {"error": report.error, "precisions": report.precisions}
     return json.dumps(data, allow_nan=False)
@@ -52,6 +55,11 @@ def load_report(text: str | bytes) -> Report:
         report.nodes_before, report.nodes_after = _count(data, "nodes_before"), _count(data, "nodes_after")
         report.notes = [_checked(note, "a note", str) for note in _field(data, "notes", list)]
         report.passes = {entry.name: entry for entry in map(_load_pass, _field(data, "passes", list))}
+        if "checks" in data:
+            report.checks = [_checked(check, "a check", str) for check in _field(data, "checks", list)]
+        if "left_in_torch" in data:
+            left = _field(data, "left_in_torch", dict)
+            report.left_in_torch = {name: _count(left, name) for name in left}
         if "error" in data:
             report.error = _field(data, "error", int, float)
             report.precisions = {

@@ -50,6 +50,15 @@ def largest_error(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, 
     return _peak(errors), _peak(expected[finite])
 
 
+def are_alike(expected: Any, actual: Any) -> bool:
+    """True for two tensors that can differ only in their values."""
+    return (
+        torch.is_tensor(expected)
+        and torch.is_tensor(actual)
+        and (expected.shape, expected.dtype, expected.device) == (actual.shape, actual.dtype, actual.device)
+    )
+
+
 def _peak(tensor: torch.Tensor) -> float:
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
@@ -79,8 +88,19 @@ def _leaf_difference(expected: Any, actual: Any, tolerance: float | None, steps:
     return _value_difference(expected, actual, max(tolerance or 0.0, tolerance_for(expected.dtype)))
 
 
+def _is_plainly_within(expected: torch.Tensor, actual: torch.Tensor, share: float) -> bool:
+    """The usual case, in three sweeps and without wider copies."""
+    if expected.dtype != torch.float32 or not expected.layout == actual.layout == torch.strided:
+        return False
+    expected = expected.detach()
+    error, scale = (max(-x.amin().item(), x.amax().item()) for x in (actual.detach() - expected, expected))
+    return bool(error <= share * scale / 2 < math.inf)
+
+
 def _value_difference(expected: torch.Tensor, actual: torch.Tensor, share: float) -> str | None:
     total, dtype = expected.numel(), expected.dtype
+    if share == math.inf or _is_plainly_within(expected, actual, share):
+        return None
     if share == 0 and not expected.is_quantized:
         count = int((expected.to_dense() != actual.to_dense()).sum())
         error, _ = largest_error(expected, actual)

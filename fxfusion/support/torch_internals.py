@@ -59,6 +59,7 @@ __all__ = [
     "TorchDispatchMode",
     "UnsupportedOperatorException",
     "any_autocast_enabled",
+    "autocast_kept",
     "call_kernel",
     "copy_on_write",
     "dict_version",
@@ -183,6 +184,24 @@ def is_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+@contextmanager
+def autocast_kept() -> Iterator[None]:
+    """A graph of Dynamo's enters autocast with plain calls, so it stays entered if the graph stops half way."""
+    devices = "cpu", *([device.type] if (device := torch.accelerator.current_accelerator()) else [])
+    before = [(name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in devices]
+    depth = torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        while (left := torch.autocast_decrement_nesting()) >= depth:
+            pass
+        if not left:
+            torch.clear_autocast_cache()
+        for name, enabled, dtype in before:
+            torch.set_autocast_enabled(name, enabled)
+            torch.set_autocast_dtype(name, dtype)
 
 
 def is_observed() -> bool:

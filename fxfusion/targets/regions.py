@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -47,6 +48,17 @@ def hand_over(
         finally:
             graph.session = None
             session.report.seconds = time.perf_counter() - started
+
+
+def left_in_torch(graph: Graph) -> dict[str, int]:
+    """How often a call of the finished module runs each op outside a region, the most frequent first."""
+    names = Counter(
+        op_name(node)
+        for part in graph.with_bodies()
+        for node in part.calls(None)
+        if node.target is not operator.getitem and "allocates" not in node.meta and "fused" not in node.meta
+    )
+    return {name: count for name, count in names.most_common() if name not in PACKERS}
 
 
 class _HandOver:
@@ -103,7 +115,12 @@ class _HandOver:
             return self._why_immovable(node) or self._why_unsupported(node)
         inner = (each for each in node.meta["attribute"].calls(None) if each.target is not operator.getitem)
         with seeing_constants(node):
-            return self._why_immovable(node) or next(filter(None, map(self._why_outside, inner)), None)
+            reasons = (
+                f"its {op_name(each)} stays in torch: {why}"
+                for each in inner
+                if (why := self._why_outside(each))
+            )
+            return self._why_immovable(node) or next(reasons, None)
 
     def _why_immovable(self, node: fx.Node) -> str | None:
         """What keeps a call in torch, whatever the engine can do."""

@@ -268,9 +268,9 @@ class Soften(PatternFusionPass):
         return F.softplus(match["x"])
 
 
-def test_a_users_pass_runs_even_if_it_changes_the_answer():
+def test_without_checks_a_users_pass_runs_even_if_it_changes_the_answer():
     model, x = Fn(lambda m, x: (x @ m.w).relu(), w=weight(4, 4)), torch.randn(3, 4)
-    fast = accelerate(model, passes=[Soften])
+    fast = accelerate(model, passes=[Soften], verify=False)
     assert_close(fast(x), F.softplus(x @ model.w))
     (graph,) = report_of(fast).graphs
     assert graph.report["Soften"].effect_times == 1 and "change the answer" in str(graph.report)

@@ -300,23 +300,6 @@ def test_a_transformer_raises_no_alarm(kind):
     )
 
 
-def test_an_encoder_s_padded_positions_are_a_warning_and_no_failure():
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
-    padding = {"src_key_padding_mask": torch.tensor([[False, False, True], [False] * 3])}
-    with pytest.warns(UserWarning, match="padding mask"):
-        assert "rounding" not in summary(verified(model, torch.randn(2, 3, 8), kwargs=padding))
-    assert model.use_nested_tensor
-
-
-def test_a_changed_dict_of_inputs_is_a_warning_and_no_failure():
-    def forward(self, features):
-        features["y"] = features["x"].sin()
-        return features
-
-    with pytest.warns(UserWarning, match="changes a list or dict"):
-        assert summary(verified(Fn(forward), {"x": torch.randn(3)}))
-
-
 def test_fresh_values_keep_their_kind():
     fresh = FreshValues()
     ids, offsets = torch.randint(5, 90, (2, 30)), torch.tensor([0, 2, 2, 7])
@@ -398,7 +381,7 @@ def test_tuning_does_not_run_it_either():
     rule = swap("relu", lambda x: send(x.clamp(min=0)))
     rule.optional = True
     report = (
-        PassRunner(tune=True, passes=[rule])
+        PassRunner(tune=True, passes=[rule], verify=False)
         .run(Fn(lambda s, x: x.relu() * s.w, w=weight(3)), KEPT[:, 0])
         .report
     )

@@ -154,7 +154,9 @@ WRONG = {
 def test_a_wrong_pass_is_caught_and_reproduced(case, tmp_path):
     forward, make_input, op, make, values = WRONG[case]
     model, x, rule = Fn(forward, w=weight(6, 6)), make_input(), swap(op, make)
-    assert PassRunner(passes=[rule]).run(model, (x,)).report["Swap"].effect_times == 1
+    assert PassRunner(passes=[rule], verify=False).run(model, (x,)).report["Swap"].effect_times == 1
+    with pytest.raises(PassError, match=f"pass Swap .*verify failed on (the )?{values} values.*tolerance="):
+        fxfusion.optimize(model, x, passes=[rule])
     with pytest.raises(PassError, match=f"verify failed on (the )?{values} values") as caught:
         verified(rule, model, x)
     assert caught.value.pass_name == "Swap"

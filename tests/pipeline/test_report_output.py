@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import Fn, calls_made
 
+import fxfusion
 from fxfusion import REG_DECOMPOSE_PASS, ConfigError, DecomposePass, PassError, PassRunner, Reject, Report
 
 MARKUP = '</svg><script>alert("&")</script>/../é'
@@ -206,3 +207,31 @@ def test_logging(caplog):
         run()
     assert "Rewrite 1, by Clamp at node relu" in caplog.text
     assert "Clamp refused relu_1" in caplog.text
+
+
+def test_a_printed_report_opens_with_the_regions_and_the_ops_left_in_torch():
+    @fxfusion.REG_TARGET("partial")
+    class Partial(fxfusion.Target):
+        def supports(self, node):
+            return node.op != "sin" or fxfusion.Reject("no kernel")
+
+        def compile(self, region, inputs):
+            return region
+
+    model, x = Fn(lambda m, x: x.exp().sin().sin().tanh()), torch.randn(4)
+    summary = "partial compiled 2 regions. Left in torch: 2 sin."
+    report = fxfusion.optimize(model, x, target="partial").report
+    lines = str(report).splitlines()
+    assert lines[0].endswith(summary) and Report.from_json(report.to_json()).summary == summary
+    assert summary in report.to_html() and "such as sin: no kernel" in str(report)
+    assert sum(line.startswith("Other passes:") for line in lines) == 1 and len(lines) == 6
+    fast = fxfusion.accelerate(model, target="partial", progress=False)
+    fast(x)
+    assert str(fxfusion.acceleration_report(fast)).startswith(summary)
+
+
+def test_two_graphs_of_one_part_print_differently():
+    fast = fxfusion.accelerate(Fn(lambda m, x: x.sin() if x.shape[0] > 4 else x.cos()), progress=False)
+    for rows in (2, 3, 9):
+        fast(torch.randn(rows))
+    assert "float32[*], built for [9], which no earlier graph took" in str(fxfusion.acceleration_report(fast))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ def changing(op, **changes):
     return make_pass(
         lambda self, x: call(op, x),
         lambda self, m: m.outputs[0].with_args(**{k: v(m) if callable(v) else v for k, v in changes.items()}),
+        tolerance=math.inf,
     )
 
 
@@ -49,7 +51,9 @@ def test_with_args_makes_the_same_call_with_other_arguments(op, changes, before,
 
 
 def test_with_args_keeps_the_operands_of_a_reflected_op_apart():
-    cls = make_pass(lambda self, x: 1 - x, lambda self, m: m.outputs[0].with_args(input=3))
+    cls = make_pass(
+        lambda self, x: 1 - x, lambda self, m: m.outputs[0].with_args(input=3), tolerance=math.inf
+    )
     assert_close(rewritten(cls, Fn(lambda m, x: 1 - x), x := torch.randn(3))(x), 3 - x)
 
 
@@ -61,7 +65,8 @@ def test_with_args_names_a_wrong_argument(changes, message):
         rewritten(changing("softmax", **changes), nn.Softmax(1), torch.randn(2, 2))
 
 
-def after_exp(insert, **members):
+def after_exp(insert, tolerance=math.inf, **members):
+    members["tolerance"] = tolerance
     return make_pass(lambda self, x: x.exp(), lambda self, match: insert(match.outputs[0]), **members)
 
 
@@ -77,9 +82,9 @@ def test_reading_the_matched_value_inserts_after_it_once(recursive):
 
 def test_an_insertion_is_verified_with_the_value_that_it_reads():
     x, model = torch.randn(3), Fn(lambda m, x: x.exp())
-    assert calls(rewritten(after_exp(torch.abs), model, x, verify=True)) == {"exp": 1, "abs": 1}
+    assert calls(rewritten(after_exp(torch.abs, None), model, x, verify=True)) == {"exp": 1, "abs": 1}
     with pytest.raises(PassError, match="verify failed"):
-        rewritten(after_exp(torch.neg), model, x, verify=True)
+        rewritten(after_exp(torch.neg, None), model, x, verify=True)
 
 
 def test_built_in_passes_still_fuse_the_nodes_that_a_pass_only_read():
@@ -191,7 +196,7 @@ def test_a_module_with_state_stays_whole(kind, wrap, freeze):
 
 def test_a_kept_module_may_read_its_data_and_write_to_its_operand():
     peeker = Peeker()
-    cls = make_pass(lambda self, x: x.neg(), lambda self, match: keep(peeker)(match["x"]))
+    cls = make_pass(lambda self, x: x.neg(), lambda self, match: keep(peeker)(match["x"]), tolerance=math.inf)
     model, x = Fn(lambda m, x: (x.neg(), x * 1)), torch.rand(2, 3)
     module = fxfusion.optimize(model, x, dynamic_shapes=({0: Dim("n")},), passes=[cls])
     assert peeker.calls == 0

@@ -204,7 +204,7 @@ def test_a_fused_call_joins_a_region_if_the_engine_supports_all_of_it(refuses):
     result, seen = lower(model, torch.randn(3, 4), {"x": {0: Dim("n")}}, refuses=refuses, passes=["Fuse"])
     assert result.report["Fuse"].effect_times == 1
     assert [ops(region)["cos"] for region, _ in seen] == ([0, 0] if refuses else [1])
-    assert reasons(result) == ["no kernel"] * len(refuses)
+    assert reasons(result) == ["its sin stays in torch: no kernel"] * len(refuses)
     assert difference(model(x), result.module(x)) is None
 
 
@@ -254,7 +254,8 @@ def test_a_region_is_tried_on_values_that_are_valid_for_it(real):
         inputs if real else tuple(map(TensorDesc.of, inputs)),
         compile=lambda region: lambda *given: tried.append(given) or region(*given),
     )
-    assert result.report["engine.acme"].effect_times == len(tried) == 1
+    assert result.report["engine.acme"].effect_times == 1
+    assert len(tried) == 1 + real  # with real values, the finished module is checked too
     assert any(torch.equal(given, inputs[2].tanh()) for given in tried[0]) == real
 
 
