@@ -139,7 +139,7 @@ class Constant:
         panels = self.packings[key] = pack(words, panel_width(cpu, columns), torch.int32)
         panels.fields["format"] = Code(_WORD_FORMATS[dtype])
         if dtype == torch.int8:
-            totals = F.pad(taps.sum((1, 2), dtype=torch.int32).float(), (0, -columns % panels.width))
+            totals = F.pad(taps.sum((1, 2), dtype=torch.int32), (0, -columns % panels.width))
             panels.fields["totals"] = held_at(totals)
             if cpu.int8_dot == 2 and load_in_16_bits(taps.flatten(1), words=4).max() > MAX_LOAD:
                 panels.fields["overflows"] = held_at(_overflows(panels.address.buffer.data))

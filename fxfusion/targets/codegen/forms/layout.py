@@ -165,16 +165,21 @@ def _repeat_interleave(k: Lowering, input: Tensor, repeats: Any, dim: Any, outpu
     return shifted(k.shared(input), axis_of(input, dim), k.shape[dim], lambda i: i // repeats)
 
 
+# torch finds the source in floating point, which is exact for these.
+_EXACT_RATIOS = [ratio for power in range(24) for ratio in ((2**power, 1), (1, 2**power))]
+
+
 @form("upsample_nearest1d upsample_nearest2d")
 def _upsample(k: Lowering, input: Tensor, output_size: Any, scale_factors: Any) -> Tensor:
     k.shared(input)
     for place, axis in enumerate(range(2, input.ndim)):
-        # torch finds the source in floating point, which is exact for these.
-        factor = next((n for n in (1, 2, 4, 8, 16, 32) if input.shape[axis] * n == k.shape[axis]), None)
+        old, new = input.shape[axis], k.shape[axis]
+        up, down = next(((a, b) for a, b in _EXACT_RATIOS if old * a == new * b), (0, 1))
+        require(up, "its sizes are not in the ratio of a power of two")
         require(
-            factor and (not scale_factors or scale_factors[place] == factor), "its factor is no power of two"
+            not scale_factors or scale_factors[place] == up / down, "its factor is not the ratio of its sizes"
         )
-        input = shifted(input, axis, k.shape[axis], lambda i, factor=factor: i // factor)  # type: ignore[misc]
+        input = shifted(input, axis, new, lambda i, up=up, down=down: i * down // up)  # type: ignore[misc]
     return input
 
 

@@ -87,6 +87,9 @@ def _check(input: Tensor, weight: Tensor, zero: int, *of_each_column: Tensor | N
     require(weight.constant, "its weight is not a frozen constant")
     require(WEIGHT_FOR.get(input.dtype) == weight.dtype, "no kernel multiplies these two dtypes")
     require(0 <= zero <= 255 * (input.dtype == torch.uint8), "its zero is not a value of its input")
+    if input.dtype == torch.uint8 and 255 * 128 * math.prod(weight.shape[1:]) >= 2**31:
+        sizes = weight.constant.plain.flatten(1).short().abs().sum(1)
+        require(255 * sizes.max() < 2**31, "its sums could overflow 32 bits")
     for each in filter(None, of_each_column):
         require(each.shape == weight.shape[:1] and each.dtype in FLOAT, "it lacks a float32 for each column")
 
@@ -109,6 +112,7 @@ def _linear(
     (columns, depth), fields = weight.shape, {"zero": zero}
     if steps and lows:
         require(input.dtype == torch.uint8, "it has steps for an input that is not uint8")
+        fields["zero"] = 0
         for name, each in (("steps", steps), ("lows", lows)):
             require(
                 each.shape == [*input.shape[:-1], 1] and each.dtype in FLOAT, "it lacks a step for each row"

@@ -40,23 +40,22 @@ def _count(x: Tensor, axes: Iterable[int]) -> Size:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def mean(k: Lowering, x: Tensor, axes: Iterable[int], less: Any = 0) -> Tensor:
+def mean(k: Lowering, x: Tensor, axes: Iterable[int]) -> Tensor:
     total = _along(k, x, axes, SUM, torch.float32)
-    return apply(
-        k, "{} / at_least({} - {}, 0)" if less else "{} / {}", total, _count(x, axes), *[less] * bool(less)
-    )
+    return apply(k, "{} / {}", total, _count(x, axes))
 
 
-def _centre(k: Lowering, x: Tensor, axes: Iterable[int]) -> Tensor:
-    """A mean that is exact for equal numbers. A norm would magnify its rounding by 1 / sqrt(eps)."""
-    total = _along(k, x, axes, SUM, torch.float64)
-    return apply(k, "{} / {}", total, _count(x, axes), dtype=torch.float32, within=torch.float64)
+def _precise_mean(k: Lowering, x: Tensor, axes: Iterable[int], less: Any = 0) -> Tensor:
+    """In float64. It is exact for equal numbers, where a norm would magnify its rounding by 1 / sqrt(eps)."""
+    total, count = _along(k, x, axes, SUM, torch.float64), _count(x, axes)
+    formula = "{0} / ({1} > {2} ? {1} - {2} : 0)" if less else "{0} / {1}"
+    return apply(k, formula, total, count, *[less] * bool(less), dtype=torch.float64)
 
 
-def _deviations(k: Lowering, x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
-    """x less its mean, and the squares of that."""
-    centred = apply(k, "{} - {}", k.shared(x), _centre(k, x, axes))
-    return centred, apply(k, "{0} * {0}", centred)
+def _centred(k: Lowering, x: Tensor, centre: Tensor) -> Tensor:
+    """Takes off the centre in two parts, since the first alone may be as far from it as the values are."""
+    rest = apply(k, "{0} - (float){0}", centre, within=torch.float64)
+    return apply(k, "{} - {} - {}", x, centre, rest)
 
 
 def extreme(k: Lowering, x: Tensor, axes: Iterable[int], name: str) -> Tensor:
@@ -98,16 +97,19 @@ for _name, _how in (("any", Reduction(0, "{} | {}", "|")), ("all", Reduction(1, 
         return reshaped(_along(k, apply(k, "{}", input), _axes(input, dim), how, torch.bool), k.shape)
 
 
-@form("var")
-def _var(k: Lowering, input: Tensor, dim: Any, keepdim: bool, correction: Any) -> Tensor:
-    fixed(correction)
-    axes = _axes(input, dim)
-    return reshaped(_finite(k, mean(k, _deviations(k, input, axes)[1], axes, correction)), k.shape)
+for _name, _formula in (("var", "{}"), ("std", "__builtin_sqrt({})")):
 
-
-@form("std")
-def _std(k: Lowering, input: Tensor, dim: Any, keepdim: bool, correction: Any) -> Tensor:
-    return apply(k, "__builtin_sqrtf({})", _var(k, input, dim, keepdim, correction))
+    @form(_name)
+    def _spread(
+        k: Lowering, input: Tensor, dim: Any, keepdim: bool, correction: Any, formula: str = _formula
+    ) -> Tensor:
+        """In float64 throughout, as in torch."""
+        fixed(correction)
+        axes = _axes(input, dim)
+        centre = _precise_mean(k, k.shared(input), axes)
+        squares = apply(k, "({0} - {1}) * ({0} - {1})", input, centre, dtype=torch.float64)
+        variance = _precise_mean(k, squares, axes, correction)
+        return reshaped(apply(k, formula, variance, within=torch.float64), k.shape)
 
 
 def _finite(k: Lowering, variance: Tensor) -> Tensor:
@@ -141,8 +143,8 @@ def _layer_norm(
     cudnn_enable: bool,
 ) -> Tensor:
     axes = range(input.ndim - len(normalized_shape), input.ndim)
-    centred, squares = _deviations(k, input, axes)
-    return _scaled(k, centred, mean(k, squares, axes), eps, weight, bias)
+    centred = _centred(k, input, _precise_mean(k, k.shared(input), axes))
+    return _scaled(k, centred, mean(k, apply(k, "{0} * {0}", centred), axes), eps, weight, bias)
 
 
 @form("rms_norm")
@@ -166,7 +168,7 @@ def _group_norm(
             expanded(average(k, grouped, [2]), grouped.shape), [batch, channels, *[1] * len(space)]
         )
 
-    centred = apply(k, "{} - {}", input, over_groups(_centre, input))
+    centred = _centred(k, input, over_groups(_precise_mean, input))
     variance = over_groups(mean, apply(k, "{0} * {0}", centred))
     return _scaled(
         k, centred, variance, eps, weight and per_channel(weight, input), bias and per_channel(bias, input)

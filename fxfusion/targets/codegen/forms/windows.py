@@ -23,6 +23,7 @@ from fxfusion.targets.codegen.weights import Panels, is_finite, pack, panel_widt
 
 CHANNELS_LAST = (0, 2, 3, 1)
 MAX_CHANNELS = 65536  # MAX_PADDED_DEPTH in panel.h
+LONGEST_SUM = 1024  # as in product.c, which alone adds longer ones in parts
 FEW_CHANNELS = 7  # up to here, a row of the window is read as one run
 
 
@@ -87,6 +88,7 @@ def _producer(k: Lowering, x: Tensor) -> Kernel | None:
         job["weights"]["format"] in ("BFLOAT16", "FLOAT16", "INT8")
         or job.get("doubts_nan")
         or "residual" in fresh.result
+        or job["y"][1] * job["x"][1] * job["depth"] > LONGEST_SUM
     ):
         return None
     return None if epilogue and (epilogue.operands or epilogue.reads_counters) else fresh.step
@@ -187,7 +189,7 @@ def _conv(
     if not tile:
         return launch(k, Kernel("product", job, flops), job, columns, bias)
     tiles = x.shape[0] * ceil_div(down.size, tile) * ceil_div(across.size, tile)
-    room = (tile + 2) ** 2 * (tiles * (depth + columns + 2 * k.cpu.lanes) + 96)
+    room = (tile + 2) ** 2 * (tiles * (depth + columns + 2 * k.cpu.lanes) + 96) + tiles
     shared = (
         Address(Buffer(torch.float32, room))
         if winograd.shares_tiles(example(tiles), depth, columns)

@@ -2,9 +2,12 @@
 // only one block of scores exists at a time. A task is one head and up to WIDEST queries, which lie along the
 // vector: the scores are [keys][queries], and the softmax never adds across lanes. A row that is masked
 // altogether gives zeros, as in torch. If anything else is not finite, torch computes the region.
+// Sums grow in three levels, a block, a span of blocks and all spans, so that no small term meets a large
+// sum.
 #include "vectors.h"
 
 #define KEYS 96
+#define SPAN 64                  // blocks
 #define FEW_QUERIES (LANES / 4)  // up to here, each is a task, with its depth along the vector
 
 typedef struct {
@@ -42,9 +45,7 @@ INLINE void tile(int rows, int vectors, long depth, const float *a, long row_ste
                  const float *kept, float *to) {
   Vector sums[ROWS][VECTORS];
   UNROLLED(i, rows)
-    UNROLLED(j, vectors) {
-      sums[i][j] = kept ? load(to + i * WIDEST + j * LANES) * load(kept + j * LANES) : splat(0);
-    }
+    UNROLLED(j, vectors) sums[i][j] = splat(0);
   _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a += step, b += WIDEST) {
     UNROLLED(i, rows)
       UNROLLED(j, vectors) {
@@ -53,7 +54,8 @@ INLINE void tile(int rows, int vectors, long depth, const float *a, long row_ste
   }
   UNROLLED(i, rows)
     UNROLLED(j, vectors) {
-      store(to + i * WIDEST + j * LANES, sums[i][j]);
+      float *at = to + i * WIDEST + j * LANES;
+      store(at, kept ? load(at) * load(kept + j * LANES) + sums[i][j] : sums[i][j]);
     }
 }
 
@@ -104,17 +106,48 @@ static void transpose(const float *from, long from_stride, long rows, long colum
   }
 }
 
-INLINE Vector attend_many(int vectors, const Attention *job, const Queries *queries, float *own) {
-  float *transposed = own, *sums = transposed + job->depth * WIDEST,
-        *scores = sums + job->value_depth * WIDEST;
-  float top[WIDEST], total[WIDEST], kept[WIDEST], position[WIDEST];
-  memset(own, 0, (job->depth + job->value_depth) * WIDEST * sizeof(float));
-  for (long i = 0; i < WIDEST; i++) top[i] = -__FLT_MAX__, total[i] = 0, position[i] = i;
+// What some keys have given each of `width` queries is [value_depth + 2][width]: sums, their total, and the
+// top score, to which both are relative. This moves one such into another, and leaves both with the higher
+// top.
+static void move_sums(long value_depth, long width, float *from, float *to) {
+  const long tops = (value_depth + 1) * width;
+  for (long query = 0; query < width; query++) {
+    const float top = at_least(from[tops + query], to[tops + query]);
+    const float taken = decay(from[tops + query] - top), kept = decay(to[tops + query] - top);
+    for (long at = query; at < tops; at += width) to[at] = to[at] * kept + from[at] * taken, from[at] = 0;
+    from[tops + query] = to[tops + query] = top;
+  }
+}
+
+INLINE void clear_sums(long value_depth, long width, float *sums) {
+  memset(sums, 0, (value_depth + 1) * width * sizeof(float));
+  for (long query = 0; query < width; query++) sums[(value_depth + 1) * width + query] = -__FLT_MAX__;
+}
+
+// Call it before each block, which is counted from 0. The earlier spans lie behind the sums of this one.
+INLINE void start_block(long block, long value_depth, long width, float *sums) {
+  float *earlier = sums + (value_depth + 2) * width;
+  if (block == SPAN) clear_sums(value_depth, width, earlier);
+  if (block && block % SPAN == 0) move_sums(value_depth, width, sums, earlier);
+}
+
+INLINE void join_spans(long blocks, long value_depth, long width, float *sums) {
+  if (blocks > SPAN) move_sums(value_depth, width, sums + (value_depth + 2) * width, sums);
+}
+
+INLINE Vector attend_many(int vectors, const Attention *job, const Queries *queries, float *scores) {
+  float *transposed = scores + (KEYS + ROWS) * WIDEST, *sums = transposed + job->depth * WIDEST;
+  float *total = sums + job->value_depth * WIDEST, *top = total + WIDEST, kept[WIDEST], position[WIDEST];
+  memset(transposed, 0, job->depth * WIDEST * sizeof(float));
+  clear_sums(job->value_depth, WIDEST, sums);
+  for (long i = 0; i < WIDEST; i++) position[i] = i, kept[i] = 0;
   transpose(row_of(&job->query, queries->batch, queries->head, queries->first), job->query.row,
             queries->count, job->depth, transposed, WIDEST);
 
   Vector doubt = {0};
+  long blocks = 0;
   for (Keys block = {0}; next_keys(job, queries, &block);) {
+    start_block(blocks++, job->value_depth, WIDEST, sums);
     multiply(vectors, block.count, job->depth, block.keys, block.key_stride, 1, transposed, 0, scores);
     const float *mask = job->mask.data ? row_of(&job->mask, queries->batch, queries->head, block.first) : 0;
     for (long j = 0; j < vectors * LANES && j < queries->count; j += LANES) {
@@ -145,10 +178,11 @@ INLINE Vector attend_many(int vectors, const Attention *job, const Queries *quer
     }
     multiply(vectors, job->value_depth, block.count, block.values, 1, block.value_stride, scores, kept, sums);
   }
+  join_spans(blocks, job->value_depth, WIDEST, sums);
 
   for (long j = 0; j < vectors * LANES; j += LANES) {
     const Vector factor = pick(load(total + j) == 0, splat(0), 1 / load(total + j));
-    for (float *at = sums + j; at < scores; at += WIDEST)
+    for (float *at = sums + j; at < total; at += WIDEST)
       store(at, load(at) * factor), doubt += load(at) * 0.f;
   }
   transpose(sums, WIDEST, job->value_depth, queries->count,
@@ -156,23 +190,17 @@ INLINE Vector attend_many(int vectors, const Attention *job, const Queries *quer
   return doubt;
 }
 
-INLINE float across_lanes(Vector x) {
-  typedef float Four __attribute__((vector_size(16)));
-  Four parts[LANES / 4], sum = {0};
-  memcpy(parts, &x, sizeof x);
-  UNROLLED(i, LANES / 4) sum += parts[i];
-  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
 static Vector attend_one(const Attention *job, const Queries *queries, float *scores) {
   const float *query = row_of(&job->query, queries->batch, queries->head, queries->first);
   float *result = row_of(&job->result, queries->batch, queries->head, queries->first);
   const long depth = job->depth, value_depth = job->value_depth;
-  float top = -__FLT_MAX__, total = 0, doubt = 0;
-  memset(result, 0, value_depth * sizeof(float));
+  float *running = scores + KEYS + ROWS, *total = running + value_depth, *top = total + 1, doubt = 0;
+  clear_sums(value_depth, 1, running);
+  long blocks = 0;
   for (Keys block = {0}; next_keys(job, queries, &block);) {
+    start_block(blocks++, value_depth, 1, running);
     const float *mask = job->mask.data ? row_of(&job->mask, queries->batch, queries->head, block.first) : 0;
-    float best = top, added = 0;
+    float best = *top, added = 0;
     for (long key = 0; key < block.count; key++) {
       const float *row = block.keys + key * block.key_stride;
       Vector sum = {0};
@@ -188,8 +216,8 @@ static Vector attend_one(const Attention *job, const Queries *queries, float *sc
     }
 #pragma omp simd reduction(+ : added)
     for (long key = 0; key < block.count; key++) added += scores[key] = decay(scores[key] - best);
-    const float kept = decay(top - best);
-    total = total * kept + added, top = best;
+    const float kept = decay(*top - best);
+    *total = *total * kept + added, *top = best;
     for (long d = 0; d < value_depth; d += 4 * LANES) {
       Vector sums[4] = {{0}};
       for (long key = 0; key < block.count; key++) {
@@ -202,19 +230,21 @@ static Vector attend_one(const Attention *job, const Queries *queries, float *sc
       }
       UNROLLED(j, 4) {
         const long at = d + j * LANES, count = value_depth - at;
-        if (count > 0) store_part(result + at, load_part(result + at, count) * kept + sums[j], count);
+        if (count > 0) store_part(running + at, load_part(running + at, count) * kept + sums[j], count);
       }
     }
   }
-  const float factor = total == 0 ? 0 : 1 / total;
+  join_spans(blocks, value_depth, 1, running);
+  const float factor = *total == 0 ? 0 : 1 / *total;
 #pragma omp simd reduction(+ : doubt)
-  for (long d = 0; d < value_depth; d++) doubt += (result[d] *= factor) * 0;
+  for (long d = 0; d < value_depth; d++) doubt += (result[d] = running[d] * factor) * 0;
   return splat(doubt);
 }
 
 void attention(Worker *worker, const Attention *job) {
   const long block = job->queries <= FEW_QUERIES ? 1 : WIDEST, blocks = ceil_div(job->queries, block);
-  float *own = scratch(worker, (job->depth + job->value_depth + KEYS + ROWS) * WIDEST * sizeof(float));
+  float *own =
+      scratch(worker, (KEYS + ROWS + job->depth + 2 * (job->value_depth + 2)) * WIDEST * sizeof(float));
   for (long task; own && next_task(worker, job->batches * job->heads * blocks, &task);) {
     const long first = task % blocks * block, count = least(block, job->queries - first);
     const Queries queries = {task / blocks / job->heads, task / blocks % job->heads, first, count};

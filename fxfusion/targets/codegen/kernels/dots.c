@@ -136,17 +136,16 @@ INLINE void add_words(int rows, int vectors, Format format, bool is_tame, const 
   }
 }
 
-// From sums of q * weight to sums of what q stands for times the weight.
+// From sums of q * weight to sums of what q stands for times the weight. The sums may have wrapped around.
 INLINE void dequantize(int rows, int vectors, const Strip *strip, const long *at, Words sums[][VECTORS],
                        Vector results[][VECTORS]) {
-  EACH_SUM(i, j) results[i][j] = __builtin_convertvector((Integers)sums[i][j], Vector);
-  if (strip->steps)
-    EACH_SUM(i, j) results[i][j] *= strip->steps[at[i]];
-  if (!strip->totals || (!strip->steps && strip->zero == SHIFT)) return;
-  UNROLLED(i, rows) {
-    float low = strip->steps ? strip->lows[at[i]] : SHIFT - strip->zero;
-    if (SHIFT && strip->steps) low += SHIFT * strip->steps[at[i]];
-    UNROLLED(j, vectors) results[i][j] += low * load(strip->totals + j * LANES);
+  UNROLLED(j, vectors) {
+    const Words totals = *(const Words *)(strip->totals + j * LANES);
+    const Words surplus = totals * (uint32_t)(strip->zero - SHIFT);
+    UNROLLED(i, rows) results[i][j] = __builtin_convertvector((Integers)(sums[i][j] - surplus), Vector);
+    if (!strip->steps) continue;
+    const Vector weights = __builtin_convertvector((Integers)totals, Vector);
+    UNROLLED(i, rows) results[i][j] = results[i][j] * strip->steps[at[i]] + strip->lows[at[i]] * weights;
   }
 }
 

@@ -46,7 +46,8 @@ typedef struct {
   const void *data;
   long width;
   Format format;
-  const float *scales, *totals;  // of each column of int8 weights: what a step is worth, and their sum
+  const float *scales;    // of each column of int8 weights: what a step is worth
+  const int32_t *totals;  // and their sum
   // For each word of a panel, whether its pairs can overflow 16 bits. Null if not even four words can.
   const uint8_t *overflows;
 } Panels;
@@ -97,7 +98,7 @@ typedef struct {
   bool halves;        // the epilogue joins each column of the first half with that of the second
   bool doubts_nan;    // the weights hold zeros that the model's do not
   // A uint8 input q stands for q - zero, or else for q * steps[row] + lows[row].
-  float zero;
+  int zero;
   const float *steps, *lows;
   const void *padding;  // what a tap outside the image reads, if not zeros
   Result result;

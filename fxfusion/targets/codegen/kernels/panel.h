@@ -22,9 +22,10 @@ typedef struct {
   long residual_stride;
   float low, high;
   const char *ahead;  // if not null, as many bytes as the weights have are prefetched from here
-  const float *scales, *totals, *steps, *lows;  // as in Panels and Product
+  const float *scales, *steps, *lows;  // these and the rest are as in Panels and Product
+  const int32_t *totals;
   const uint8_t *overflows;
-  float zero;
+  int zero;
 } Strip;
 
 typedef void Multiply(const Strip *strip);

@@ -5,6 +5,7 @@
 #define CACHED_BYTES (192 << 10)  // weights of this size stay there altogether
 #define BLOCK_BYTES (256 << 10)   // of input, which stays there while the panels pass
 #define TASK_WORK (1 << 19)       // multiply-adds
+#define LONGEST_SUM 1024          // of one chunk, since the error of a running sum grows with its length
 
 typedef struct {
   long rows, block, blocks;  // of one group
@@ -15,7 +16,9 @@ typedef struct {
 
 static Plan plan_for(const Product *job, long threads) {
   const long depth = job->y.kernel * job->x.kernel * job->depth, width = job->weights.width;
-  Plan plan = {.rows = job->input.count * job->y.size * job->x.size, .chunk = CHUNK_BYTES / 16 / width * 4};
+  Plan plan = {.rows = job->input.count * job->y.size * job->x.size};
+  // Whole numbers are added in one go, so that the input's zero is taken off before anything is rounded.
+  plan.chunk = job->weights.format == INT8_QUADS ? depth : least(CHUNK_BYTES / 16 / width * 4, LONGEST_SUM);
   plan.panels = ceil_div(job->columns >> job->halves, width);
   plan.streams = depth * job->columns * 4 > CACHED_BYTES;
   // Where the weights are the larger part, each thread reads its own; otherwise each reads its own rows.
@@ -53,7 +56,6 @@ static void multiply_panel(Multiply *multiply, const Strip *whole, long chunk, b
       strip.depth = least(depth_at_once, whole->depth - k);
       strip.inputs += tap, strip.input_offset = k, strip.weights = weights, strip.resumes = tap || k;
       const long count = strip.taps * strip.depth * strip.width;
-      if (strip.overflows) strip.overflows += tap * whole->depth + k;
       if (bytes < 4 && strip.rows > 1) {
         if (strip.format == INT8) widen(INT8, strip.weights, count, widened);
         if (strip.format == BFLOAT16) widen(BFLOAT16, strip.weights, count, widened);
@@ -63,7 +65,7 @@ static void multiply_panel(Multiply *multiply, const Strip *whole, long chunk, b
       weights += count * bytes;
       strip.ahead = streams ? weights : 0;
       if (tap + strip.taps < whole->taps || k + strip.depth < whole->depth) {
-        strip.bias = strip.residual = strip.totals = 0, strip.low = -INF, strip.high = INF;
+        strip.bias = strip.residual = 0, strip.low = -INF, strip.high = INF;
       }
       multiply(&strip);
     }

@@ -126,6 +126,14 @@ INLINE bool has_nan(Vector x) {
   return found;
 }
 
+INLINE float across_lanes(Vector x) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[LANES / 4], sum = {0};
+  memcpy(parts, &x, sizeof x);
+  UNROLLED(i, LANES / 4) sum += parts[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 INLINE Vector clamped(Vector x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }
 
 // Stores `count` columns of a row of the result, which have their bias, but for the epilogue.

@@ -1,19 +1,24 @@
 // 3x3 convs by Winograd's minimal filtering, F(2x2, 3x3) and F(4x4, 3x3). Each tile of the input becomes one
 // row of (tile + 2)^2 planes of [tiles][depth]; each plane is multiplied by its own matrix; and the planes of
-// [tiles][columns] become the tiles of the result. A NaN or an infinity would spread over its tile, so if one
-// appears, torch computes the region.
+// [tiles][columns] become the tiles of the result.
+//
+// Each pixel of the result gets rounding errors from the whole tile, and not only from its own window. So a
+// window of zeros is given its exact zero, and torch computes the region if any other is far smaller than its
+// tile, as beside a no-data value. It also does where a NaN or an infinity appears.
 #include "panel.h"
 
 // The points are 0, +-A, +-B and infinity, which lose fewer digits than 1 and 2. winograd.py has the same.
 #define A 0.6875f
 #define B 1.5f
 #define OWN_BYTES (384 << 10)
+#define CONTRAST 4096  // the most that a tile's sum of squares may be, as a multiple of a window's
 
 typedef struct {
   long across, down, tiles;                 // in one image, and in all
   long depth, columns, input_plane, plane;  // strides of a row and of a plane
   float *inputs, *products;
   float **input_rows, **product_rows;  // of the first plane
+  uint32_t *blanks;  // for each row, a bit for each pixel of the result whose window holds only zeros
 } Planes;
 
 INLINE void spread(int tile, Vector *d) {
@@ -44,7 +49,54 @@ INLINE void gather(int tile, Vector *m) {
   m[3] = A * A * A * odd_a + (B * B * B * odd_b + m[5]);
 }
 
-INLINE void transform_input(int tile, const Product *conv, const Planes *planes, long index, long row) {
+static uint32_t check_each_window(int tile, Frame *frame, const float **pixels, long depth, long height,
+                                  long width) {
+  const int side = tile + 2;
+  double squares[36], whole = 0;
+  for (int pixel = 0; pixel < side * side; pixel++) {
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (long c = 0; c < depth; c++) sum += (double)pixels[pixel][c] * pixels[pixel][c];
+    whole += squares[pixel] = sum;
+  }
+  uint32_t blanks = 0;
+  for (int i = 0; i < height; i++) {
+    for (int j = 0; j < width; j++) {
+      double window = 0;
+      for (int tap = 0; tap < 9; tap++) window += squares[(i + tap / 3) * side + j + tap % 3];
+      if (window == 0)
+        blanks |= 1u << (i * tile + j);
+      else if (!(whole <= CONTRAST * window))
+        give_up(frame);
+    }
+  }
+  return blanks;
+}
+
+INLINE float sum_of_squares(const float *pixel, long depth) {
+  Vector sum = {0};
+  for (long c = 0; c < depth; c += LANES)
+    sum += load_part(pixel + c, depth - c) * load_part(pixel + c, depth - c);
+  return across_lanes(sum);
+}
+
+// Gives the tile's blanks. Each window holds one of the four pixels in the middle, and most often those
+// settle it.
+INLINE uint32_t check_tile(int tile, Frame *frame, const Product *conv, const Planes *planes, long index,
+                           const float **pixels, float whole) {
+  const long height = least(tile, conv->y.size - index / planes->across % planes->down * tile);
+  const long width = least(tile, conv->x.size - index % planes->across * tile);
+  float smallest = INF;
+  for (long i = least(height, 2); i <= most(least(height, 2), height - 1); i++) {
+    for (long j = least(width, 2); j <= most(least(width, 2), width - 1); j++)
+      smallest = at_most(smallest, sum_of_squares(pixels[i * (tile + 2) + j], conv->depth));
+  }
+  if (smallest > 1e-30f && whole < CONTRAST * smallest) return 0;
+  return check_each_window(tile, frame, pixels, conv->depth, height, width);
+}
+
+INLINE void transform_input(int tile, Frame *frame, const Product *conv, const Planes *planes, long index,
+                            long row) {
   const int side = tile + 2;
   const Product tiled = {conv->input,
                          {planes->down, side, tile, 1, conv->y.padding},
@@ -52,11 +104,15 @@ INLINE void transform_input(int tile, const Product *conv, const Planes *planes,
   const float *pixels[36];
   point_at_windows(&tiled, conv->input.data, index, 1, pixels);
   const long plane = planes->input_plane, depth = conv->depth;
+  Vector whole = {0};
   for (long c = 0; c < depth; c += LANES) {
     float *to = planes->inputs + row * planes->depth + c;
     Vector d[36];
     for (int i = 0; i < side; i++) {
       UNROLLED(j, side) d[i * side + j] = load_part(pixels[i * side + j] + c, depth - c);
+      Vector squares = d[i * side] * d[i * side];
+      UNROLLED(j, side - 1) squares += d[i * side + j + 1] * d[i * side + j + 1];
+      whole += squares;
       spread(tile, d + i * side);
     }
     for (int j = 0; j < side; j++) {
@@ -66,6 +122,7 @@ INLINE void transform_input(int tile, const Product *conv, const Planes *planes,
       UNROLLED(i, side) store(to + (i * side + j) * plane, column[i]);
     }
   }
+  planes->blanks[row] = check_tile(tile, frame, conv, planes, index, pixels, across_lanes(whole));
 }
 
 INLINE void transform_result(int tile, Frame *frame, const Product *conv, const Planes *planes, long index,
@@ -76,6 +133,7 @@ INLINE void transform_result(int tile, Frame *frame, const Product *conv, const 
              corner = (index / planes->across / planes->down * conv->y.size + y) * size + x;
   const long height = least(tile, conv->y.size - y), width = least(tile, size - x), plane = planes->plane;
   const Result result = conv->result;
+  const uint32_t blanks = planes->blanks[row];
   Vector doubt = {0};
   for (long c = 0; c < conv->columns; c += LANES) {
     const long count = conv->columns - c;
@@ -93,6 +151,8 @@ INLINE void transform_result(int tile, Frame *frame, const Product *conv, const 
       UNROLLED(j, side) line[j] = m[i * side + j];
       gather(tile, line);
       doubt += (tile == 2 ? line[0] + line[1] : (line[0] + line[1]) + (line[2] + line[3])) * 0.f;
+      if (__builtin_expect(blanks, 0))
+        UNROLLED(j, tile) line[j] = blanks >> (i * tile + j) & 1 ? splat(0) : line[j];
       UNROLLED(j, tile) {
         if (j < width) finish(&result, corner + i * size + j, c, line[j] + bias, count);
       }
@@ -104,9 +164,9 @@ INLINE void transform_result(int tile, Frame *frame, const Product *conv, const 
   }
 }
 
-static void spread_tile(const Winograd *job, const Planes *planes, long index, long row) {
-  job->tile == 2 ? transform_input(2, &job->conv, planes, index, row)
-                 : transform_input(4, &job->conv, planes, index, row);
+static void spread_tile(Frame *frame, const Winograd *job, const Planes *planes, long index, long row) {
+  job->tile == 2 ? transform_input(2, frame, &job->conv, planes, index, row)
+                 : transform_input(4, frame, &job->conv, planes, index, row);
 }
 
 static void gather_tile(Frame *frame, const Winograd *job, const Planes *planes, long index, long row) {
@@ -139,11 +199,12 @@ void winograd(Worker *worker, const Winograd *job) {
   // Planes that lay a power of two apart would all fall in one set of the cache.
   planes.input_plane = round_up(block * planes.depth, 32) + 16,
   planes.plane = round_up(block * planes.columns, 32) + 16;
-  const long floats = job->shared ? 0 : count * (planes.input_plane + planes.plane);
+  const long floats = job->shared ? 0 : count * (planes.input_plane + planes.plane) + round_up(block, 2);
   float *own = scratch(worker, floats * 4 + 2 * block * sizeof(void *));
   if (!own) return;
   planes.inputs = job->shared ? job->shared : own,
   planes.products = planes.inputs + count * planes.input_plane;
+  planes.blanks = (uint32_t *)(planes.products + count * planes.plane);
   planes.input_rows = (float **)(own + floats), planes.product_rows = planes.input_rows + block;
   for (long i = 0; i < block; i++) {
     planes.input_rows[i] = planes.inputs + i * planes.depth;
@@ -152,7 +213,7 @@ void winograd(Worker *worker, const Winograd *job) {
 
   long task;
   if (job->shared) {  // the weights are the larger part, so each thread reads its own
-    while (next_task(worker, planes.tiles, &task)) spread_tile(job, &planes, task, task);
+    while (next_task(worker, planes.tiles, &task)) spread_tile(worker->frame, job, &planes, task, task);
     barrier(worker);
     while (next_task(worker, count * panels, &task)) multiply(conv, &planes, block, task, task + 1);
     barrier(worker);
@@ -162,7 +223,7 @@ void winograd(Worker *worker, const Winograd *job) {
   const long blocks = round_up(ceil_div(planes.tiles, block), worker->count);
   while (next_task(worker, blocks, &task)) {
     const long first = planes.tiles * task / blocks, rows = planes.tiles * (task + 1) / blocks - first;
-    for (long i = 0; i < rows; i++) spread_tile(job, &planes, first + i, i);
+    for (long i = 0; i < rows; i++) spread_tile(worker->frame, job, &planes, first + i, i);
     if (rows) multiply(conv, &planes, rows, 0, count * panels);
     for (long i = 0; i < rows; i++) gather_tile(worker->frame, job, &planes, first + i, i);
   }
