@@ -1,7 +1,8 @@
-"""Whether a later op could turn a lost NaN, or the other sign of a zero, into another number.
+"""Whether a later op could turn a lost NaN, the other sign of a zero, or a rounding error into another number.
 
-A rewrite may give a number where the model has NaN, and 0.0 for -0.0, as long as the difference stays of that kind
-all the way to the caller. One walk answers a question for every value, until a pass has changed the graph.
+A rewrite may give 0.0 for -0.0, round otherwise, or miss a NaN that comes of an overflow, as long as the difference
+stays of that kind all the way to the caller. One walk answers a question for every value, until a pass has
+changed the graph.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from fxfusion.ir.value import Value
 
 # The results of these are those of their bodies, which run once.
 _PLAIN_REGIONS = ("cond", "wrap_with_autocast", "wrap_with_set_grad_enabled")
+_JUMPS = ("floor", "ceil", "round", "trunc", "threshold", "atan2")  # of the ops that keep a NaN
 
 
 class _Reading(enum.Enum):
@@ -42,6 +44,23 @@ def nan_is_observed(value: Value) -> bool:
 def zero_sign_is_observed(value: Value) -> bool:
     """False only if -0.0 for 0.0 in the value can change nothing but the sign of other zeros."""
     return _is_observed(value.graph, value.node, _reading_of_zero_sign)
+
+
+def rounding_is_observed(value: Value) -> bool:
+    """False only if every result is a continuous function of the value, so that no tie in it decides anything."""
+    return _is_observed(value.graph, value.node, _reading_of_rounding)
+
+
+def _reading_of_rounding(call: fx.Node, operand: fx.Node) -> _Reading:
+    name = op_name(call)
+    if name == "fused":
+        inner = (_reading_of_rounding(each, operand) for each in call.meta["attribute"].calls(None))
+        return _Reading.OBSERVES if _Reading.OBSERVES in inner else _Reading.HANDS_ON
+    if name in _JUMPS or (name == "div" and arguments(call)["rounding_mode"]):
+        return _Reading.OBSERVES
+    if name == "getitem" and "::" in op_name(operand):  # a custom op answers for all its results
+        return _Reading.HANDS_ON
+    return _reading_of_nan(call, operand)
 
 
 def _reading_of_nan(call: fx.Node, operand: fx.Node) -> _Reading:

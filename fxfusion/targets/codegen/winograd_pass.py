@@ -9,6 +9,7 @@ import torch
 
 from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Graph, Reject, Value
 from fxfusion.builtin.calls import example_shape
+from fxfusion.ir.observers import rounding_is_observed
 from fxfusion.ir.windows import for_each_axis, total_padding
 from fxfusion.targets.codegen.support import CodegenPass, is_taken
 from fxfusion.targets.codegen.winograd import POINTS
@@ -32,8 +33,9 @@ def cost(conv: Value, tile: int) -> float:
 class Winograd(CodegenPass, DecomposePass):
     """A 3x3 conv becomes Winograd's, on tiles of 4x4 or 2x2 pixels, where that is less work at the example's size.
 
-    The conv has stride 1 and no groups or dilation, and not all its weights are whole numbers. Its weight becomes 4 or
-    16/9 times as large, so it is done from the first layer on until all weights together take 2.35 times their bytes.
+    The conv has stride 1 and no groups or dilation, and not all its weights are whole numbers. Every later op is known
+    to be continuous, so none compares, sorts or rounds. Its weight becomes 4 or 16/9 times as large, so it is done from
+    the first layer on until all weights together take 2.35 times their bytes.
     """
 
     def applies_to(self, graph: Graph) -> Any:
@@ -62,6 +64,10 @@ class Winograd(CodegenPass, DecomposePass):
         )
         if not tile:
             return Reject("at this size it would be no faster, or the weights would grow too much")
+        if rounding_is_observed(conv):
+            return Reject(
+                "a later op, such as a comparison, could tell its rounding from that of a plain conv"
+            )
         self.room -= growth[tile]
         padding = [total // 2 for total in total_padding(conv.node)]
         return torch.ops.fxfusion.winograd_conv2d(conv["input"], conv["weight"], conv["bias"], padding, tile)
