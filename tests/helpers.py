@@ -43,8 +43,9 @@ def randomized(model):
 
 
 def ops(module):
-    """How many calls to each op a built module makes."""
-    return Counter(op_name(node) for node in module.graph.nodes if node.op.startswith("call_"))
+    """How many calls to each op a built module makes, apart from those by which `native` keeps a NaN."""
+    names = (op_name(node) for node in module.graph.nodes if node.op.startswith("call_"))
+    return Counter(name for name in names if "keeping_nan" not in name)
 
 
 def exact_passes():

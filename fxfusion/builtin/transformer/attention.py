@@ -31,7 +31,15 @@ from fxfusion import (
 from fxfusion.builtin.axes import reshaped
 from fxfusion.builtin.products import Labelled, Labels, arranged
 from fxfusion.builtin.transformer.masks import Terms
-from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, dense, is_cast, is_one, on_four_axes
+from fxfusion.builtin.transformer.operands import (
+    NAN_IS_OBSERVED,
+    dense,
+    is_cast,
+    is_one,
+    mask_or_zero,
+    on_four_axes,
+    share_tokens,
+)
 from fxfusion.builtin.transformer.products import (
     queries_by_keys,
     swaps_last_axes,
@@ -86,10 +94,10 @@ class Attention(PatternFusionPass):
     addends, masked_fill or where, upcasts, reshapes of the batch axes and dropout in eval mode.
 
     The softmax is over the keys, and nothing else reads the scores or the probabilities. A fill is -10,000 or
-    lower. The scores are taken to be finite, and the highest unmasked one of each row to lie far above the
-    fill. Without frozen weights an addend must be a constant, because the gradients of a row that it masks
-    throughout would differ. Every later op is known to hand a NaN on, because the fused op can give zeros for
-    a fully masked row or a NaN query. In float16, a scale that is a tensor is a constant of at most 1.
+    lower, and -10,000,000 or lower beside an added mask. Without frozen weights an addend must be a constant,
+    because the gradients of a row that it masks throughout would differ. Every later op is known to hand a NaN
+    on, because the fused op can give a number where an infinite score gives NaN. In float16, a scale
+    that is a tensor is a constant of at most 1.
     """
 
     optional = True
@@ -141,13 +149,15 @@ class Attention(PatternFusionPass):
         terms = Terms(operand(queries, [*heads, row, scoring.inner], product), query_scale * key_scale)
         for source, step in [(None, product), *zip(match.get("sources", []), steps), (None, softmax)]:
             terms.apply(step, source, partial(_regrouped, within=step, batch=batch))
-        q, mask = terms.query_and_mask(self.context.frozen)
         k = operand(keys, [*heads, column, scoring.inner], product)
 
         *heads, row, column = labels
         (channel,) = set(result.labels) - {*heads, row}
         v = operand(values, [*heads, column, channel], weights)
-        mixed = F.scaled_dot_product_attention(dense(q), dense(k), dense(v), mask, scale=terms.scale)
+        q, k, v, mask = terms.operands(k, v, self.context.frozen, share_tokens(keys.value, values.value))
+        mixed = F.scaled_dot_product_attention(
+            dense(q), dense(k), dense(v), mask_or_zero(mask, k), scale=terms.scale
+        )
         mixed = reshaped(mixed, (*weights.shape[:-2], *mixed.shape[-2:]))
         return arranged(mixed, [*heads, row, channel], result.labels).to(result.value.dtype)
 

@@ -27,12 +27,20 @@ from fxfusion import (
     pattern,
     same_shape,
 )
-from fxfusion.builtin.transformer.operands import NAN_IS_OBSERVED, dense, has_dense_rows, on_four_axes
+from fxfusion.builtin.transformer.operands import (
+    NAN_IS_OBSERVED,
+    dense,
+    has_dense_rows,
+    mask_or_zero,
+    needs_mask,
+    on_four_axes,
+)
 from fxfusion.ir.observers import nan_is_observed
 
 # No pass here takes a call with dropout, for which another kernel would draw other numbers.
 _ATTENTION = "scaled_dot_product_attention"
 _OPERANDS = ("query", "key", "value")
+_FEW_KEYS = Reject("on so few keys, the kernel without a mask would give zeros for a NaN")
 _SURE_MASK = -1e9  # a score with this added has no weight left
 
 
@@ -43,7 +51,7 @@ class AttentionMask(PatternFusionPass):
 
     The mask is a constant, either boolean or zero where it shows and at most -1e9 (or the dtype's lowest
     number) where it hides. The scale is positive, there is no dropout, and every later op is known to hand a
-    NaN on.
+    NaN on. On the CPU there are at least 16 keys, since on fewer torch's kernel keeps a NaN only if it has a mask.
     """
 
     @pattern
@@ -51,6 +59,8 @@ class AttentionMask(PatternFusionPass):
         return call(_ATTENTION, query, key, attn_mask=mask, dropout_p=0.0, is_causal=False)
 
     def meet_requirements(self, match: Match) -> Any:
+        if needs_mask(match["key"]):
+            return SKIP if match["mask"].constant.numel() == 1 else _FEW_KEYS
         return not nan_is_observed(match.outputs[0]) or Reject(NAN_IS_OBSERVED)
 
     def replacement(self, match: Match) -> Any:
@@ -123,7 +133,7 @@ class AttentionLayout(DecomposePass):
 
     The operands have the same batch axes, and there is no dropout. With a floating-point mask the weights
     must be frozen, because the fused kernel has other gradients in a fully masked row. Every later op is known
-    to hand a NaN on.
+    to hand a NaN on. Causal attention on the CPU has at least 16 keys.
     """
 
     optional = True
@@ -136,10 +146,12 @@ class AttentionLayout(DecomposePass):
             return SKIP
         if mask is not None and mask.is_floating_point() and not self.context.frozen:
             return Reject("the mask may cover a whole row, where the fused kernel has other gradients")
+        if node["is_causal"] and needs_mask(node["key"]):
+            return _FEW_KEYS
         return not nan_is_observed(node) or Reject(NAN_IS_OBSERVED)
 
     def replacement(self, node: Value) -> Any:
         operands = {name: on_four_axes(dense(node[name])) for name in _OPERANDS}
         mask = None if node["attn_mask"] is None else on_four_axes(node["attn_mask"])
-        result = node.with_args(attn_mask=mask, **operands)
+        result = node.with_args(attn_mask=mask_or_zero(mask, node["key"]), **operands)
         return result if node.ndim == 4 else result.reshape(node.shape)

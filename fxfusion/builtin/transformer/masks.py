@@ -1,8 +1,12 @@
 """Gathers all that is done to attention's scores into one scale and one mask.
 
-The mask is what the same steps make of scores that are zero. That is exact except in a row that is masked
-throughout by a finite number: there the model loses its scores, to the fill or to rounding, and the fused
-kernel may not. Such rows get zero queries.
+The mask is what the same steps make of scores that are zero. But the model replaces a score by a fill, where the
+fused kernel adds to it. That shows in these cases:
+
+- A row is masked throughout by a finite number. The model loses its scores, so it gets a zero query.
+- A row is -inf throughout. The model gives NaN and the kernel zeros, so that row of the mask becomes NaN.
+- A key that no query sees is not finite. It becomes zero.
+- Real scores can be as low as the fill. Each key is then given twice: as it is, and as zeros for the fill.
 """
 
 from __future__ import annotations
@@ -20,6 +24,7 @@ from fxfusion.builtin.transformer.operands import is_one, number
 from fxfusion.support.errors import Refused
 
 _WEAKEST_FILL = -9984.0  # -10,000, as bfloat16 holds it
+_SURE_FILL = -1e7  # scores of this size have no digit left behind the point, so their softmax is noise
 _DEEPEST_BIAS = -1000.0  # an addend that stays above this masks nothing
 _OVERWHELMING = -1e30  # adding a score to this changes nothing, in any dtype that holds it
 _SCORE_RANGE = 32.0  # scores are lost where the gap between numbers is this wide
@@ -36,6 +41,11 @@ def _only_shrinks(factor: Any) -> bool:
     return known is not None and bool((known.abs() <= 1).all())
 
 
+def _filled_where(x: Any, condition: Any, number: float) -> Any:
+    known = condition.constant
+    return x if known is not None and not known.any() else x.masked_fill(condition, number)
+
+
 @dataclass
 class Terms:
     """``scale * (query @ key.mT) + bias``, with -inf wherever one of ``allowed`` is false."""
@@ -44,6 +54,9 @@ class Terms:
     scale: float
     bias: Any = None
     allowed: list[Any] = field(default_factory=list)
+    filled: list[Any] = field(
+        default_factory=list
+    )  # each fill's condition, and whether that keeps the scores
     fills: list[float] = field(default_factory=list)  # the finite ones, as later scales leave them
     may_add_mask: bool = False
     precision: float = 0.0  # the coarsest that the bias has had
@@ -103,6 +116,7 @@ class Terms:
 
     def _fill(self, condition: Any, keeps: bool, fill: float, dtype: torch.dtype) -> None:
         """``keeps`` if the condition is true where the scores stay."""
+        self.filled.append((condition, keeps))
         if fill == -math.inf and not self.fills:
             self.allowed.append(condition if keeps else ~condition)
             return
@@ -120,17 +134,46 @@ class Terms:
             allowed = reduce(torch.logical_and, self.allowed)
             self.bias, self.allowed = torch.where(allowed, self._bias_or_zero(dtype), -math.inf), []
 
-    def query_and_mask(self, frozen: bool) -> tuple[Any, Any]:
-        if self.bias is None:
-            return self.query, reduce(torch.logical_and, self.allowed) if self.allowed else None
+    def operands(
+        self, keys: Any, values: Any, frozen: bool, shares_tokens: bool
+    ) -> tuple[Any, Any, Any, Any]:
+        """The query, keys, values and mask of the fused op."""
         if not all(fill <= _WEAKEST_FILL for fill in self.fills):
             raise Refused("the fill is not negative enough to be a mask")
-        self._merge_allowed(self.bias.dtype)
+        if self.filled and not shares_tokens:
+            keys = _filled_where(keys, self._hidden().all(-2, keepdim=True).mT, 0)
+        if self.bias is None:
+            allowed = reduce(torch.logical_and, self.allowed) if self.allowed else None
+            if allowed is None or (allowed.constant is not None and allowed.constant.any(-1).all()):
+                return self.query, keys, values, allowed
+        self._merge_allowed(self.query.dtype if self.bias is None else self.bias.dtype)
+        sure = max(_SURE_FILL, torch.finfo(self.bias.dtype).min)
+        if any(fill > sure for fill in self.fills) and not self.may_add_mask:
+            return self._with_fills_apart(keys, values)
+        query, mask = self._query_and_mask(frozen, shares_tokens)
+        if self.may_add_mask or len(self.fills) < len(self.filled):
+            mask = _filled_where(mask, mask.amax(-1, keepdim=True) == -math.inf, math.nan)
+        return query, keys, values, mask
+
+    def _hidden(self) -> Any:
+        return reduce(
+            torch.logical_or, [~condition if keeps else condition for condition, keeps in self.filled]
+        )
+
+    def _with_fills_apart(self, keys: Any, values: Any) -> tuple[Any, Any, Any, Any]:
+        hidden, bias = self._hidden(), self.bias - self.bias.amax(-1, keepdim=True)
+        halves = torch.where(hidden, -math.inf, bias), torch.where(hidden, bias, -math.inf)
+        mask = torch.cat([half.expand(-1, -1, -1, keys.shape[-2]) for half in halves], -1).to(keys.dtype)
+        query = _filled_where(self.query, hidden.all(-1, keepdim=True), 0)
+        return query, torch.cat([keys, torch.zeros_like(keys)], -2), torch.cat([values, values], -2), mask
+
+    def _query_and_mask(self, frozen: bool, shares_tokens: bool) -> tuple[Any, Any]:
         query, bias, weakest = self.query, self.bias, max(self.fills, default=-math.inf)
         # The kernel adds the mask in float32 or wider, and its backward pass needs a mask of moderate size.
         recast = bias.dtype != query.dtype or not frozen
         rounds_differently = self.may_add_mask and self.precision > torch.finfo(torch.float32).eps
-        if not (recast or rounds_differently or weakest > _OVERWHELMING):
+        hides_queries = weakest > _OVERWHELMING or (self.fills and not shares_tokens)
+        if not (recast or rounds_differently or hides_queries):
             return query, bias
         swamping = -_SCORE_RANGE / self.precision
         highest = bias.amax(-1, keepdim=True)

@@ -18,8 +18,9 @@ class OneDnnConv(PatternFusionPass):
     add and (in float32) ReLU after it, inside. Its result is channels-last.
 
     The conv is on the CPU, batched, and padded evenly and by less than its dilated kernel's size, with frozen
-    weights, in float32 or in a 16-bit dtype that the CPU supports. An activation that may lose a NaN stays outside
-    unless every later op is known to hand a NaN on. In front of a group norm, the weight is larger than the images.
+    weights, in float32 or in a 16-bit dtype that the CPU supports. An activation that may lose a NaN is applied
+    outside in a call that meets one, and always unless every later op is known to hand a NaN on.
+    In front of a group norm, the weight is larger than the images.
     """
 
     optional = True

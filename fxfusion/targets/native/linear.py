@@ -78,8 +78,8 @@ class OneDnnLinear(PatternFusionPass):
 
     The linear is on the CPU with frozen weights, in float32 or in a 16-bit dtype that the CPU supports. Unless
     tune=True decides, it does a million multiply-adds or more, and a large weight that other ops read too, such
-    as a tied embedding, is not packed. An activation that may lose a NaN stays outside unless every later op is
-    known to hand a NaN on.
+    as a tied embedding, is not packed. An activation that may lose a NaN is applied outside in a call that meets
+    one, and always unless every later op is known to hand a NaN on.
     """
 
     optional = True

@@ -37,8 +37,11 @@ def _goes_inside(activation: Value) -> bool:
     scalars = [activation[name] for name in _SCALARS.get(activation.op, ())]
     if not all(type(x) in (int, float) for x in scalars) or (scalars[1:] and not scalars[0] < scalars[1]):
         return False
-    return activation.op in _FAITHFUL or not (
-        nan_is_observed(activation) or zero_sign_is_observed(activation)
+    if activation.op in _FAITHFUL:
+        return True
+    # keeping_nan.py does not see a NaN that comes of an overflow on the way, which in float16 is likely.
+    return not (
+        activation.dtype == torch.float16 or nan_is_observed(activation) or zero_sign_is_observed(activation)
     )
 
 

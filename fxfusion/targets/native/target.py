@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fxfusion import REG_TARGET, Graph, Target
+from fxfusion.targets.native.keeping_nan import keep_nan
 from fxfusion.targets.native.reuse import reuse_dead_buffers
 
 
@@ -20,4 +21,6 @@ class Native(Target):
     fuses_with = "codegen"
 
     def finish(self, graph: Graph) -> bool:
-        return reuse_dead_buffers(graph)
+        in_place = reuse_dead_buffers(graph)
+        keep_nan(graph)
+        return in_place

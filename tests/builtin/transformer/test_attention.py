@@ -186,9 +186,12 @@ def test_a_weak_fill_hides_a_higher_score():
     assert_fused(attending(FILLS["where"](-1e4)), (q, k, v, torch.arange(N) < N - 1))
 
 
-def test_an_infinite_fill_becomes_a_boolean_mask():
-    module = assert_fused(attending(FILLS["where"](-math.inf)), (*operands(), shown()))
-    assert ops(module) == {SDPA: 1}
+def test_a_constant_infinite_fill_becomes_a_boolean_mask():
+    model = attending(
+        lambda self, scores, mask: torch.where(self.shown, scores, -math.inf),
+        shown=torch.ones(N, N).bool().triu(),
+    )
+    assert ops(assert_fused(model, operands())).keys() <= {SDPA, "unsqueeze"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)

@@ -11,11 +11,12 @@ from fxfusion.testing import assert_fires, assert_refused
 
 SDPA = "scaled_dot_product_attention"
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-EARLIER = torch.ones(6, 6, dtype=torch.bool).tril()
+N = 16  # with fewer keys, every mask stays
+EARLIER = torch.ones(N, N, dtype=torch.bool).tril()
 
 
 def operands(heads=4, dtype=torch.float32):
-    return tuple(torch.randn(2, count, 6, 6, dtype=dtype) for count in (4, heads, heads))
+    return tuple(torch.randn(2, count, N, N, dtype=dtype) for count in (4, heads, heads))
 
 
 def masked(mask, **options):
@@ -33,10 +34,10 @@ def reads_a_mask(module):
 @pytest.mark.parametrize(
     "mask",
     [
-        torch.zeros(2, 1, 1, 6),
-        torch.ones(6, 6, dtype=torch.bool),
+        torch.zeros(2, 1, 1, N),
+        torch.ones(N, N, dtype=torch.bool),
         EARLIER,
-        hiding(EARLIER, -math.inf).expand(2, 1, 6, 6),
+        hiding(EARLIER, -math.inf).expand(2, 1, N, N),
         hiding(EARLIER, -1e9),
     ],
 )
@@ -57,7 +58,7 @@ def test_the_lowest_number_hides(dtype):
         EARLIER.float(),
         EARLIER[:1],
         hiding(EARLIER, -10.0),
-        hiding(EARLIER, -math.inf) + torch.rand(6, 6),
+        hiding(EARLIER, -math.inf) + torch.rand(N, N),
         torch.stack([EARLIER, EARLIER | EARLIER.T])[:, None],
     ],
 )
@@ -68,7 +69,7 @@ def test_other_masks_stay(mask):
 def test_with_fewer_queries_only_the_top_left_triangle_is_causal():
     q, k, v = operands()
     assert_fires("builtin.AttentionMask", masked(EARLIER[:4]), (q[:, :, :4], k, v))
-    assert_refused("builtin.AttentionMask", masked(EARLIER[2:]), (q[:, :, :4], k, v), "neither")
+    assert_refused("builtin.AttentionMask", masked(EARLIER[-4:]), (q[:, :, :4], k, v), "neither")
 
 
 def test_a_negative_scale_keeps_its_mask():
@@ -105,8 +106,8 @@ def test_repeated_heads_become_a_flag(dtype):
     "repeat",
     [
         lambda x: x.repeat(1, 2, 1, 1),
-        lambda x: x[:, None].expand(2, 2, 2, 6, 6).reshape(2, 4, 6, 6),
-        lambda x: x.repeat_interleave(2, dim=0).view(2, 4, 6, 6),
+        lambda x: x[:, None].expand(2, 2, 2, N, N).reshape(2, 4, N, N),
+        lambda x: x.repeat_interleave(2, dim=0).view(2, 4, N, N),
     ],
 )
 def test_heads_repeated_in_another_order_stay(repeat):
@@ -148,5 +149,5 @@ def test_layouts_that_miss_the_fused_kernel(function):
 
 
 def test_an_added_mask_keeps_its_kernel_where_gradients_may_flow():
-    model = masked(torch.randn(4, 6, 6))
+    model = masked(torch.randn(4, N, N))
     assert_refused("builtin.AttentionLayout", model, operands(), "other gradients", gradients=True)

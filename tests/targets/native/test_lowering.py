@@ -184,7 +184,7 @@ def test_a_reshape_that_may_be_an_expanded_view_is_not_overwritten():
 def test_experts_and_gates_are_merged_apart_so_that_the_activation_goes_inside():
     model, inputs = mmoe()
     module = lowered(model, *inputs)
-    (experts,) = [node for node in module.graph.nodes if "relu" in node.args]
+    (experts,) = [node for node in module.graph.nodes if "relu" in node.args and "val" in node.meta]
     assert experts.meta["val"].shape[-1] == 8 * 128
     assert sum(ops(module)[op] for op in (LINEAR, "linear", "baddbmm", "matmul")) == 6
 
@@ -206,7 +206,7 @@ def test_of_two_convs_that_are_added_the_earlier_takes_the_add(add):
     (fused,) = [node for node in module.graph.nodes if "add" in node.args]
     assert [0, 0] in [
         list(arg) for arg in fused.args if isinstance(arg, (list, tuple))
-    ] and "relu" in fused.args
+    ] and "relu" not in ops(module)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ REFUSED = {
         0.450123,
     ),
     "fixed, positive number": (lambda x: 7 // x, tensor([2, -2]), [3, -4]),
-    "lose a NaN": (lambda x: F.max_pool1d(x, 2).isnan(), tensor([[1.0, NAN]]), [[True]]),
+    "lose a NaN": (lambda x: F.group_norm(x, 1).isnan(), tensor([[1.0, NAN]]), [[True, True]]),
     "sign of a zero": (lambda x: 1 / torch.where(x < 1, x, x + 1), tensor([-0.0]), [-INF]),
     "not tested in torch.float64": (lambda x: x.double().exp().float(), zeros(1), [1.0]),
 }

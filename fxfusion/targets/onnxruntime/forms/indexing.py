@@ -10,21 +10,30 @@ from fxfusion.targets.onnxruntime.forms.table import ANY, form
 from fxfusion.targets.onnxruntime.writer import Operand, Writer, require
 
 
+def _from_start(w: Writer, index: Operand) -> Any:
+    """ONNX counts a negative index from the end. These ops of torch raise, as ONNX Runtime does for a huge one."""
+    if isinstance(index.source, torch.Tensor):
+        require((index.source >= 0).all(), "an index is negative")
+        return index
+    wide = w.cast(index, torch.int64)
+    return w.Where(w.Less(wide, 0), 2**62, wide)
+
+
 @form("embedding", ANY)
 def _embedding(w: Writer, weight: Operand, indices: Operand, *for_gradients: Any) -> Any:
-    return w.Gather(weight, indices, axis=0)
+    return w.Gather(weight, _from_start(w, indices), axis=0)
 
 
 @form("index_select", ANY)
 def _index_select(w: Writer, x: Operand, dim: int, index: Operand) -> Any:
     require(x.ndim and index.ndim, "an operand has no axes")
-    return w.Gather(x, index, axis=dim)
+    return w.Gather(x, _from_start(w, index), axis=dim)
 
 
 @form("gather", ANY)
 def _gather(w: Writer, x: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> Any:
     require(x.ndim and index.ndim, "an operand has no axes")
-    return w.GatherElements(x, index, axis=dim)
+    return w.GatherElements(x, _from_start(w, index), axis=dim)
 
 
 @form("index.Tensor", ANY)

@@ -12,6 +12,8 @@ from fxfusion.targets.onnxruntime.forms.table import form
 from fxfusion.targets.onnxruntime.version import has_stable_layer_norm
 from fxfusion.targets.onnxruntime.writer import Operand, Writer, require
 
+_LONGEST_ROW = 16384  # its kernel for the RMS norm adds the squares one after another
+
 
 @form("layer_norm")
 def _layer_norm(
@@ -25,6 +27,10 @@ def _layer_norm(
 @form("rms_norm")
 def _rms_norm(w: Writer, x: Operand, shape: list[int], gain: Any, eps: float | None) -> Any:
     eps = torch.finfo(x.dtype).eps if eps is None else eps
+    if not (isinstance(count := math.prod(shape), int) and count <= _LONGEST_ROW):
+        squares = total(w, "ReduceMean", w.Mul(x, x), list(range(-len(shape), 0)), count)
+        scaled = w.Div(x, w.Sqrt(w.Add(squares, float(eps))))
+        return scaled if gain is None else w.Mul(scaled, gain)
     return w.SimplifiedLayerNormalization(x, gain or _ones(shape), axis=-len(shape), epsilon=float(eps))
 
 

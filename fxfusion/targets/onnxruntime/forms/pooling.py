@@ -54,13 +54,17 @@ def _max_pool(
     windows, steps = _windows(rank, kernel, stride, padding, dilation, ceil_mode), per_axis(dilation, rank)
     is_plain = set(steps) == {1}
     pool: Any = partial(batched, w, "MaxPool", rank, dilations=steps, **windows)
-    if all(op_name(user) == "relu" for user in w.node.users) or (
+    # Its kernel passes over a NaN. This is NaN for such a window and otherwise 1, by ops that keep the blocked layout.
+    bounded = w.HardSigmoid(x, alpha=1.0, beta=0.0)
+    average = batched(w, "AveragePool", rank, bounded, dilations=steps, count_include_pad=1, **windows)
+    one, highest = w.HardSigmoid(average, alpha=0.0, beta=1.0), pool(x)
+    if not all(op_name(user) == "relu" for user in w.node.users) and not (
         is_plain and _is_never_minus_infinity(w.node.all_input_nodes[0])
     ):
-        return pool(x)
-    # Its kernel starts from the lowest finite number, and gives that for a window of -inf.
-    has_number = w.Greater(pool(w.cast(w.Greater(x, -math.inf), torch.float32)), 0.0)
-    return w.Where(w.Not(has_number), -math.inf, pool(x))
+        # It starts from the lowest finite number, and gives that for a window of -inf.
+        has_number = w.Greater(pool(w.cast(w.Greater(x, -math.inf), torch.float32)), 0.0)
+        highest = w.Where(w.Not(has_number), -math.inf, highest)
+    return w.Mul(highest, one)
 
 
 def _avg_pool(
@@ -92,6 +96,6 @@ def _adaptive_avg_pool(rank: int, w: Writer, x: Operand, size: Any) -> Any:
 
 
 for _rank in (1, 2, 3):
-    form(f"max_pool{_rank}d", loses_nan=True)(partial(_max_pool, _rank))
+    form(f"max_pool{_rank}d")(partial(_max_pool, _rank))
     form(f"avg_pool{_rank}d")(partial(_avg_pool, _rank))
     form(f"adaptive_avg_pool{_rank}d")(partial(_adaptive_avg_pool, _rank))
