@@ -71,7 +71,7 @@ class Budget:
     """An inspector for the ledger of each build."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.calibration = settings, Calibration()
+        self.settings, self.calibration = settings, Calibration(settings.max_error)
         self._candidates: dict[Hashable, Candidate] = {}
         self._refusals: dict[Hashable, str] = {}
         self._allowed: set[Candidate] | None = None  # None in the first build, which takes all

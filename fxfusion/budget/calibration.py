@@ -25,7 +25,8 @@ def layer_key(node: fx.Node) -> Hashable:
 class Calibration:
     """The values that a graph has on the calibration inputs. A run builds several times, and they all share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_error: float) -> None:
+        self.max_error = max_error
         self.savings: dict[Hashable, float] = {}
         self._answers: dict[Hashable, Any] = {}
 
@@ -45,7 +46,7 @@ class Calibration:
         """``compute(layer)``, which is remembered for later builds. Torch calls in it take real tensors only."""
         key = getattr(compute, "__qualname__", None), layer_key(layer.node)
         if key not in self._answers:
-            with for_real():
+            with for_real(seeded=False):  # fitting takes many small ops, which seeding slows
                 self._answers[key] = compute(layer)
         return self._answers[key]  # type: ignore[no-any-return]
 

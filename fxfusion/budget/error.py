@@ -1,8 +1,10 @@
-"""The error that a budget limits."""
+"""The error that a budget limits. It is relative, so whatever is large and says nothing must not count as signal."""
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from fxfusion.support.torch_internals import pytree
 HELD_OUT_MARGIN = (
     1.5  # on other inputs than the calibration's, an error is over the budget from this multiple on
 )
+LARGE = 10  # a mask or an offset is larger than this, and so many times as large as what it would hide
 _NUMBERS = torch.Tensor, int, float
 
 
@@ -38,12 +41,44 @@ def _squares(expected: torch.Tensor, actual: torch.Tensor, steps: int) -> Square
     if not (expected.is_floating_point() or expected.is_complex()):
         differs = (expected.long() - actual.long()).abs() > (0 if expected.dtype == torch.bool else steps)
         return Squares(differs.sum().item(), expected.numel(), root=1)
-    # A mask of the lowest float says nothing of the size of the other elements.
-    counts = expected.abs() < torch.finfo(expected.dtype).max / 2
-    wrong, whole = (
-        x.where(counts, 0).abs().double().square().sum().item() for x in (actual - expected, expected)
-    )
-    return Squares(math.inf if math.isnan(wrong) else wrong, whole)
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    expected, actual = (torch.atleast_2d(x.detach().to(wide)).flatten(0, -2) for x in (expected, actual))
+    errors = (actual - expected).abs().where((actual != expected) & ~expected.isnan(), 0)
+    if not errors.isfinite().all():
+        return Squares(math.inf, 1.0)
+    counts = expected.isfinite()
+    sizes = expected.abs().where(counts, 0)
+    if not sizes.numel() or sizes.max() <= LARGE:
+        return Squares(errors.square().sum().item(), sizes.square().sum().item())
+    counts &= sizes <= max(LARGE, sizes.where(errors > 0, 0).max().item())  # a fill comes through unchanged
+    is_far = sizes >= _start_of_outliers(sizes[counts])
+    usual = _without_offsets(expected, counts & ~is_far).abs()
+    wrong, whole = errors[~is_far].square().sum().item(), usual.square().sum().item()
+    if far := sizes[counts & is_far].square().sum().item():  # these must be right too, for their own size
+        wrong = max(wrong, whole * errors[is_far].square().sum().item() / far)
+    return Squares(wrong, whole)
+
+
+def _start_of_outliers(sizes: torch.Tensor) -> float:
+    """The first large size that follows a gap of several octaves. Among few sizes, a narrow gap may be chance."""
+    octaves, counts = (x.tolist() for x in sizes[sizes > 0].frexp().exponent.unique(return_counts=True))
+    for lower, upper, below in zip(octaves, octaves[1:], itertools.accumulate(counts)):
+        gap, start = upper - lower - 1, 2.0 ** (upper - 1)
+        if start > LARGE and gap >= 3 and gap * below >= 14:
+            return start  # type: ignore[no-any-return]
+    return math.inf
+
+
+def _without_offsets(matrix: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """The elements that count, less the mean of all, of a column or of a row, where that dwarfs their spread."""
+    matrix = matrix.where(counts, 0)
+    for axis in ((0, 1), 0, 1):
+        number = counts.sum(axis, keepdim=True)
+        mean = matrix.sum(axis, keepdim=True) / number
+        centred = (matrix - mean).where(counts, 0)
+        spread = (centred.abs().square().sum(axis, keepdim=True) / number).sqrt()
+        matrix = centred.where((number > 1) & (mean.abs() > LARGE * spread.clamp(min=1)), matrix)
+    return matrix
 
 
 def over_budget(expected: Any, actual: Any, max_error: float) -> str | None:
@@ -59,10 +94,13 @@ def over_budget(expected: Any, actual: Any, max_error: float) -> str | None:
 def error_of(calls: Sequence[Sequence[Squares]]) -> float:
     """The largest, over the outputs, of the L2 norm of the error over that of the reference.
 
-    Both norms are taken over all calls together. For whole numbers it is the share that are wrong.
+    Both norms are taken over all calls together, of which none counts as far larger than the median one. For whole
+    numbers it is the share that are wrong.
     """
     errors = [0.0]
     for output in zip(*calls):
-        wrong, whole = sum(each.wrong for each in output), sum(each.whole for each in output)
+        most = LARGE**2 * statistics.median_low([each.whole for each in output if each.whole] or [0])
+        wrong = sum(each.wrong * (most / each.whole if each.whole > most else 1) for each in output)
+        whole = sum(min(each.whole, most) for each in output)
         errors.append((wrong / whole) ** output[0].root if whole else math.inf if wrong else 0.0)
     return max(errors)

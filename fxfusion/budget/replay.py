@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,16 +15,16 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.value import active_recorder
 from fxfusion.runtime.emit import Emitter
+from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import DisableTorchFunction
 
 
 @contextmanager
-def for_real() -> Iterator[None]:
-    """Also inside a replacement, torch calls compute. Their draws are the same each time, and are undone."""
+def for_real(seeded: bool = True) -> Iterator[None]:
+    """Also inside a replacement, torch calls compute. If ``seeded``, they draw the same private numbers each time."""
     token = active_recorder.set(None)
     try:
-        with DisableTorchFunction(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with DisableTorchFunction(), torch.no_grad(), own_draws() if seeded else nullcontext():
             yield
     finally:
         active_recorder.reset(token)
