@@ -132,7 +132,7 @@ class UserReplacementRecorder(Recorder):
     def _trace_copy(self, module: nn.Module, args: Any, kwargs: Any, mark: int) -> Any:
         with isolated_copy(module, lambda tensor: tensor) as copy:
             result = _MODULE_CALL(copy.module, *args, **kwargs)
-            changed = copy.changed()
+            changed = copy.has_changed()
         written = (operand for node in self.created[mark:] for operand in effects.written_operands(node))
         if changed or any(root.op == "get_attr" for operand in written for root in aliasing.roots(operand)):
             raise _WritesState

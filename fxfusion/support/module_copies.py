@@ -43,17 +43,17 @@ class Copy(Generic[M]):
                 self._twins[key] = twin
         # A list or dict that only a hook holds is the caller's log. The tensors in it are no reason to copy it.
         self.copied = self._with_holders(self._owned(), ()) | self._with_holders(self._twins, CONTAINERS)
-        filled = {
+        self._filled = {
             key: parts.map(self.twin)
             for key, parts in reach.parts.items()
             # The copy of a proxy is the copy of its object.
             if key in self.copied and type(reach.objects[key]) not in weakref.ProxyTypes
         }
-        for key, parts in filled.items():
+        for key, parts in self._filled.items():
             twin = self.twin(reach.objects[key])
             if parts.attributes:
                 object_parts.set_attributes(twin, parts.attributes)
-        for key, parts in filled.items():  # only now can keys be hashed
+        for key, parts in self._filled.items():  # only now can keys be hashed
             if parts.items:
                 object_parts.set_items(self._twins[key], parts.items)
         self.module: M = self.twin(module)
@@ -99,6 +99,12 @@ class Copy(Generic[M]):
                 else object_parts.blank_like(item)
             )
         return self._twins[key]
+
+    def has_changed(self) -> bool:
+        """True if an object on the copy's side no longer holds what it did when the copy was made."""
+        made = [(self._twins[key], parts) for key, parts in self._filled.items()]
+        shared = [(self.reach.objects[key], parts.map(self.twin)) for key, parts in self._shared.items()]
+        return any(differs(item, parts) for item, parts in (*made, *shared))
 
     def redirect(self) -> None:
         """Points what could not be copied at the copy."""
