@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -55,13 +56,13 @@ def compile_region(
     try:
         compiled = engine.compile(region, list(descs))
     except Exception as error:
-        raise Refused(f"{hook} failed on {calls}: {_root_cause(error)}") from error
+        raise _failure(f"{hook} failed on {calls}: {_root_cause(error)}") from error
     finally:
         region.meta.pop("example_inputs", None)
     if isinstance(compiled, Reject):
         raise Refused(f"{hook} refused {calls}: {compiled.reason}")
     if not callable(compiled):
-        raise Refused(f"{hook} returned {type(compiled).__name__}, where a module is needed")
+        raise _failure(f"{hook} returned {type(compiled).__name__}, where a module is needed")
 
     call = EngineCall(compiled, type(engine).__name__, kinds, has_weights)
     if engine.guarded:
@@ -69,8 +70,14 @@ def compile_region(
         dense = not any("operand_layouts" in node.meta for node in members)
         call.guard(descs, [output.desc for output in boundary.outputs], dense)
     if examples is not None and (problem := _try(call, examples, [node.meta["val"] for node in outputs])):
-        raise Refused(f"the module that {hook} returned for {calls} {problem}")
+        raise _failure(f"the module that {hook} returned for {calls} {problem}")
     return call, inputs
+
+
+def _failure(reason: str) -> Refused:
+    """Unlike a Reject, this was nobody's choice, so the user hears of it without reading the report."""
+    warnings.warn(f"A region stays in torch, which may be slower, because {reason}", stacklevel=1)
+    return Refused(reason)
 
 
 def _inline_fused(module: fx.GraphModule) -> None:

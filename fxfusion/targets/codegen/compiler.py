@@ -1,17 +1,11 @@
-"""Runs the system's C compiler, and keeps what it makes in the user's cache folder."""
+"""Runs the system's C compiler on the kernels, and on the source of each region."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import hashlib
-import itertools
 import os
-import platform
 import re
-import shlex
 import subprocess
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +14,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from fxfusion.support.errors import Refused
+from fxfusion.support.openmp import team_functions
+from fxfusion.targets.codegen import flags, libraries
+from fxfusion.targets.codegen.libraries import Warn
 
 KERNELS = Path(__file__).parent / "kernels"
 _ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
@@ -29,13 +28,7 @@ LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "attention": ("attention",),
     "multiply_dots": ("dots",),
 }
-MAX_CACHE_BYTES = 256 << 20
-_FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fopenmp", "-w"]
-_ARITHMETIC = ["-fno-fast-math", "-fno-trapping-math", "-fno-math-errno"]  # whatever CFLAGS says
-_X86 = platform.machine() in ("x86_64", "AMD64")
-_THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
-_ADVICE = "Install GCC (the package gcc or build-essential), or set CC to a C compiler that has OpenMP."
-Warn = Callable[[str], None]
+_ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC to one of them."
 
 
 class OneWarning:
@@ -60,26 +53,42 @@ class Cpu(NamedTuple):
 
 
 class Compiler:
-    """Raises Refused, with what to install, if it cannot build and load a region."""
+    """Raises Refused, with what to do, if it cannot build and load a region."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        program = [*itertools.takewhile(lambda word: not word.startswith("-"), words)]
-        self.command = [*program, *_FLAGS, *_THIS_CPU, f"-I{KERNELS}", *words[len(program) :], *_ARITHMETIC]
-        # These name the compiler's version and every feature of the CPU.
-        macros = self._run("-E", "-dM", KERNELS / "region.h")
+    def __init__(self, command: Sequence[str]) -> None:
+        if os.name != "posix":
+            raise Refused("compiled code can be loaded only on Linux, macOS and their like.")
+        self._name = f"the C compiler {command[0]}"
+        try:
+            macros = self._try_spelling(command, flags.SIMD_SPELLINGS[0])
+        except Refused:
+            macros = self._try_spelling(command, flags.SIMD_SPELLINGS[1])
         names = "LANES", "VECTORS", "INT8_DOT", "BFLOAT16_DOT"
         numbers = [int(found[1]) for name in names if (found := re.search(rf"#define {name} (\d+)", macros))]
         if len(numbers) < len(names):
-            raise Refused(f"{self.command[0]} does not behave as a C compiler. {_ADVICE}")
+            raise Refused(f"{command[0]} does not behave as a C compiler. {_ADVICE}")
+        if problem := flags.why_unfit(macros):
+            raise Refused(f"{self._name} {problem}. Take that flag away, or set CC to a plain compiler.")
         self.cpu = Cpu(numbers[0], numbers[0] * numbers[1], *numbers[2:])
+        self.why_slow = None if os.environ.get("FXFUSION_CFLAGS") else self._why_slow(macros)
         if "__clang__" not in macros:  # these turn a clamp into branches, and so into slower vector code
             self.command += ["-fno-thread-jumps", "-fno-tree-pre"]
         sources = [path.read_text() for path in sorted(KERNELS.glob("*.[ch]"))]
-        self._identity = "\n".join(
-            [*words, *_FLAGS, *_THIS_CPU, *_ARITHMETIC, *sorted(macros.splitlines()), *sources]
-        )
+        self._identity = "\n".join([*command, *sorted(macros.splitlines()), *sources])
         self._libraries: dict[Sequence[str], Future[ctypes.CDLL]] = {}
         self._lock = threading.Lock()
+
+    def _try_spelling(self, command: Sequence[str], simd: Sequence[str]) -> str:
+        """Gives the macros, which name the compiler's version and every feature of the CPU."""
+        self.command = [*command, *simd, "-iquote", str(KERNELS)]
+        return self._run("-E", "-dM", KERNELS / "region.h")
+
+    def _why_slow(self, macros: str) -> str | None:
+        if "__OPTIMIZE__" not in macros or "__OPTIMIZE_SIZE__" in macros:
+            return f"{self._name} adds an -O flag of its own. Set CC to a plain compiler."
+        if self.cpu.lanes < {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 0):
+            return f"{self._name} does not follow -march=native. Set CC to a plain and recent compiler."
+        return None if team_functions() else "this build of torch has no OpenMP threads to run them on."
 
     def _run(self, *arguments: Any) -> str:
         try:
@@ -87,14 +96,27 @@ class Compiler:
                 [*self.command, *arguments], capture_output=True, text=True, errors="replace"
             )
         except OSError as error:
-            raise Refused(
-                f"the C compiler {self.command[0]} cannot be run ({error.strerror}). {_ADVICE}"
-            ) from None
+            raise Refused(f"{self._name} cannot be run ({error.strerror}). {_ADVICE}") from None
         if done.returncode:
             lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
             cause = next((line for line in lines if "error" in line), lines[0])
-            raise Refused(f"the C compiler {self.command[0]} failed ({cause[-300:]}). {_ADVICE}")
+            raise Refused(f"{self._name} failed ({cause[-300:]}). {_ADVICE}")
         return done.stdout
+
+    def _built(
+        self, source: str, build: Callable[[Path, Path], None], names: Collection[str], warn: Warn
+    ) -> ctypes.CDLL:
+        try:
+            library = libraries.cached(f"{self._identity}\n{source}", build, warn)
+            for name in names:
+                library[name]
+        except (ImportError, AttributeError) as error:
+            raise Refused(f"the compiled code cannot be loaded ({error}). {_ADVICE}") from None
+        except OSError as error:
+            raise Refused(
+                f"its temporary files cannot be written ({error.strerror}). Set TMPDIR to a folder with room."
+            ) from None
+        return library
 
     def region(self, source: str, warn: Warn) -> ctypes.CDLL:
         def build(folder: Path, result: Path) -> None:
@@ -102,7 +124,12 @@ class Compiler:
             # A product and a sum must round as torch's two ops do, and integers wrap as torch's do.
             self._run("-ffp-contract=off", "-fwrapv", "-shared", folder / "region.c", "-o", result, "-lm")
 
-        return _cached(self._identity + source, build, warn)
+        library = self._built(source, build, ("run", "use_openmp"), warn)
+        if self.why_slow:
+            warn(f"fxfusion's kernels are slower than they could be, because {self.why_slow}")
+        if functions := team_functions():
+            library.use_openmp(*functions)
+        return library
 
     def kernels(self, names: Collection[str], warn: Warn) -> Callable[[], Any]:
         """Starts to build these in the background. The result waits for that, and gives the table of kernels."""
@@ -110,9 +137,11 @@ class Compiler:
 
         def table() -> Any:
             functions = [started[name].result()[name] if name in started else 0 for name in LIBRARIES]
-            return (ctypes.c_void_p * len(functions))(
+            addresses: Any = (ctypes.c_void_p * len(functions))(
                 *(ctypes.cast(each, ctypes.c_void_p) for each in functions)
             )
+            addresses.libraries = [each.result() for each in started.values()]  # which stay loaded with it
+            return addresses
 
         return table
 
@@ -134,76 +163,25 @@ class Compiler:
                 return path
 
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                self._run("-shared", *pool.map(compiled, sources), "-Wl,-Bsymbolic", "-o", result)
+                self._run("-shared", *pool.map(compiled, sources), "-o", result)
 
-        return _cached(f"{self._identity}\n{sources[0]}", build, warn)
+        return self._built(
+            sources[0], build, [name for name in LIBRARIES if LIBRARIES[name] == sources], warn
+        )
 
 
 def system_compiler() -> Compiler:
     try:
-        words = [
-            *(shlex.split(os.environ.get("CC", "")) or ["cc"]),
-            *shlex.split(os.environ.get("CFLAGS", "")),
-        ]
+        command = flags.command_from_environment()
     except ValueError as error:
-        raise Refused(f"CC or CFLAGS cannot be read ({error}). {_ADVICE}") from None
-    return _compiler_on(tuple(words), os.environ.get("PATH"))
+        raise Refused(f"CC or its flags cannot be read ({error}). {_ADVICE}") from None
+    # A forked child has its own, since the threads that were building for its parent's are gone.
+    return _compiler_on(tuple(command), os.environ.get("PATH"), os.getpid())
 
 
 @cache
-def _compiler_on(words: tuple[str, ...], path: str | None) -> Compiler:
-    return Compiler(words)
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FXFUSION_CACHE_DIR") or Path(home, "fxfusion")).absolute()
-
-
-def _cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> ctypes.CDLL:
-    """A file ends with its own checksum, since loading a damaged one could crash the process."""
-    name = hashlib.sha256(identity.encode()).hexdigest()[:40]
-    path = cache_folder() / f"{name}.so"
-    with contextlib.suppress(OSError):
-        if (content := path.read_bytes())[-32:] == _checksum(name, content[:-32]):
-            with contextlib.suppress(OSError):
-                path.touch()
-            return ctypes.CDLL(str(path))
-        warn(f"A damaged file in the cache {path.parent} is compiled again, which makes this start slower.")
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, path.name)
-        build(Path(folder), built)
-        try:
-            _keep(built.read_bytes(), path)
-            return ctypes.CDLL(str(path))
-        except OSError as error:
-            cause = error.strerror or error
-        try:
-            library = ctypes.CDLL(str(built))
-        except OSError as error:  # so the fault is the compiler's, and not the cache's
-            raise Refused(f"the compiled code cannot be loaded ({error}). {_ADVICE}") from None
-        warn(
-            f"The cache {path.parent} cannot be used ({cause}), so every start compiles "
-            "again, which is slower. Set FXFUSION_CACHE_DIR to a folder that you can write to."
-        )
-        return library
-
-
-def _checksum(name: str, content: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + content).digest()
-
-
-def _keep(content: bytes, path: Path) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        Path(folder, "new").write_bytes(content + _checksum(path.stem, content))
-        Path(folder, "new").replace(path)
-    with contextlib.suppress(FileNotFoundError):  # another process is trimming too
-        files = {each: each.stat() for each in path.parent.glob("[0-9a-f]" * 40 + ".so")}
-        newest = sorted(files, key=lambda each: -files[each].st_mtime_ns)
-        for each, total in zip(newest, itertools.accumulate(files[each].st_size for each in newest)):
-            if total > MAX_CACHE_BYTES and each != path:
-                each.unlink()
+def _compiler_on(command: tuple[str, ...], path: str | None, process: int) -> Compiler:
+    return Compiler(command)
 
 
 def working_compiler(warn: Warn) -> Compiler:

@@ -2,6 +2,7 @@
 // Arguments: the file, the region's library, and each kernel's library and name.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <omp.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -14,6 +15,8 @@ typedef struct {
 typedef long Run(void *sizes, void **constants, void **tensors, void **kernels, void *memory, long threads,
                  long scratch_bytes, double *seconds);
 
+void GOMP_parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+
 int main(int count, char **words) {
   const int file = open(words[1], O_RDWR);
   const Header *header = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -23,6 +26,8 @@ int main(int count, char **words) {
   for (long i = 0; i < header->buffers; i++) buffers[i] = (char *)header + header->offsets[i];
   // A library that no region needs is not built, and its kernel is null.
   for (int i = 3; i < count; i += 2) kernels[i / 2 - 1] = dlsym(dlopen(words[i], RTLD_NOW), words[i + 1]);
+  void (*use_openmp)(void *, void *, void *) = dlsym(region, "use_openmp");
+  use_openmp(GOMP_parallel, omp_get_thread_num, omp_get_num_threads);
   Run *run = dlsym(region, "run");
   const long status = run(buffers[0], buffers + 2, buffers + 2 + header->constants, kernels, buffers[1],
                           header->threads, header->scratch_bytes, 0);

@@ -7,12 +7,11 @@ import subprocess
 from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
-from fxfusion.targets.codegen import compiler
+from fxfusion.targets.codegen import compiler, flags, libraries
 from fxfusion.targets.codegen.region import CodegenRegion
 
 CC, QEMU, LIBRARIES = "aarch64-linux-gnu-gcc", "qemu-aarch64", "/usr/aarch64-linux-gnu"
@@ -20,8 +19,8 @@ SCRATCH_BYTES, PAGE = 2 << 20, 4096
 
 
 @contextmanager
-def on_aarch64(folder, flags=""):
-    subprocess.run([CC, Path(__file__).with_suffix(".c"), "-o", folder / "emulator"], check=True)
+def on_aarch64(folder, own_flags=""):
+    subprocess.run([CC, "-fopenmp", Path(__file__).with_suffix(".c"), "-o", folder / "emulator"], check=True)
     built = {}
 
     def unloaded(identity, build, warn):
@@ -31,7 +30,10 @@ def on_aarch64(folder, flags=""):
         if identity not in built:
             built[identity] = folder / (f"{len(built)}.so" if is_region else f"{last}.so")
             build(folder, built[identity])
-        return SimpleNamespace(run=SimpleNamespace(path=built[identity])) if is_region else defaultdict(int)
+        if not is_region:
+            return defaultdict(int)
+        (library := mock.MagicMock()).run.path = built[identity]
+        return library
 
     def call(region, *inputs):
         plan, code, threads = region.plan_for(inputs), region.code, torch.get_num_threads()
@@ -56,8 +58,9 @@ def on_aarch64(folder, flags=""):
         ]
 
     with (
-        mock.patch.dict(os.environ, CC=CC, CFLAGS=flags),
-        mock.patch.multiple(compiler, _THIS_CPU=[], _cached=unloaded),
+        mock.patch.dict(os.environ, CC=CC, FXFUSION_CFLAGS=own_flags or "-march=armv8-a"),
+        mock.patch.object(flags, "_THIS_CPU", []),
+        mock.patch.object(libraries, "cached", unloaded),
         mock.patch.object(CodegenRegion, "__call__", call),
     ):
         yield

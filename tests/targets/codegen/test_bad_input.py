@@ -19,7 +19,7 @@ from torch import nn
 
 import fxfusion
 from fxfusion.support.comparison import difference
-from fxfusion.targets.codegen import compiler
+from fxfusion.targets.codegen import libraries
 
 CC = shlex.join(shlex.split(os.environ.get("CC", "cc")))
 
@@ -80,8 +80,8 @@ def test_no_compiler(monkeypatch, name, cause):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("*-fopenmp*", "unsupported option -fopenmp"),
-        ("*-shared*", "cannot find -lgomp"),
+        ("*-fopenmp*", "unsupported option -fopenmp-simd"),
+        ("*-shared*", "cannot find -lm"),
         ("*.o", "in a kernel"),
     ],
 )
@@ -117,7 +117,7 @@ def test_the_cache_goes_by_source_and_flags(cache, compile_with, tmp_path, monke
         return len((tmp_path / "log").read_text())
 
     assert [compilations(2), compilations(2), compilations(3)] == [3, 0, 1]  # the first is an empty region
-    monkeypatch.setenv("CFLAGS", os.environ.get("CFLAGS", "") + " -O1")
+    monkeypatch.setenv("FXFUSION_CFLAGS", os.environ.get("FXFUSION_CFLAGS", "") + " -O1")
     assert compilations(2) == 3
     assert [each.suffix for each in cache.iterdir()] == [".so"] * 7
     assert cache.stat().st_mode & 0o077 == 0
@@ -161,7 +161,7 @@ def test_past_its_cap_the_cache_loses_what_was_used_longest_ago(cache, monkeypat
     (cache / "notes.so").write_text("not an entry")
     for entry in cache.iterdir():
         os.utime(entry, (1, 1 + (entry == unused)))
-    monkeypatch.setattr(compiler, "MAX_CACHE_BYTES", sum(x.stat().st_size for x in cache.iterdir()) + 1000)
+    monkeypatch.setattr(libraries, "MAX_CACHE_BYTES", sum(x.stat().st_size for x in cache.iterdir()) + 1000)
     two_loops(2)
     two_loops(4)
     assert {*kept, cache / "notes.so"} < set(cache.iterdir())
@@ -172,9 +172,9 @@ def test_the_default_cache_is_the_user_s(tmp_path, monkeypatch):
     monkeypatch.delenv("FXFUSION_CACHE_DIR")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", "")
-    assert compiler.cache_folder() == tmp_path / ".cache" / "fxfusion"
+    assert libraries.cache_folder() == tmp_path / ".cache" / "fxfusion"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    assert compiler.cache_folder() == tmp_path / "other" / "fxfusion"
+    assert libraries.cache_folder() == tmp_path / "other" / "fxfusion"
 
 
 @pytest.mark.parametrize(

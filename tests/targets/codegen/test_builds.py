@@ -51,13 +51,13 @@ def assert_all_agree(lanes):
 
 def test_the_geometry_of_avx512(monkeypatch):
     # Optimising vectors that are wider than the CPU's takes a minute.
-    monkeypatch.setenv("CFLAGS", os.environ.get("CFLAGS", "") + " -DAS_IF_AVX512 -O0")
+    monkeypatch.setenv("FXFUSION_CFLAGS", os.environ.get("FXFUSION_CFLAGS", "") + " -DAS_IF_AVX512 -O0")
     assert_all_agree([16])
 
 
 @on_x86
 def test_without_avx(monkeypatch, all_builds):
-    monkeypatch.setenv("CFLAGS", os.environ.get("CFLAGS", "") + " -march=x86-64")
+    monkeypatch.setenv("FXFUSION_CFLAGS", os.environ.get("FXFUSION_CFLAGS", "") + " -march=x86-64")
     assert_all_agree([4])
 
 

@@ -1,7 +1,7 @@
 // What the generated source of a region starts with: the jobs that it can hand to kernels, the functions
 // that its loops call, and the one parallel section that runs its steps.
 #pragma once
-#include <omp.h>
+#include <time.h>
 
 #include "elementary.h"
 #include "jobs.h"
@@ -50,28 +50,57 @@ INLINE float finite_only(Frame *frame, float x) {
   return x;
 }
 
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
 static void work(Worker worker, Step *const *steps, long count) {
   Frame *frame = worker.frame;
   // After a step that has done nothing, a later one might take what lies in its buffers for indices.
   for (long step = 0; step < count && !worker.starved; step++) {
     const bool timed = frame->seconds && worker.id == 0;
-    const double started = timed ? omp_get_wtime() : 0;
+    const double started = timed ? now() : 0;
     steps[step](&worker, frame, frame->sizes);
     barrier(&worker);
-    if (timed) frame->seconds[step] += omp_get_wtime() - started;
+    if (timed) frame->seconds[step] += now() - started;
   }
+}
+
+// The functions of torch's own OpenMP runtime. Until they are given, one thread does all the work.
+typedef void Parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+static struct {
+  Parallel *parallel;
+  int (*thread_id)(void), (*thread_count)(void);
+} openmp;
+
+void use_openmp(Parallel *parallel, int (*thread_id)(void), int (*thread_count)(void)) {
+  openmp.thread_id = thread_id, openmp.thread_count = thread_count, openmp.parallel = parallel;
+}
+
+typedef struct {
+  Worker first;
+  Step *const *steps;
+  long count;
+} Team;
+
+static void join(void *argument) {
+  const Team *team = argument;
+  Worker worker = team->first;
+  worker.id = openmp.thread_id(), worker.count = openmp.thread_count();
+  work(worker, team->steps, team->count);
 }
 
 // Gives 0, or -1 if torch must compute the region, or the bytes of scratch with which to try again.
 static long run_steps(Frame *frame, Step *const *steps, long count) {
   Counter arrived = {0}, taken[frame->threads][2];
   for (long id = 0; id < frame->threads; id++) taken[id][0].value = 0;
-  if (frame->threads == 1) {
-    work((Worker){frame, &arrived, taken, .count = 1, .last = -1}, steps, count);
+  const Worker first = {frame, &arrived, taken, .count = 1, .last = -1};
+  if (frame->threads == 1 || !openmp.parallel) {
+    work(first, steps, count);
   } else {
-#pragma omp parallel num_threads(frame->threads)
-    work((Worker){frame, &arrived, taken, omp_get_thread_num(), omp_get_num_threads(), .last = -1}, steps,
-         count);
+    openmp.parallel(join, &(Team){first, steps, count}, frame->threads, 0);
   }
   return frame->wanted_bytes ? frame->wanted_bytes : -frame->gave_up;
 }
