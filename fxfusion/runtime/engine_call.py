@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from fxfusion.ir.desc import TensorDesc
+from fxfusion.runtime.addresses import readable
 from fxfusion.support.errors import InputError, PassError
+from fxfusion.support.torch_internals import is_traced
 
 Kind = tuple[torch.dtype, torch.device]
 Expected = tuple[tuple[int | str, ...], torch.dtype, torch.device]
@@ -43,6 +45,7 @@ class EngineCall(nn.Module):
         self.expected = [(desc.shape, desc.dtype, desc.device) for desc in outputs]
 
     def laid_out(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        inputs = inputs if self.expected is None or is_traced() else [*map(readable, inputs)]
         return [
             x.contiguous(memory_format=getattr(torch, name)) for x, name in zip(inputs, self.formats)
         ] or inputs

@@ -13,9 +13,11 @@ from torch import fx
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves
+from fxfusion.runtime.addresses import extent
 from fxfusion.runtime.emit import Emitter
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.packing import pack_weights
+from fxfusion.runtime.pickling import self_contained
 from fxfusion.shapes.symbols import example_value, solve_linear
 
 
@@ -25,7 +27,7 @@ class Region(fx.GraphModule):
     def __reduce__(self) -> tuple[Any, ...]:
         read = [str(node.target) for node in self.graph.nodes if node.op in ("get_attr", "call_module")]
         attributes = {path: operator.attrgetter(path)(self) for path in read}
-        return load_region, (OptimizedModule(attributes, copy.deepcopy(self.graph)),)
+        return load_region, (self_contained(OptimizedModule(attributes, copy.deepcopy(self.graph))),)
 
 
 def load_region(saved: OptimizedModule) -> Region:
@@ -86,6 +88,6 @@ def sample_like(val: Any, generator: torch.Generator) -> Any:
     if not isinstance(val, torch.Tensor):
         return example_value(val)
     shape, strides = ([example_value(size) for size in sizes] for sizes in (val.shape, val.stride()))
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0
-    data = torch.rand(extent, generator=generator) + 0.5 if val.is_floating_point() else torch.zeros(extent)
+    count = extent(shape, strides)
+    data = torch.rand(count, generator=generator) + 0.5 if val.is_floating_point() else torch.zeros(count)
     return data.to(val.device, val.dtype).as_strided(shape, strides)

@@ -147,7 +147,7 @@ class OptimizedModule(BuiltModule):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return saving.load_module, (saving.dump_module(self),), saving.additions(self)
+        return saving.load_module, (saving.dump_module(self, for_pickle=True),), saving.additions(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> OptimizedModule:
         saved = saving.dump_module(self)

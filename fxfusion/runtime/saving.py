@@ -20,6 +20,7 @@ from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import Origin
 from fxfusion.runtime.engine_call import EngineCall
 from fxfusion.runtime.packing import Packing
+from fxfusion.runtime.pickling import check_loaded, self_contained
 from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
 
@@ -32,11 +33,11 @@ LOAD_CHECKS: list[Callable[[fx.Graph, Mapping[str, Any]], None]] = []
 _CHECKS = {kind.__name__: kind for kind in (calling.Check, calling.LiteralCheck, calling.TensorCheck)}
 
 
-def dump_module(module: OptimizedModule) -> dict[str, Any]:
+def dump_module(module: OptimizedModule, for_pickle: bool = False) -> dict[str, Any]:
     read = [str(node.target) for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
     paths = dict.fromkeys([*module.attribute_paths, *read])
     attributes = {
-        path: ("packed", *vars(module.packed.recipe(path)).values())
+        path: _dump_packing(module.packed.recipe(path), for_pickle)
         if path in module.packed
         else ("plain", operator.attrgetter(path)(module))
         for path in paths
@@ -49,6 +50,20 @@ def dump_module(module: OptimizedModule) -> dict[str, Any]:
         "interface": module.interface and _dump_interface(module.interface),
         "training": module.training,
     }
+
+
+def _dump_packing(packing: Packing, for_pickle: bool) -> tuple[Any, ...]:
+    return (
+        "packed",
+        packing.op,
+        self_contained(packing.weight) if for_pickle else packing.weight,
+        packing.options,
+    )
+
+
+def _load_packing(op: str, weight: torch.Tensor, options: tuple[Any, ...]) -> Packing:
+    check_loaded(weight)
+    return Packing(op, weight, options)
 
 
 def load_module(saved: dict[str, Any]) -> OptimizedModule:
@@ -68,7 +83,7 @@ def load_module(saved: dict[str, Any]) -> OptimizedModule:
         if origin:
             nodes[name].meta["origin"] = Origin(*origin)
     attributes = {
-        path: Packing(*held) if kind == "packed" else held[0]
+        path: _load_packing(*held) if kind == "packed" else held[0]
         for path, (kind, *held) in saved["attributes"].items()
     }
     interface = saved["interface"] and _load_interface(saved["interface"], saved["training"])

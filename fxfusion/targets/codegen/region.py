@@ -13,19 +13,22 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from fxfusion.ir.ops import op_name
+from fxfusion.runtime.addresses import PLAIN, address_of, extent, readable
+from fxfusion.runtime.pickling import check_loaded, self_contained
 from fxfusion.support.errors import Refused
-from fxfusion.support.torch_internals import is_traced, without_autocast
+from fxfusion.support.torch_internals import is_traced, without_autocast, without_dispatch_modes
 from fxfusion.targets.codegen.blueprint import Blueprint, Program, is_apart
-from fxfusion.targets.codegen.compiler import Compiler, OneWarning, Warn, system_compiler
+from fxfusion.targets.codegen.compiler import Compiler, OneWarning, system_compiler
+from fxfusion.targets.codegen.libraries import Warn
 from fxfusion.targets.codegen.program import LINE, Kernel, Source
 from fxfusion.targets.codegen.sizes import FUNCTIONS
 from fxfusion.targets.codegen.weights import PlainWeights
 
 MIN_SHARED_WORK = 1 << 16  # with fewer operations, waking another thread takes longer than the work
 MAX_PLANS = 256
-_PLAIN = (torch.Tensor, nn.Parameter)
 _POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
 
 
@@ -59,9 +62,10 @@ class Plan(NamedTuple):
     """What a call needs for inputs of one size and layout."""
 
     sizes: bytes
-    copies: list[
-        tuple[int, list[int]]
-    ]  # the inputs that lie otherwise than the code expects, and its strides
+    spans: list[
+        tuple[int, int]
+    ]  # of each input: the bytes of an element, and those from its first to its last
+    copies: list[tuple[int, list[int]]]  # the inputs that must be laid out anew, and their strides
     outputs: list[Callable[[], torch.Tensor]]
     workspace_bytes: int
     flops: list[int]  # of each step
@@ -74,7 +78,7 @@ def _allocator(shape: list[int], dtype: torch.dtype) -> Callable[[], torch.Tenso
 
 
 class Code:
-    """A region, compiled for this machine."""
+    """A region, compiled for this machine. It keeps the addresses of its ``tensors``, so nobody else may get those."""
 
     def __init__(
         self, compiler: Compiler, blueprint: Blueprint, constants: Sequence[torch.Tensor], warn: Warn
@@ -86,7 +90,8 @@ class Code:
         names = {step.name for step in steps if isinstance(step, Kernel)}
         kernels = compiler.kernels(names | {"multiply_dots"} if program.lowering.uses_dots else names, warn)
         self.source = source.text
-        self.run = compiler.region(source.text, warn).run
+        self._library = compiler.region(source.text, warn)  # which is unloaded with this
+        self.run = self._library.run
         self.run.argtypes, self.run.restype = [*[_POINTER] * 5, _LONG, _LONG, _POINTER], _LONG
         self.kernels = kernels()
         self.tensors: list[Any] = [buffer.data for buffer in source.constants]
@@ -98,6 +103,8 @@ class Code:
         ]
         self.readings = [program.readings[each] for each in program.symbols]
         self.dtypes = [port.dtype for port in (*program.inputs, *program.outputs)]
+        self._ranks = [len(port.shape) for port in program.inputs]
+        self.pack_addresses = struct.Struct(f"{len(self.dtypes)}P").pack
         formulas = (
             [port[:2] for port in program.inputs],
             [port.shape for port in program.outputs],
@@ -112,17 +119,15 @@ class Code:
 
     def _plan(self, *inputs: tuple[Any, ...]) -> Plan | None:
         """None for inputs that only torch can take."""
+        if [len(shape) for shape, _, _ in inputs] != self._ranks:
+            return None
         values = [(inputs[place][0][axis] - offset) // scale for place, axis, scale, offset in self.readings]
         if min(values, default=1) < 1 or min(self._needs(values), default=1) < 1:
             return None
         ports, shapes, slots, flops, elements = self._formulas(values)
         copies = []
-        for place, ((shape, strides, *kind), (wanted, wanted_strides)) in enumerate(zip(inputs, ports)):
-            if (
-                list(shape) != wanted
-                or kind[:3] != [self.dtypes[place], True, False]
-                or kind[3] not in _PLAIN
-            ):
+        for place, ((shape, strides, dtype), (wanted, wanted_strides)) in enumerate(zip(inputs, ports)):
+            if list(shape) != wanted or dtype != self.dtypes[place]:
                 return None
             if wanted_strides and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted_strides)):
                 if not is_apart(shape, wanted_strides):
@@ -132,9 +137,11 @@ class Code:
         starts = [*itertools.accumulate(((max(slot) // LINE + 1 | 1) * LINE for slot in slots), initial=0)]
         sizes = struct.pack(f"{len(values) + len(starts)}l", *values, *starts)
         outputs = [*map(_allocator, shapes, self.dtypes[len(inputs) :])]
-        return Plan(
-            sizes, copies, outputs, starts[-1], flops, sum(flops) // 16 + sum(elements) < MIN_SHARED_WORK
-        )
+        spans = [
+            (dtype.itemsize, dtype.itemsize * extent(shape, strides)) for shape, strides, dtype in inputs
+        ]
+        is_small = sum(flops) // 16 + sum(elements) < MIN_SHARED_WORK
+        return Plan(sizes, spans, copies, outputs, starts[-1], flops, is_small)
 
 
 class CodegenRegion(nn.Module):
@@ -149,6 +156,8 @@ class CodegenRegion(nn.Module):
     ) -> None:
         super().__init__()
         if code is None:
+            for constant in constants:
+                check_loaded(constant)
             try:
                 code = Code(system_compiler(), blueprint, constants, warn)
             except Refused as refusal:
@@ -161,25 +170,42 @@ class CodegenRegion(nn.Module):
     def plan_for(self, inputs: Sequence[torch.Tensor]) -> Plan | None:
         if self.code is None or is_traced():
             return None
-        return self.code.plan(
-            *[(x.shape, x.stride(), x.dtype, x.is_cpu, x.is_neg(), type(x)) for x in inputs]
-        )
+        forms = []
+        try:
+            for x in inputs:
+                if (
+                    type(x) not in PLAIN
+                    or not x.is_cpu
+                    or x.is_neg()
+                    or (x.requires_grad and torch.is_grad_enabled())
+                ):
+                    return None
+                forms.append((x.shape, x.stride(), x.dtype))
+        except RuntimeError:  # it has no strides
+            return None
+        return self.code.plan(*forms)
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        if is_dynamo_compiling():  # which would cut this function up, and free what only an address refers to
+            return torch.compiler.disable(self.forward)(*inputs)  # type: ignore[no-any-return]
         plan, code, memory = self.plan_for(inputs), self.code, self._memory
-        if (
-            plan is None
-            or code is None
-            or (torch.is_grad_enabled() and any([x.requires_grad for x in inputs]))
-        ):
+        if plan is None or code is None:
             return self._in_torch(inputs)
-        tensors = list(inputs)
+        addresses, copies, outputs = [], [], []
+        try:
+            for x, (itemsize, span) in zip(inputs, plan.spans):
+                addresses.append(address_of(x, itemsize, span))
+        except RuntimeError:  # it has no storage
+            addresses.append(0)
+        if 0 in addresses:
+            return self._in_torch(inputs)
         for place, strides in plan.copies:
-            tensors[place] = (
-                inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place])
-            )
-        outputs = [allocate() for allocate in plan.outputs]
-        pointers = struct.pack(f"{len(code.dtypes)}P", *[x.data_ptr() for x in tensors + outputs])
+            copies.append(inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place]))
+            addresses[place] = copies[-1].data_ptr()
+        for allocate in plan.outputs:
+            outputs.append(output := allocate())
+            addresses.append(output.data_ptr())
+        pointers = code.pack_addresses(*addresses)
         threads = 1 if plan.is_small else torch.get_num_threads()
         while True:
             scratch = memory.scratch_bytes
@@ -218,12 +244,22 @@ class CodegenRegion(nn.Module):
     def _in_torch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         blueprint, plain_weights = self._parts
         with without_autocast():
-            results = blueprint.module.forward(*inputs, *plain_weights())
+            if is_traced():
+                with (
+                    without_dispatch_modes()
+                ):  # a tracer keeps what it sees, and whoever has that can move it
+                    weights = [weight.clone() for weight in plain_weights()]
+            else:
+                inputs, weights = [*map(readable, inputs)], plain_weights()
+            results = blueprint.module.forward(*inputs, *weights)
         return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
     def __reduce__(self) -> tuple[Any, ...]:
         blueprint, plain_weights = self._parts
-        return CodegenRegion, (blueprint, plain_weights(), self._warn)
+        return CodegenRegion, (blueprint, [*map(self_contained, plain_weights())], self._warn)
+
+    def __copy__(self) -> CodegenRegion:
+        return self  # nothing in it ever changes
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CodegenRegion:
-        return self  # nothing in it ever changes
+        return self

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile
 
+from fxfusion.runtime.addresses import readable
 from fxfusion.runtime.module import OptimizedModule
+from fxfusion.support.torch_internals import is_traced
+
+if hasattr(os, "register_at_fork"):  # a child that compiles would wait for ever for its parent's threads
+    os.register_at_fork(after_in_child=AsyncCompile.pool.cache_clear)
 
 
 class InductorRegion(nn.Module):
@@ -27,6 +34,9 @@ class InductorRegion(nn.Module):
         self._patterns: set[tuple[bool, ...]] = set()
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        if is_traced():  # which would not see inside the compiled code
+            return [x.clone(memory_format=torch.contiguous_format) for x in self._parts[0].forward(*inputs)]
+        inputs = tuple(map(readable, inputs))
         pattern = tuple([inputs[index].shape[axis] == 1 for index, axis in self._axes])
         with torch.no_grad():
             results = self._compiled(*inputs) if pattern in self._patterns else self._first_call(inputs)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import os
+import ctypes
+import mmap
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
 from torch import nn
+from torch.autograd.forward_ad import unpack_dual
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from fxfusion.runtime.addresses import PLAIN, address_of, readable
 from fxfusion.support.errors import InputError, first_line
-from fxfusion.support.torch_internals import is_jit_tracing
+from fxfusion.support.temporary import temporary_folder
+from fxfusion.support.torch_internals import is_jit_tracing, is_traced
 from fxfusion.targets.onnxruntime.gates import block_gates
 from fxfusion.targets.onnxruntime.version import check_version
 
@@ -35,6 +42,8 @@ _DISABLED_REWRITES = [
     "SkipLayerNormFusion", "BiasSkipLayerNormFusion",
 ]  # fmt: skip
 
+_MEMORY = ctypes.c_char * (1 << 60)  # an array takes as much of it as its shape needs
+
 
 def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.InferenceSession:
     check_version()  # also for a module that is being loaded
@@ -51,13 +60,44 @@ def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.Inferenc
 
 
 def _session_with_gates(model: bytes, alone: bool, gates: Mapping[str, int]) -> onnxruntime.InferenceSession:
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "optimised.onnx")
+    with temporary_folder() as folder:
+        path = str(folder / "optimised.onnx")
         _session(model, alone, optimized_model_filepath=path)
         optimised = onnx.load(path)
     block_gates(optimised.graph, gates)
     as_it_is = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return _session(optimised.SerializeToString(), alone, graph_optimization_level=as_it_is)
+
+
+@cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+
+
+def _as_array(x: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Valid while the tensor is. After ``x.numpy()``, the caller could never resize it again."""
+    try:
+        if type(x) in PLAIN and x.is_cpu and x.is_contiguous() and not x.is_neg():
+            dtype, size = _numpy_type(x.dtype), x.nbytes
+            if address := address_of(x, dtype.itemsize, size):
+                return np.ndarray((*x.shape,), dtype, _MEMORY.from_address(address))
+        copy = readable(x).detach().clone(memory_format=torch.contiguous_format)
+        if copy.data_ptr() or not copy.numel():
+            return copy.numpy(force=True)
+        problem = "it has no memory of its own"
+    except RuntimeError as error:
+        problem = first_line(error)
+    raise InputError(
+        f"ONNX Runtime cannot read a {type(x).__name__} ({problem}). Pass a plain, dense tensor."
+    )
+
+
+def _refuse_tracers(inputs: Sequence[torch.Tensor]) -> None:
+    if is_jit_tracing() or get_proxy_mode() or any(unpack_dual(x).tangent is not None for x in inputs):
+        raise InputError(
+            "torch.jit.trace, torch.export and forward-mode gradients would take ONNX Runtime's answer for a "
+            "constant. Use another target."
+        )
 
 
 class OnnxRuntimeRegion(nn.Module):
@@ -74,17 +114,18 @@ class OnnxRuntimeRegion(nn.Module):
         # The public method checks the names of the inputs on every call, at 5% of a small model's time.
         self._run = self._session._sess.run
         # A session cannot be saved. The model is kept for that, on disk, so that its weights are in memory once.
-        self._model = tempfile.TemporaryFile()  # noqa: SIM115
-        self._model.write(model)
+        # A mapping has no position or buffer, which threads and forked children would share.
+        with tempfile.TemporaryFile() as file:
+            file.write(model)
+            file.flush()
+            self._model = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        if is_jit_tracing():
-            raise InputError(
-                "torch.jit.trace would record ONNX Runtime's answer as a constant. Use another target."
-            )
+        if is_traced():
+            _refuse_tracers(inputs)
         feeds = {}
         for name, index in self._inputs:
-            feeds[name] = inputs[index].numpy(force=True)
+            feeds[name] = _as_array(inputs[index])
         try:
             results = self._run(self._outputs, feeds, None)
         except Exception as error:  # its classes have no narrower base
@@ -94,5 +135,4 @@ class OnnxRuntimeRegion(nn.Module):
     __call__ = forward  # a region has no hooks to look for
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._model.seek(0)
-        return OnnxRuntimeRegion, (self._model.read(), *self._settings)
+        return OnnxRuntimeRegion, (self._model[:], *self._settings)
