@@ -1,4 +1,4 @@
-"""Pickles name the module of each class, so the modules that have moved still import under their released names."""
+"""Pickles name the module of each class, so those that saved files name still import under their old names."""
 
 from __future__ import annotations
 
@@ -11,22 +11,9 @@ from typing import Any
 
 # Under fxfusion: each old module, and where its classes are now. A folder that is gone maps to None.
 MOVED: dict[str, str | None] = {
-    "benchmarking.timing": "support.timing",
-    "diagnostics.comparison": "support.comparison",  # reproducers import it
-    "diagnostics.explaining": "front.explaining",
     "engines": None,
     "engines.inductor": "targets.inductor.region",
     "engines.onnx_runtime": "targets.onnxruntime.region",
-    "errors": "support.errors",
-    "integration": None,
-    "integration.backend": "torch_compile.backend",
-    "integration.inductor": "torch_compile.inductor",
-    "matching": None,
-    "matching.state": "patterns.state",
-    "pipeline.runner": "front.runner",
-    "rewriting.reject": "support.reject",
-    "runtime.interface": "capturing.interface",
-    "shapes.desc": "ir.desc",
 }
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fxfusion.support.forks import at_fork
+
 _SOFT_PAUSE = 1
 
 
@@ -41,5 +43,4 @@ def _end_idle_threads() -> None:
             pause(_SOFT_PAUSE)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_end_idle_threads)
+at_fork(before=_end_idle_threads)

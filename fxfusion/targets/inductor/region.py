@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +13,11 @@ from torch._inductor.async_compile import AsyncCompile
 
 from fxfusion.runtime.addresses import readable
 from fxfusion.runtime.module import OptimizedModule
+from fxfusion.support.forks import at_fork
 from fxfusion.support.torch_internals import is_traced
 
-if hasattr(os, "register_at_fork"):  # a child that compiles would wait for ever for its parent's threads
-    os.register_at_fork(after_in_child=AsyncCompile.pool.cache_clear)
+# A child that compiles would wait for ever for its parent's threads.
+at_fork(after_in_child=AsyncCompile.pool.cache_clear)
 
 
 class InductorRegion(nn.Module):
