@@ -9,6 +9,7 @@ from typing import Any
 
 from fxfusion.pipeline.passes import CustomPassStage
 from fxfusion.pipeline.registry import PassInfo, lookup
+from fxfusion.pipeline.report import NOT_FROZEN, OFF_BY_DEFAULT, OTHER_TARGET, SWITCHED_OFF
 from fxfusion.pipeline.switches import ALL
 from fxfusion.pipeline.target_registry import TargetInfo, registered_targets, with_fallbacks
 from fxfusion.support.errors import ConfigError, did_you_mean
@@ -29,16 +30,16 @@ def choose(
     def why_skipped(info: PassInfo) -> str | None:
         asked_for, is_own = wanted is not None, info.name in listed
         if not switches.get(info.name, switches.get(ALL, True)):
-            return "switched off"
+            return SWITCHED_OFF
         if not (asked_for or is_own or info.default or switches.get(info.name)):
-            return "off by default"
+            return OFF_BY_DEFAULT
         # A pass that is off by default has got this far only because the user named it.
         if info.name in foreign and info.default and not asked_for:
-            return f"the target is {target}"
+            return f"{OTHER_TARGET} {target}"
         lowers = info.stage is CustomPassStage.AFTER_GRAPH_OPTIMIZE and (
             info.builtin or (is_own and not asked_for)
         )
-        return "only frozen graphs are lowered" if lowers and not frozen else None
+        return NOT_FROZEN if lowers and not frozen else None
 
     if wanted is None:
         # Users' passes go by name, so that the order of imports does not matter. Ours go as they are defined.

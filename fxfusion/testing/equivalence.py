@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from fxfusion.diagnostics.checkpoint import Checkpoint
 from fxfusion.diagnostics.observation import (
+    Stage,
     labelled,
     observe,
     overlap_difference,
@@ -93,18 +94,24 @@ def gradients_of(
     leaves = pytree.tree_map_only(
         torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), inputs
     )
-    held = dict(module.named_parameters(remove_duplicate=False))
-    sources = {name: leaf for name, leaf in labelled(leaves).items() if leaf.requires_grad}
-    sources |= {name: held[name] for name in parameters if name in held}
     generator = torch.Generator().manual_seed(0)
-    with Checkpoint(module).restored(inputs), torch.enable_grad(), around():
-        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, leaves)  # a leaf cannot be written to
-        outputs = list(tensors_in("", module(*args, **kwargs)).values())
-        weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
-        pairs = [(output, weight) for output, weight in zip(outputs, weights) if output.requires_grad]
-        if not pairs or not sources:
-            return {}
-        ends, seeds = zip(*pairs)
-        return dict(
-            zip(sources, torch.autograd.grad(ends, list(sources.values()), seeds, materialize_grads=True))
-        )
+
+    def work(stage: Stage) -> dict[str, torch.Tensor]:
+        held = dict(stage.module.named_parameters(remove_duplicate=False))
+        sources = {name: leaf for name, leaf in labelled(leaves).items() if leaf.requires_grad}
+        sources |= {name: held[name] for name in parameters if name in held}
+        with torch.enable_grad(), stage.mode, around():
+            args, kwargs = pytree.tree_map_only(
+                torch.Tensor, torch.clone, leaves
+            )  # a leaf cannot be written to
+            outputs = list(tensors_in("", stage.module(*args, **kwargs)).values())
+            weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+            pairs = [(output, weight) for output, weight in zip(outputs, weights) if output.requires_grad]
+            if not pairs or not sources:
+                return {}
+            ends, seeds = zip(*pairs)
+            return dict(
+                zip(sources, torch.autograd.grad(ends, [*sources.values()], seeds, materialize_grads=True))
+            )
+
+    return Checkpoint(module).run(work)

@@ -173,3 +173,8 @@ def _any_change(random: Random) -> Callable[[Operand], Operand]:
         return lambda operand: dataclasses.replace(operand, shape=reshape(operand))
     changed = random.choice(fields)
     return lambda operand: dataclasses.replace(operand, **changed)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Most ops, ``isinf`` among them, have no kernel for 8-bit floats."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

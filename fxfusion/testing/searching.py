@@ -25,6 +25,7 @@ from fxfusion.testing.operands import (
     operands_in,
     uniform_variants,
     varied,
+    widened,
 )
 from fxfusion.testing.programs import FRAGMENTS, FRAGMENTS_FOR, build
 from fxfusion.testing.subjects import Subject, subject_of_pattern, subjects_of_op
@@ -112,7 +113,9 @@ class ArgumentSearch:
             if progress.calls >= self.furthest[0]:
                 self.furthest = progress.calls, self.arguments
             return False
-        return all(torch.is_tensor(x) and x.isfinite().any() and not x.isinf().any() for x in results)
+        return all(map(torch.is_tensor, results)) and all(
+            x.isfinite().any() and not x.isinf().any() for x in map(widened, results)
+        )
 
     def _case(self) -> Case:
         operands = [operand for argument in self.arguments.values() for operand in operands_in(argument)]

@@ -32,7 +32,7 @@ from fxfusion.support.nests import named_leaves
 from fxfusion.support.torch_internals import pytree
 from fxfusion.testing.assertions import account
 from fxfusion.testing.cases import Case
-from fxfusion.testing.operands import FLOATS, VALUE_KINDS, Operand
+from fxfusion.testing.operands import FLOATS, VALUE_KINDS, Operand, widened
 
 Example = tuple[Any, tuple[Any, ...]]  # a model and its inputs
 _MODELS = nn.Module, ExportedProgram
@@ -121,7 +121,11 @@ class ValueSearch:
             results = floats_in(observe(Checkpoint(case.model), (case.inputs, {}), 1).outputs)
         except Exception:
             return None  # an op refuses these operands
-        return case if common == "given" or not any(result.isinf().any() for result in results) else None
+        return (
+            case
+            if common == "given" or not any(widened(result).isinf().any() for result in results)
+            else None
+        )
 
     def _drawn(self, value: Any, kind: str, dtype: torch.dtype | None, restrides: bool) -> tuple[str, Any]:
         if has_data(value) and value.is_floating_point() and dtype:

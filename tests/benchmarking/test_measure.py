@@ -47,7 +47,10 @@ def test_a_result_with_packed_weights_can_itself_be_measured():
 
 
 def test_a_wrong_pass_shows_as_an_error_of_its_size():
-    result = fxfusion.benchmark(nn.ReLU(), torch.randn(9), passes=[scaling_pass()], seconds=0)
+    for measure in (fxfusion.benchmark, fxfusion.profile):
+        with pytest.raises(fxfusion.PassError):
+            measure(nn.ReLU(), torch.randn(9), passes=[scaling_pass()], seconds=0)
+    result = fxfusion.benchmark(nn.ReLU(), torch.randn(9), passes=[scaling_pass()], seconds=0, verify=False)
     assert result.largest_error == pytest.approx(0.01, rel=1e-3)
     assert "DISAGREE" in str(result)
 

@@ -93,9 +93,22 @@ def test_bench_runs_the_embedded_models(run):
         assert f"{each['speedup']:.2f}x" in printed
 
 
-def test_a_wrong_pass_fails_bench_and_is_named_by_verify(fails):
-    assert "disagree" in fails(f"bench models.py:net --seconds 0 {WITH_PASS} --option floor=0.5")
-    assert "pass ToClamp" in fails(f"optimize models.py:net {WITH_PASS} --option floor=0.5 --verify")
+WRONG = f"models.py:net {WITH_PASS} --option floor=0.5"
+
+
+@pytest.mark.parametrize(
+    "command", ["optimize -o out.pt", "optimize --verify", "bench --seconds 0", "profile --seconds 0"]
+)
+def test_a_wrong_pass_is_an_error_that_names_it(command, fails):
+    assert "pass ToClamp" in fails(f"{command} {WRONG}")
+    assert not Path("out.pt").exists()
+
+
+def test_nothing_is_checked_under_no_verify_or_by_explain(run, fails):
+    run(f"optimize {WRONG} --no-verify")
+    assert "disagree" in fails(f"bench {WRONG} --seconds 0 --no-verify")
+    run(f"explain ToClamp {WRONG}")
+    assert "pass ToClamp" in fails(f"explain ToClamp {WRONG} --verify")
 
 
 def test_explain_gives_the_reason(run):
@@ -117,3 +130,9 @@ def test_a_failed_save_leaves_the_old_file(failure, status, run, monkeypatch):
     run("optimize models.py:net -o out.pt", status)
     assert Path("out.pt").read_text() == "old"
     assert sorted(os.listdir()) == ["models.py", "out.pt", "passes.py"]
+
+
+def test_the_report_comes_to_the_point(run):
+    first, *rest = run("optimize models.py:net").stdout.splitlines()
+    assert "In torch:" in first and "MKL" not in "".join(rest)
+    assert sum(line.startswith("Other passes") for line in rest) == 1

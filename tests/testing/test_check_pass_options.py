@@ -7,7 +7,16 @@ import torch.nn.functional as F
 from helpers import Fn, weight
 from torch import nn
 
-from fxfusion import REG_DECOMPOSE_PASS, ConfigError, DecomposePass, InputError, Reject
+from fxfusion import (
+    REG_DECOMPOSE_PASS,
+    REG_FUSION_PASS,
+    SKIP,
+    ConfigError,
+    DecomposePass,
+    InputError,
+    PatternFusionPass,
+    Reject,
+)
 from fxfusion.testing import assert_fires, check_pass
 
 
@@ -190,3 +199,21 @@ def test_the_callers_generator_is_neither_seeded_nor_wound_back():
     drawn.append(torch.rand(()).item())
     torch.manual_seed(5)
     assert drawn == [torch.rand(()).item() for _ in drawn]
+
+
+def test_results_may_be_8_bit_floats():
+    def quantized(x):
+        return (x * 2).to(torch.float8_e4m3fn)
+
+    @REG_FUSION_PASS(default=False)
+    class Quantize(PatternFusionPass):
+        def patterns(self):
+            return [quantized]
+
+        def replacement(self, match):
+            return (
+                (match["x"] + match["x"]).to(torch.float8_e4m3fn) if match["x"].is_floating_point() else SKIP
+            )
+
+    assert check_pass(Quantize, cases=2)
+    assert check_pass(Quantize, examples=(Fn(lambda self, x: quantized(x)), torch.randn(3)), cases=2)
