@@ -18,7 +18,7 @@ TARGETS = ["native", "codegen", "onnxruntime"]
 def built(model, inputs, target, **settings):
     if target == "onnxruntime":
         pytest.importorskip("onnxruntime")
-    return fxfusion.optimize(model, inputs, target=target, **settings)
+    return fxfusion.optimize(model, inputs, target=target, verify=False, **settings)
 
 
 def assert_same(model, module, *inputs):
@@ -54,8 +54,20 @@ def test_activations_and_pools_behind_layers(target):
     assert_same(model, module, x, spoilt(rows, 1, 7, number=-1))  # the model makes this NaN itself
 
 
+def test_a_trace_of_the_result_keeps_a_nan_too(fresh_dynamo):
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ReLU()).eval()
+    traced = torch.compile(
+        built(model, x := torch.randn(1, 2, 3, 3), "native"), backend="eager", fullgraph=True
+    )
+    assert_same(model, traced, x)
+    assert_same(model, traced, spoilt(x, 0, 1, 1, 1))
+
+
 def test_a_nan_in_a_weight():
-    model, x = nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReLU()).eval(), torch.randn(1, 2, 3, 3)
+    model, x = (
+        nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ReLU()).eval(),
+        torch.randn(1, 2, 3, 3),
+    )
     model[0].weight.data[1, 0] = math.nan
     assert_same(model, built(model, x, "native"), x)
 

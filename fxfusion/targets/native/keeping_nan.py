@@ -43,7 +43,9 @@ _STAY_FINITE |= ["max_pool2d", "max_pool3d", "avg_pool2d", "avg_pool3d", "adapti
 
 def is_doubtful(earlier: bool, *tensors: torch.Tensor) -> bool:
     """A norm overflows long before its elements do, which leaves the layers room to magnify them."""
-    return earlier or is_traced() or not all(math.isfinite(torch.linalg.vector_norm(x)) for x in tensors)
+    if earlier or torch.compiler.is_compiling() or is_traced():  # a trace must hold for every input
+        return True
+    return not all(math.isfinite(torch.linalg.vector_norm(x)) for x in tensors)
 
 
 def inside(doubtful: bool, activation: str, bare: str | None) -> str | None:

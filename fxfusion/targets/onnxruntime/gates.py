@@ -39,16 +39,32 @@ def block_gates(graph: onnx.GraphProto, gates: Mapping[str, int]) -> None:
     weights = {weight.name: weight for weight in graph.initializer}
     nodes: list[Any] = []
     for node in graph.node:
-        operands = _blocked_operands(node, producers, gates)
-        conv = producers[operands[0]] if operands else None
+        operands = _gate_and_image(node, producers, gates)
+        conv = producers[operands[1]] if operands else None
         if conv is None or (conv.domain, conv.op_type) != (_BLOCKED, "Conv") or conv.input[1] not in weights:
             nodes.append(node)
             continue
         (gate, image), (result,) = operands, node.output
         channels = weights[conv.input[1]].dims[0]  # rounded up to whole blocks
+        lists = {
+            "pads": [0, channels],
+            "axis": [1],
+            "start": [0],
+            "end": [channels],
+            "shape": [channels, 1, 1, 1],
+        }
         nodes += [
-            helper.make_node("Constant", [], [f"{result}/shape"], value_ints=[channels, 1, 1, 1]),
-            helper.make_node("Reshape", [gate, f"{result}/shape"], [f"{result}/weight"]),
+            *(
+                helper.make_node("Constant", [], [f"{result}/{name}"], value_ints=ints)
+                for name, ints in lists.items()
+            ),
+            helper.make_node("Pad", [gate, f"{result}/pads", "", f"{result}/axis"], [f"{result}/padded"]),
+            helper.make_node(
+                "Slice",
+                [f"{result}/{name}" for name in ("padded", "start", "end", "axis")],
+                [f"{result}/blocks"],
+            ),
+            helper.make_node("Reshape", [f"{result}/blocks", f"{result}/shape"], [f"{result}/weight"]),
             helper.make_node("Conv", [image, f"{result}/weight"], [result], domain=_BLOCKED, group=channels),
         ]
     needed, kept = {output.name for output in graph.output}, []
@@ -66,16 +82,15 @@ def _reads(node: Any) -> list[str]:
     return [*node.input, *(name for each in inner for name in _reads(each))]
 
 
-def _blocked_operands(node: Any, producers: Mapping[str, Any], gates: Mapping[str, int]) -> list[str]:
-    """The blocked gate and image, if the node copies their product into the blocked layout."""
+def _gate_and_image(node: Any, producers: Mapping[str, Any], gates: Mapping[str, int]) -> list[str]:
+    """The plain gate and the blocked image, if the node copies their product into the blocked layout."""
     if not _is_reorder(node, "ReorderInput") or node.input[0] not in gates:
         return []
     product, position = producers[node.input[0]], gates[node.input[0]]
     if product.op_type != "Mul":
         return []
-    copies = [producers.get(product.input[index]) for index in (position, 1 - position)]
-    blocked = [copy.input[0] for copy in copies if copy and _is_reorder(copy, "ReorderOutput")]
-    return blocked if len(blocked) == 2 else []
+    copy = producers.get(product.input[1 - position])
+    return [product.input[position], copy.input[0]] if copy and _is_reorder(copy, "ReorderOutput") else []
 
 
 def _is_reorder(node: Any, op: str) -> bool:

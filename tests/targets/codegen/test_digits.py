@@ -31,7 +31,9 @@ def test_values_far_from_zero_keep_their_spread():
         "layer norm": case(lambda m, x: F.layer_norm(x, (50,)), seconds),
         "group norm": case(lambda m, x: F.group_norm(x, 2), seconds),
     }
-    assert {name: error for name, error in errors(Together(cases)).items() if not error < 2e-6} == {}
+    assert {
+        name: error for name, error in errors(Together(cases, verify=False)).items() if not error < 2e-6
+    } == {}
 
 
 def test_small_terms_are_not_lost_behind_a_large_one():
@@ -53,7 +55,9 @@ def test_small_terms_are_not_lost_behind_a_large_one():
         1 + torch.rand(1, 1, 20000, 5),
     )
     cases["product"] = case(lambda m, x: x @ m.ones, terms, ones=torch.ones(1 << 15, 3))
-    assert {name: error for name, error in errors(Together(cases)).items() if not error < 6e-5} == {}
+    assert {
+        name: error for name, error in errors(Together(cases, verify=False)).items() if not error < 6e-5
+    } == {}
 
 
 def test_a_large_zero_point_is_taken_off_exactly():

@@ -32,6 +32,11 @@ TAKEN = {
     "relu and clamp": (lambda x: x.relu().clamp(-2, -1), randn(1), [-1.0]),
     "clamp on one side": (lambda x: x.clamp(min=0), tensor([INF, -INF]), [INF, 0.0]),
     "logsigmoid": (F.logsigmoid, tensor([-20.0]), [-20.0]),
+    "silu far below zero after a conv": (
+        lambda x: F.silu(F.conv1d(x, ones(1, 1, 1))),
+        tensor([[[-20.0]]]),
+        [[[-4.12231e-8]]],
+    ),
     "log of sigmoid": (lambda x: x.sigmoid().log(), tensor([-20.0]), [-20.0]),
     "elu near 0": (F.elu, tensor([-1e-10]), [-1e-10]),
     "floor division": (lambda x: x.div(3, rounding_mode="floor"), tensor([10**9 + 7, -7]), [333333335, -3]),

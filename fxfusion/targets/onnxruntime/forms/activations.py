@@ -1,15 +1,13 @@
 """Activations.
 
 ONNX Runtime's sigmoid has an absolute error near 1e-7, and gives 0 below -18, where a logarithm or a quotient would
-show it. It serves only as a gate on a conv, where an exact form would cost the blocked layout.
+show it. So it is written out.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from fxfusion.ir.ops import op_name
-from fxfusion.ir.traits import ops
 from fxfusion.targets.onnxruntime.forms.arithmetic import clamp, scaled
 from fxfusion.targets.onnxruntime.forms.table import form
 from fxfusion.targets.onnxruntime.writer import Operand, Writer, require
@@ -57,24 +55,18 @@ def _tanh(w: Writer, x: Operand) -> Any:
     return w.Where(w.Greater(w.Abs(operand), 1e-4), w.Tanh(operand), operand)
 
 
-def _follows_conv(w: Writer) -> bool:
-    return op_name(w.node.all_input_nodes[0]) in ops.CONV
-
-
 def _inverse_sigmoid(w: Writer, x: Any) -> Any:
     return w.Add(w.Exp(w.Neg(x)), 1.0)
 
 
 @form("sigmoid")
 def _sigmoid(w: Writer, x: Operand) -> Any:
-    if _follows_conv(w) and all(op_name(user) == "mul" for user in w.node.users):
-        return w.Sigmoid(x)
     return w.Reciprocal(_inverse_sigmoid(w, w.cast(x)))
 
 
 @form("silu")
 def _silu(w: Writer, x: Operand) -> Any:
-    return w.Mul(x, w.Sigmoid(x)) if _follows_conv(w) else w.Div(x, _inverse_sigmoid(w, x))
+    return w.Div(x, _inverse_sigmoid(w, x))
 
 
 @form("glu")
