@@ -23,6 +23,7 @@ typedef struct {
   long wanted_bytes;            // set by a kernel that has too little scratch, and so has done nothing
   long gave_up;                 // set where only torch knows the answer, or the error
   double *seconds;              // if not null, the time of each step is added here
+  long clipped;                 // what int8 ranges have cut off so far: see note_clipping
 } Frame;
 
 typedef struct {
