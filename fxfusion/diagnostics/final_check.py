@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fxfusion.capturing.compiled import CompiledGraph
 from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.model import Captured
+from fxfusion.capturing.terms import Autograd
 from fxfusion.diagnostics.build_time import MustNotRun, check_module, check_ops, outside_effect
 from fxfusion.diagnostics.checkpoint import Checkpoint
 from fxfusion.diagnostics.module_pair import ModulePair, NotTaken
@@ -68,7 +70,9 @@ def compare_with_model(
         with TRACING_LOCK, _runnable(model, module) as original:
             check_module(original)
             sides = _sides(original, built, thorough)
-            pair = ModulePair(*sides, tolerance, sum(info.steps for info in made_by), thorough)
+            pair = ModulePair(
+                *sides, tolerance, sum(info.steps for info in made_by), thorough, _autograd(interface, flat)
+            )
             inputs = itertools.islice(_inputs(model, interface, flat), None if thorough else 1)
             compared = _compare(pair, interface, inputs, keywords, report)
             if is_trained(captured) and not outside_effect(captured.graph.fx.nodes):
@@ -94,11 +98,19 @@ def _why_not_by_default(captured: Captured) -> str | None:
     return why_no_values(captured) or outside_effect(captured.graph.fx.nodes)
 
 
+def _autograd(interface: Interface, flat: list[Any]) -> Autograd:
+    """Without gradients, unless the model does something else there than its graph."""
+    modes = (Autograd.now(flat)._replace(mode=mode) for mode in ("no_grad", "inference", "grad"))
+    return next((each for each in modes if each not in interface.terms.refused), Autograd.now(flat))
+
+
 def _sides(model: nn.Module, built: Built, thorough: bool) -> tuple[Subject, Subject]:
     """A thorough check runs the model itself, since a copy could share a fault with the copy that was captured."""
     if thorough:
         return Checkpoint(model), Checkpoint(built.module)
-    is_pure = not any(part.barriers for part in built.captured.graph.with_bodies())
+    is_pure = not built.captured.terms.stores and not any(
+        part.barriers for part in built.captured.graph.with_bodies()
+    )
     return Twin(model, alone=True), Twin(built.module, alone=True, is_pure=is_pure)
 
 
@@ -187,7 +199,8 @@ class _WithWeights(nn.Module):
 def _runnable(model: Any, module: Any) -> Iterator[nn.Module]:
     """Gives the model as a module. Under torch.compile, both run as they will there: unchecked, in autocast."""
     if not isinstance(model, CompiledGraph):
-        yield model.module() if isinstance(model, ExportedProgram) else model
+        with _without_live_stores(module):
+            yield model.module() if isinstance(model, ExportedProgram) else model
         return
     interface, module.interface = module.interface, None
     module.recompile()
@@ -199,6 +212,17 @@ def _runnable(model: Any, module: Any) -> Iterator[nn.Module]:
     finally:
         module.interface = interface
         module.recompile()
+
+
+@contextmanager
+def _without_live_stores(module: Any) -> Iterator[None]:
+    """What a result stores, such as ``self.last = y``, may also go to an object of the caller's."""
+    terms = module.interface.terms
+    stores, terms.stores = terms.stores, [replace(store, live=None) for store in terms.stores]
+    try:
+        yield
+    finally:
+        terms.stores = stores
 
 
 def _failure(problem: str, report: Report) -> ModuleDiffers:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxfusion.capturing.terms import Autograd
 from fxfusion.diagnostics.build_time import MustNotRun, watched
 from fxfusion.diagnostics.gradients import allowed_error, gradient_errors
 from fxfusion.diagnostics.noise import MARGIN, RUNS, Noise
@@ -42,7 +43,16 @@ class ModulePair:
     Otherwise the model is taken to magnify the error of a lossy rewrite as it would any other.
     """
 
-    def __init__(self, model: Subject, module: Subject, tolerance: float, steps: int, thorough: bool) -> None:
+    def __init__(
+        self,
+        model: Subject,
+        module: Subject,
+        tolerance: float,
+        steps: int,
+        thorough: bool,
+        autograd: Autograd,
+    ) -> None:
+        self._observe = partial(observe, autograd=autograd)
         self._model, self._module = model, module
         self._tolerance, self._steps, self._thorough = tolerance, steps, thorough
         # Watching would disturb an engine, and only a user's code can hide an op from the graph.
@@ -54,13 +64,13 @@ class ModulePair:
     def difference(self, call: Call) -> str | None:
         is_first = self._thorough and self._first is None
         try:
-            expected = observe(self._model, call, 2 if is_first else None, watched)
+            expected = self._observe(self._model, call, 2 if is_first else None, watched)
         except MustNotRun:
             raise
         except Exception as error:
             raise NotTaken(f"the model raises {type(error).__name__}: {first_line(error)}") from error
         try:
-            actual = observe(self._module, call, len(expected.outputs), self._around_module)
+            actual = self._observe(self._module, call, len(expected.outputs), self._around_module)
         except MustNotRun:
             raise
         except InputError as error:
@@ -120,7 +130,7 @@ class ModulePair:
             if (problem := difference(wanted[name], found.get(name), self._tolerance, self._steps))
         }
         if differing and expected.draws and actual.draws and expected.draws != actual.draws:
-            redrawn = _results(observe(self._model, call, len(expected.outputs), seed=1), list(state))
+            redrawn = _results(self._observe(self._model, call, len(expected.outputs), seed=1), list(state))
             random = [name for name in differing if difference(wanted[name], redrawn.get(name))]
             self.random_results |= dict.fromkeys(random)
             differing = {name: problem for name, problem in differing.items() if name not in random}
@@ -155,7 +165,9 @@ class ModulePair:
         """The first run has no noise."""
         for seed in (None, *range(RUNS)):
             with contextlib.suppress(Exception):  # noise can push a value out of an op's domain
-                yield observe(self._model, call, len(expected.outputs), partial(Noise, seed, least, True))
+                yield self._observe(
+                    self._model, call, len(expected.outputs), partial(Noise, seed, least, True)
+                )
 
     def _is_rounding(self, wanted: torch.Tensor, found: torch.Tensor, runs: list[torch.Tensor]) -> bool:
         if not tolerance_for(wanted.dtype):

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import nn
 
+from fxfusion.capturing.rehearsal import in_mode
+from fxfusion.capturing.terms import Autograd
 from fxfusion.diagnostics.dry_run import DryRun
 from fxfusion.diagnostics.gradients import Gradients, weighted_gradients
 from fxfusion.ir.constants import has_data
@@ -68,12 +70,13 @@ def observe(
     calls: int | None = None,
     around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     seed: int = 0,
+    autograd: Autograd | None = None,
 ) -> Observation:
     """A module that updates its state is called twice, since only the second call shows the update."""
 
     def work(stage: Stage) -> Observation:
         def call(given: Call) -> Any:
-            with stage.mode, around():
+            with in_mode(autograd) if autograd else nullcontext(), stage.mode, around():
                 return stage.module(*given[0], **given[1])
 
         def written() -> dict[str, torch.Tensor]:

@@ -55,15 +55,17 @@ class Verifier:
         self._unverified: Counter[tuple[str, str]] = Counter()
 
     def __call__(self, session: Session, rewrite: Rewrite) -> None:
+        is_due = session.tolerance != math.inf and self.is_due(session, rewrite)
+        if not is_due and rewrite.graph not in self._values:
+            return
         inference = rewrite.graph.inference
         # The lock keeps out another thread's export, which patches nn.Module.
         with TRACING_LOCK, inference.symbols.unguarded() if inference else nullcontext():
             try:
-                if session.tolerance != math.inf and self.is_due(session, rewrite):
-                    if rewrite.pairs:
-                        check_rewrite(rewrite)
-                        self.examine(session, rewrite)
-                    self._verified += 1
+                if is_due and rewrite.pairs:
+                    check_rewrite(rewrite)
+                    self.examine(session, rewrite)
+                self._verified += is_due
             except (NoReference, MustNotRun) as obstacle:
                 self._unverified[session.report.name, str(obstacle)] += 1
             if rewrite.graph in self._values:

@@ -292,3 +292,22 @@ def test_the_result_has_the_report_and_is_saved_without_it():
     torch.save(fast, file := io.BytesIO())
     assert b"test_default_checks" not in file.getvalue()
     assert not hasattr(torch.load(io.BytesIO(file.getvalue()), weights_only=False), "report")
+
+
+@pytest.mark.parametrize("verify", [None, True])
+def test_what_a_model_stores_is_not_stored_by_the_checks(verify):
+    def forward(m, x):
+        m.last = m.layer(x)
+        return m.last + 1
+
+    model = Fn(forward, layer=nn.Linear(4, 4), last=None)
+    fast = fxfusion.optimize(model, torch.randn(2, 4), freeze=False, verify=verify)
+    assert "Compared the finished module" in str(fast.report)
+    assert model.last is None and getattr(fast, "last", None) is None
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_model_that_reads_the_mode_of_autograd_is_checked_in_one_that_it_was_built_for(mode):
+    model, x = Fn(lambda m, x: x.sin() if torch.is_grad_enabled() else x.cos()), torch.randn(4)
+    with mode():
+        assert "Compared the finished module" in notes(model, x)

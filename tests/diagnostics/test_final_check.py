@@ -100,9 +100,11 @@ def test_a_fault_of_capture_is_caught(case, miscapture):
         verified(Fn(forward, count=torch.ones(4)), KEPT.clone(), dims=BATCH)
 
 
-def test_python_random_numbers_are_found_baked_in():
-    with pytest.raises(PassError, match="Python state or random numbers"):
-        verified(Fn(lambda s, x: x + random.random()), torch.zeros(3), passes=[])
+@pytest.mark.parametrize("verify", [None, True])
+def test_what_the_model_does_only_outside_a_trace_is_found(verify):
+    model = Fn(lambda s, x: x + (1 if torch.compiler.is_exporting() else 2))
+    with pytest.raises(PassError, match="the graph does not hold all that the model does"):
+        PassRunner(passes=[], verify=verify).run(model, torch.zeros(3))
 
 
 def test_a_layout_that_is_not_restored_is_caught(monkeypatch):
