@@ -100,7 +100,10 @@ def write(source: Source, share_weights: bool) -> fx.GraphModule:
         for path, held in writer.attributes.items():
             if id(held) in packed:
                 attributes[path] = old.packed.recipe(packed[id(held)])
-        return OptimizedModule(attributes, writer.fx, old.interface, training=old.training)
+        state = vars(old)["_python_state"]
+        return OptimizedModule(
+            attributes, writer.fx, old.interface, training=old.training, python_state=state
+        )
     writer.fx.set_codegen(copy.copy(old.graph._codegen))
     result = writer.plain_module(attributes, type(old).__name__)
     result.meta["rewritten"] = True

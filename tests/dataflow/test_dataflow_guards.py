@@ -11,7 +11,7 @@ from helpers import Fn, randomized
 from torch import fx, nn
 from torch.testing import assert_close
 
-from fxfusion import CaptureError, ConfigError, InferShapeUtil, InputError, TensorDesc
+from fxfusion import CaptureError, ConfigError, InferShapeUtil, InputError, TensorDesc, optimize
 from fxfusion.dataflow import is_op, partition, rewrite, wildcard
 
 MEAN = is_op("mean")(wildcard())
@@ -109,3 +109,12 @@ def test_a_hook_before_the_backward_is_not_dropped():
     gm.register_full_backward_pre_hook(lambda module, gradients: None)
     with pytest.raises(CaptureError, match="hooks of its own"):
         rewrite(IDLE, gm)
+
+
+def test_an_optimized_module_still_notices_that_its_model_has_changed():
+    model, x = Fn(lambda self, x: x * self.gain, gain=2.0), torch.randn(3)
+    result = rewrite(IDLE, optimize(model, x, freeze=False))
+    assert_close(result(x), x * 2)
+    model.gain = 3.0
+    with pytest.raises(InputError, match="has changed"):
+        result(x)
