@@ -46,6 +46,7 @@ class Lowering:
         self.needs: list[Size] = []  # where one of these is not positive, torch must run, if only to raise
         self.uses_dots = False
         self.masks: dict[Tensor, Tensor] = {}  # as attention reads them
+        self.narrowed: dict[Any, Tensor] = {}  # as int8 convs read them, by the tensor and its range
         # The call in hand, and what inference says of its result or results.
         self.call: Any = None
         self.shape: Any = None

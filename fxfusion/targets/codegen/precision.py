@@ -28,7 +28,9 @@ SPEED_UPS = {
     ("int8", 2): 2.5,
     ("bfloat16", 2): 1.8,
 }  # of the tile, by the CPU's dot product
-_NOT_FINITE = Reject("its input is not finite on the calibration inputs")
+CLIPPING = 1.5  # times max_error is what a call may lose by it, summed over the inputs of its convs
+FAINT = 4.0  # steps; rounding changes an input of this size by 7%
+TINY, HUGE = 1e-12, 1e12  # beyond these, the squares by which weights are fitted leave float32
 
 
 class _LowerPrecision(CodegenPass, DecomposePass):
@@ -77,6 +79,20 @@ class _LowerPrecision(CodegenPass, DecomposePass):
         return saved if saved > 0 else Reject(f"at this size {self.precision} would be no faster")
 
 
+def _why_unfit(batches: list[torch.Tensor], weight: torch.Tensor, channels: int) -> Reject | None:
+    """Why these values of a layer's input tell nothing of the others that it will get."""
+    if not all(map(is_finite, batches)):
+        return Reject("its input is not finite on the calibration inputs")
+    of_input, of_weight = (
+        max(abs(end.item()) for x in each for end in x.aminmax()) for each in (batches, [weight])
+    )
+    if not (TINY < of_input < HUGE and of_weight < HUGE):
+        return Reject("its input is tiny or huge on the calibration inputs, or its weight is huge")
+    if rounding.are_alike(batches, channels):
+        return Reject("its input hardly varies on the calibration inputs")
+    return None
+
+
 def _centred_bias(layer: Value, shift: torch.Tensor) -> torch.Tensor:
     return shift if layer["bias"] is None else shift + layer["bias"].constant
 
@@ -85,7 +101,8 @@ def _centred_bias(layer: Value, shift: torch.Tensor) -> torch.Tensor:
 class Int8Conv(_LowerPrecision):
     """A conv multiplies uint8 by int8. The input has one calibrated range, and the weight a scale for each channel.
 
-    It has no groups. An input beyond the range is clipped.
+    It has no groups. A call whose values lie so far beyond the ranges that clipping them would cost 1.5 times
+    max_error, whose image is far too faint for them, or that meets a NaN, is computed again in torch.
     """
 
     precision = "int8"
@@ -93,14 +110,24 @@ class Int8Conv(_LowerPrecision):
     def replacement(self, conv: Value) -> Any:
         if not (found := self.context.calibration.once(conv, self.quantized)):
             return found
-        step, zero, weight, scales, bias = found
-        q = our.quantize(conv["input"], 1 / step, zero, 0, 255)
-        return our.quantized_conv2d(q, weight, bias, scales * step, zero, *window_of(conv))
+        step, zero, size, weight, scales, bias = found
+        slack = CLIPPING * self.context.calibration.max_error * size / step
+        return our.int8_conv2d(
+            conv["input"],
+            weight,
+            bias,
+            scales * step,
+            1 / step,
+            zero,
+            slack,
+            min(FAINT, size / step / 4),
+            *window_of(conv),
+        )
 
     def quantized(self, conv: Value) -> Any:
         images, weight = self.context.calibration.values(conv["input"]), conv["weight"].constant.clone()
-        if not all(map(is_finite, images)):
-            return _NOT_FINITE
+        if (obstacle := _why_unfit(images, weight, 1)) is not None:
+            return obstacle
         (stride, (down, across), dilation), (_, depth, *kernel) = window_of(conv), weight.shape
         windows = [F.pad(x, (across, across, down, down)).movedim(1, -1) for x in images]
         for axis, size, step, gap in zip((1, 2), kernel, stride, dilation):
@@ -113,7 +140,8 @@ class Int8Conv(_LowerPrecision):
         values, scales = rounding.fitted(rows, sample, self.cpu.int8_dot == 2)
         lost = (rows - values * scales[:, None, None]).flatten(1) @ sample.flatten(1).mean(0)
         values = values.reshape(-1, *kernel, depth).movedim(-1, 1).contiguous()
-        return *rounding.step_and_zero(images), values, scales, _centred_bias(conv, lost)
+        size = math.hypot(*(x.norm().item() for x in images)) / math.sqrt(sum(x.numel() for x in images))
+        return *rounding.step_and_zero(images), size, values, scales, _centred_bias(conv, lost)
 
 
 @lossy(["linear"], name="builtin.Int8Linear")
@@ -134,8 +162,8 @@ class Int8Linear(_LowerPrecision):
 
     def quantized(self, linear: Value) -> Any:
         batches, weight = self.context.calibration.values(linear["input"]), linear["weight"].constant.clone()
-        if not all(map(is_finite, batches)):
-            return _NOT_FINITE
+        if (obstacle := _why_unfit(batches, weight, -1)) is not None:
+            return obstacle
         centre, factor = rounding.balanced(weight, batches)
         sample = (rounding.sample_of([x.reshape(-1, len(centre)) for x in batches], 1) - centre) * factor
         values, scales = rounding.fitted((weight / factor)[:, None], sample[:, None], self.cpu.int8_dot == 2)

@@ -15,7 +15,7 @@ SMALLEST_STEP = 1e-30
 
 
 def quantize(input: Tensor, factor: float, zero: int, low: int, high: int) -> Tensor:
-    """A NaN gives ``low``."""
+    """A NaN gives ``low``, as in the models that come with this step."""
     return ((input * factor).round() + zero).nan_to_num(low).clamp(low, high).byte().contiguous()
 
 
@@ -51,16 +51,31 @@ def quantized_conv2d(
     return _finished(sums, scales, bias, 2)
 
 
+def int8_conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor, factor: float, zero: int, slack: float,
+    faint: float, stride: list[int], padding: list[int], dilation: list[int],
+) -> Tensor:  # fmt: skip
+    """A conv of ``input * factor``, rounded to whole steps, with an int8 weight. An input whose root
+    mean square is below ``faint`` steps is not rounded.
+
+    A kernel clips the steps to uint8, with this zero. It may while the root mean square of what it cuts off is below
+    ``slack``, which all such convs of a region share.
+    """
+    steps = input * factor
+    steps = steps.where(steps.square().mean() < faint**2, steps.round())
+    return quantized_conv2d(steps, weight, bias, scales, 0, stride, padding, dilation)
+
+
 def _finished(sums: Tensor, scales: Tensor | None, bias: Tensor | None, later_axes: int) -> Tensor:
     sums = sums if scales is None else sums * scales.view(-1, *[1] * later_axes)
     return (sums if bias is None else sums + bias.view(-1, *[1] * later_axes)).contiguous()
 
 
-for _body in (quantize, quantize_rows, to_bfloat16, quantized_linear, quantized_conv2d):
+for _body in (quantize, quantize_rows, to_bfloat16, quantized_linear, quantized_conv2d, int8_conv2d):
     _op = torch.library.custom_op(f"fxfusion::{_body.__name__}", _body, mutates_args=())
     _op.register_fake(_body)
     ops.declare(_op, ops.ANY_LAYOUT, ops.NO_GRADIENT, ops.CONTINUOUS_AT_ZERO)
     if _body in (quantize, to_bfloat16):
         ops.declare(_op, ops.POINTWISE)  # so that layers with the same input share one call
-    else:
+    if _body is not quantize:
         ops.declare(_op, ops.KEEPS_NAN)

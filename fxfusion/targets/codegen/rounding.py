@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfusion.support.randomness import own_draws
 from fxfusion.targets.codegen.quantized import SMALLEST_STEP
 
 BLOCK = 16  # weights that are rounded together, which are four words to dots.c
@@ -17,6 +19,8 @@ MAX_LOAD = 128  # 255 times this fits in 16 bits
 ROUNDING_ROOM = 4  # how much rounding can add to a load
 SAMPLE_ROWS = 1024
 DIRECTIONS = 64
+FEW_ROWS = 8  # fewer tell nothing of a channel's size
+ROWS_FOR_A_DIRECTION = 4  # with fewer, the weights would fit these very rows, whose error would then mislead
 
 
 class Weights(NamedTuple):
@@ -49,8 +53,9 @@ def fitted(weight: Tensor, sample: Tensor, in_16_bits: bool) -> Weights:
     largest = load_in_16_bits(weight, 4).amax(1) if in_16_bits else weight.abs().amax(1)
     scales = (largest / limit).clamp(min=SMALLEST_STEP)
     blocks = (weight / scales[:, None]).unflatten(1, (-1, BLOCK)).transpose(0, 1).contiguous()
-    errors = weight.new_zeros(len(weight), min(DIRECTIONS, len(sample) // 2 + 1, weight.shape[1] // 2))
-    for block, (directions, remedy) in zip(blocks, _remedies(sample, errors.shape[1])):
+    count = min(DIRECTIONS, _unlike_rows(sample) // ROWS_FOR_A_DIRECTION, weight.shape[1] // 2)
+    errors = weight.new_zeros(len(weight), count)
+    for block, (directions, remedy) in zip(blocks, _remedies(sample, count)):
         wanted = torch.addmm(block, errors, remedy).clamp_(-127, 127)
         if in_16_bits:
             wanted.view(-1, 4, 2, 2).mul_(
@@ -62,11 +67,19 @@ def fitted(weight: Tensor, sample: Tensor, in_16_bits: bool) -> Weights:
     return Weights(values[..., : shape[2]], scales)
 
 
+def _unlike_rows(sample: Tensor) -> int:
+    """Counts them by their shadows in a few directions, on a grid that is too coarse for a little noise."""
+    directions = torch.randn(sample.shape[1], 4, generator=torch.Generator().manual_seed(0), device="cpu")
+    shadows = sample @ directions.to(sample.dtype)
+    return len((shadows * (16 / shadows.abs().max().clamp(min=SMALLEST_STEP))).round().unique(dim=0))
+
+
 def _remedies(sample: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     """For each block: its part of the main directions, and its share in the least change that undoes an error."""
+    if not count:
+        return repeat((sample.new_zeros(BLOCK, 0), sample.new_zeros(0, BLOCK)))
     sample = sample / sample.norm().clamp(min=SMALLEST_STEP)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with own_draws():
         _, sizes, vectors = torch.svd_lowrank(sample, count, niter=1)
     parts = (vectors * sizes).view(-1, BLOCK, count).double()
     elsewhere = (1 - sizes.square().sum()).clamp(min=1e-3) / (sample.shape[1] - count)
@@ -91,18 +104,31 @@ def step_and_zero(batches: Sequence[Tensor]) -> tuple[float, int]:
     return step, round(-low / step)
 
 
+def are_alike(batches: Sequence[Tensor], axis: int) -> bool:
+    """True if each channel, which lies along this axis, holds nearly one value throughout."""
+    rows = sample_of([x.movedim(axis, -1) for x in batches], batches[0].ndim - 1)
+    return bool((rows - rows.mean(0)).norm() <= rows.norm() / 100)
+
+
 def balanced(weight: Tensor, batches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """A centre and a factor for each channel of a linear's input, after which neither it nor the weight has
     channels that dwarf the others.
     """
     rows = torch.cat([x.reshape(-1, x.shape[-1]) for x in batches])
+    if _unlike_rows(sample_of([rows], 1)) < FEW_ROWS:
+        return rows.new_zeros(rows.shape[1]), rows.new_ones(rows.shape[1])
     centre = rows.mean(0)
     of_input, of_weight = _channel_sizes(rows.sub_(centre)), _channel_sizes(weight)
     return centre, (of_weight / of_input).sqrt()
 
 
 def _channel_sizes(rows: Tensor) -> Tensor:
-    """Between the largest magnitude and the typical one. None is far below the rest, which may be chance."""
+    """Between the largest magnitude and the typical one. None is far below the rest, which may be chance, and an
+    idle channel is taken to be a usual one, since it may not stay idle.
+    """
     sizes = (torch.maximum(rows.amax(0), -rows.amin(0)) * rows.square().mean(0).sqrt()).sqrt()
-    floor = torch.maximum(sizes.median() / 4, sizes.max() / 1e4)
-    return sizes.clamp(min=floor) / floor if floor > 0 else torch.ones_like(sizes)
+    is_active = sizes > sizes.max() / 1e4
+    if not is_active.any():
+        return torch.ones_like(sizes)
+    usual = torch.maximum(sizes[is_active].median(), sizes[is_active].mean() / 2)
+    return sizes.where(is_active, usual).clamp(min=usual / 4) / (usual / 4)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -169,7 +170,8 @@ class PlainWeights:
         if spilled := {
             place: each.plain for place, each in enumerate(constants) if self._sources[place] is None
         }:
-            with tempfile.NamedTemporaryFile() as file:  # the mapping outlives the name
+            # The mapping outlives the name. Without room on disk, they stay in memory.
+            with suppress(OSError, RuntimeError), tempfile.NamedTemporaryFile() as file:
                 torch.save(spilled, file.name)
                 spilled = torch.load(file.name, weights_only=True, mmap=True)
             self._sources = [spilled.get(place, each) for place, each in enumerate(self._sources)]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Fn, randomized
+from strict_codegen import reruns
 from targets.codegen.together import steps_of
 from torch import nn
 
@@ -49,13 +50,8 @@ def test_convs(name, rewriter, most):
     assert "only convs without groups" in reasons(result, f"builtin.{rewriter}")[0]
     assert 1e-4 < error(result.module, model, images[8]) < most
     steps = [name for name, _ in steps_of(result.module)]
-    assert steps == [
-        "loop",
-        "sliding",
-        "sliding",
-        "product",
-        "loop",
-    ]  # only the model's input needs a loop to narrow it
+    # Only the model's input needs loops, to narrow it.
+    assert steps[steps.index("sliding") :] == ["sliding", "sliding", "product", "loop"]
 
 
 def test_linears_take_any_length_despite_an_outlying_channel_and_save_in_a_quarter():
@@ -112,3 +108,60 @@ def test_an_input_that_overflows_in_calibration_leaves_its_layer_alone():
     model = Fn(lambda m, x: m.layer(1 / x).nan_to_num(0, 0, 0), layer=nn.Linear(96, 64))
     result = run(model, torch.randn(8, 96).relu())
     assert reasons(result, "builtin.Int8Linear") == ["its input is not finite on the calibration inputs"]
+
+
+def two_convs():
+    """A loop narrows the input of the first, and the first's kernel that of the second."""
+    return nn.Sequential(nn.Conv2d(32, 37, 3), nn.ReLU(), nn.Conv2d(37, 64, 3)).eval()
+
+
+@pytest.mark.parametrize("name", ["int8", "bfloat16"])
+def test_a_nan_reaches_what_it_reaches_in_float32(name):
+    model, x = nn.Sequential(*two_convs(), nn.ReLU(), nn.Linear(64, 96)).eval(), torch.randn(2, 32, 7, 68)
+    result = run(model, x, name)
+    assert list(result.report.precisions.values()) == [name] * 3
+    x[1, 3, 0, 9] = torch.nan
+    assert torch.equal(result.module(x).isnan(), model(x).isnan())
+
+
+def test_a_call_far_beyond_the_calibrated_ranges_is_right():
+    model, images = two_convs(), torch.randn(5, 2, 32, 12, 12)
+    model[0].weight.data += 0.01  # so that a shift within the first range leaves the second
+    module = run(model, images[0], calibration=list(images[:4])).module
+    with reruns() as given_up:
+        assert error(module, model, 1.1 * images[4]) < 0.05 and not given_up
+    for x in (4 * images[4], 1e12 * images[4], 2 + images[4] / 4):
+        assert error(module, model, x) < 0.05
+    assert (
+        error(lambda x: module(x) - module(2 * x), lambda x: model(x) - model(2 * x), images[4] / 255) < 0.1
+    )
+
+
+@pytest.mark.parametrize("noise", [0, 1e-5])
+@pytest.mark.parametrize("idle", [128, 240])
+def test_channels_that_were_idle_in_calibration_may_light_up(idle, noise):
+    model, x = nn.Linear(256, 256).eval(), torch.randn(64, 256)
+    x[:, :idle] *= noise
+    result = run(model, x)
+    assert list(result.report.precisions.values()) == ["int8"]
+    assert error(result.module, model, torch.randn(64, 256)) < 0.03
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_few_repeated_rows_do_not_flatter_the_error(rows):
+    model = nn.Linear(256, 256, bias=False).eval()
+    result = run(model, torch.randn(rows, 256).repeat(60 // rows, 1) + 1e-4 * torch.randn(60, 256))
+    assert 0 < error(result.module, model, torch.randn(60, 256)) < 2.2 * result.report.error
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda x: x[:1].expand_as(x) + x / 1e4, "hardly varies"),
+        (lambda x: x * 1e-24, "tiny or huge"),
+        (lambda x: x * 1e20, "tiny or huge"),
+    ],
+)
+def test_a_layer_whose_calibration_tells_nothing_stays_exact(change, reason):
+    (given,) = reasons(run(nn.Linear(96, 64).eval(), change(torch.randn(16, 96))), "builtin.Int8Linear")
+    assert reason in given

@@ -10,7 +10,7 @@ import torch
 
 from fxfusion.targets.codegen.forms.pointwise import apply
 from fxfusion.targets.codegen.forms.products import product
-from fxfusion.targets.codegen.forms.reductions import SUM, extreme
+from fxfusion.targets.codegen.forms.reductions import SUM, extreme, mean
 from fxfusion.targets.codegen.forms.table import FLOAT, fixed, form, require
 from fxfusion.targets.codegen.forms.windows import (
     MAX_CHANNELS,
@@ -23,7 +23,7 @@ from fxfusion.targets.codegen.forms.windows import (
 from fxfusion.targets.codegen.lowering import Lowering
 from fxfusion.targets.codegen.program import Code, Kernel
 from fxfusion.targets.codegen.quantized import SMALLEST_STEP
-from fxfusion.targets.codegen.scalars import Address, Buffer
+from fxfusion.targets.codegen.scalars import Address, Buffer, literal
 from fxfusion.targets.codegen.sizes import ceil_div
 from fxfusion.targets.codegen.tensors import Tensor, in_memory, padded, reshaped
 from fxfusion.targets.codegen.weights import WORD_GROUP_BYTES, Panels, held_at
@@ -31,19 +31,21 @@ from fxfusion.targets.codegen.weights import WORD_GROUP_BYTES, Panels, held_at
 WEIGHT_FOR = {torch.uint8: torch.int8, torch.bfloat16: torch.bfloat16, torch.float32: torch.int8}
 
 
-def _copied_by_kernel(k: Lowering, x: Tensor, **fields: Any) -> Tensor | None:
+def _copied_by_kernel(k: Lowering, x: Tensor, dtype: torch.dtype, **fields: Any) -> Tensor | None:
     """Has the kernel that computes x make the narrow copy too, of each block while that is in the cache."""
     require(x.dtype in FLOAT, "its input is not float32")
     k.absorb(x)
     if not (found := x.located()):
         return None
     (buffer, offset), strides = found
+    if "clipping_cost" in fields and x.numel != buffer.size:
+        return None  # the rest of the result has another range
     for step in reversed(k.steps):
         result = step.job.get("conv", step.job)["result"] if isinstance(step, Kernel) else None
         if isinstance(result, dict) and result["data"].buffer is buffer and "copy" not in result:
-            copy = Buffer(k.dtype, buffer.size)
+            copy = Buffer(dtype, buffer.size)
             result["copy"], k.fresh = {"data": Address(copy), **fields}, None
-            step.calls[k.call] = None
+            step.calls |= {k.call: None} if k.dtype == dtype else {}
             return replace(in_memory(Address(copy, offset), x.shape, strides, x.age), order=x.order)
     return None
 
@@ -59,14 +61,14 @@ def _bytes(k: Lowering, x: Tensor, factor: Any, zero: int, low: int, high: int) 
 def _quantize(k: Lowering, input: Tensor, factor: float, zero: int, low: int, high: int) -> Tensor:
     require(0 <= low <= high <= 255 and 0 <= zero <= 255, "its range is not within uint8")
     numbers: dict[str, Any] = {"factor": float(factor), "zero": zero, "low": low, "high": high}
-    return _copied_by_kernel(k, input, format=Code("INT8_QUADS"), **numbers) or _bytes(
+    return _copied_by_kernel(k, input, k.dtype, format=Code("INT8_QUADS"), **numbers) or _bytes(
         k, input, *numbers.values()
     )
 
 
 @form("fxfusion::to_bfloat16", (torch.bfloat16,))
 def _to_bfloat16(k: Lowering, input: Tensor) -> Tensor:
-    copy = _copied_by_kernel(k, input, format=Code("BFLOAT16_PAIRS"))
+    copy = _copied_by_kernel(k, input, k.dtype, format=Code("BFLOAT16_PAIRS"))
     return copy or apply(k, "to_bfloat16({})", input, within=torch.float32)
 
 
@@ -150,3 +152,31 @@ def _conv(
     if zero:
         job["padding"] = held_at(torch.full((4 * words,), zero, dtype=torch.uint8, device="cpu"))
     return launch(k, Kernel("product", job, flops), job, columns, bias)
+
+
+def _watched_bytes(k: Lowering, x: Tensor, factor: float, zero: int, slack: float, faint: float) -> Tensor:
+    """x in uint8. What that cuts off is noted, so that the region can give up."""
+    numbers: dict[str, Any] = {"factor": factor, "zero": zero, "low": 0, "high": 255}
+    cost = Code(f"{literal(slack**-2, torch.float32).text} / ({x.numel})")
+    if copy := _copied_by_kernel(k, x, torch.uint8, format=Code("INT8_QUADS"), clipping_cost=cost, **numbers):
+        return copy
+    squares = apply(k, "square_beyond({} * {}, {}, {})", k.shared(x), factor, -zero, 255 - zero)
+    # An image in other units than the calibration's comes in through a loop, so only this asks if it is faint.
+    cut, size = (
+        mean(k, each, range(x.ndim)) for each in (squares, apply(k, "{0} * {1} * ({0} * {1})", x, factor))
+    )
+    share = apply(
+        k, "note_clipping(frame, {2} > 0 && {2} < {3} ? 1 : {0} * {1})", cut, slack**-2, size, faint**2
+    )
+    k.copied(share, share.order)
+    return _bytes(k, x, *numbers.values())
+
+
+@form("fxfusion::int8_conv2d")
+def _int8_conv(
+    k: Lowering, input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor, factor: float, zero: int,
+    slack: float, faint: float, stride: Any, padding: Any, dilation: Any,
+) -> Tensor:  # fmt: skip
+    if (key := (input, float(factor), zero, slack, faint)) not in k.narrowed:
+        k.narrowed[key] = _watched_bytes(k, *key)
+    return _conv(k, k.narrowed[key], weight, bias, scales, zero, stride, padding, dilation)

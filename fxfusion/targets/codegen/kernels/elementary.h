@@ -139,6 +139,21 @@ INLINE float rounded_within(float x, float low, float high) {
   return (at_most(x > low ? x : low, high) + WHOLE) - WHOLE;
 }
 
+INLINE float square_beyond(float x, float low, float high) {
+  const float cut = x - at_most(at_least(x, low), high);
+  return cut * cut;
+}
+
+// The layers of a call add up their shares of the clipping that it may have. Past the whole of it, or for a
+// NaN, torch computes the region. The result is only there for a loop to store.
+static inline float note_clipping(Frame *frame, float share) {
+  const long whole = 1L << 40;
+  if (share == 0) return 0;
+  if (!(share < 1) || __atomic_add_fetch(&frame->clipped, (long)(share * whole), __ATOMIC_RELAXED) > whole)
+    give_up(frame);
+  return share;
+}
+
 // For a finite number.
 INLINE float from_float16(uint16_t x) {
   const uint32_t size = x & 0x7fff;

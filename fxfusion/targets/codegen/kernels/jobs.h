@@ -57,6 +57,7 @@ typedef struct {
   void *data;
   Format format;
   float factor, zero, low, high;
+  float clipping_cost;  // for note_clipping, of each squared step that is cut off; 0 if clipping is meant
 } Narrowed;
 
 // A generated loop. It changes rows [r0, r1) and columns [j0, j1) of a result, of which `block` is the

@@ -29,7 +29,8 @@ typedef struct {
 } Strip;
 
 typedef void Multiply(const Strip *strip);
-Multiply multiply_strip, multiply_dots;
+HIDDEN Multiply multiply_strip;
+Multiply multiply_dots;
 
 // The second is in a library of its own, which is compiled only for those who need it.
 INLINE Multiply *multiplier(const Frame *frame, Format format) {
@@ -125,4 +126,5 @@ INLINE void store_tile(int rows, int vectors, const Strip *strip, const long *at
 }
 
 // Fills `inputs` with the taps of some pixels of a conv's result, which are counted through all images.
-void point_at_windows(const Product *conv, const void *data, long first, long count, const float **inputs);
+HIDDEN void point_at_windows(const Product *conv, const void *data, long first, long count,
+                             const float **inputs);

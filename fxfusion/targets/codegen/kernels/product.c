@@ -89,7 +89,7 @@ static bool holds_nan(float *const *outputs, long rows, long j0, long j1) {
   return found;
 }
 
-void product(Worker *worker, const Product *job) {
+HIDDEN void run_product(Worker *worker, const Product *job) {
   const Plan plan = plan_for(job, worker->count);
   const Result *result = &job->result;
   const long taps = job->y.kernel * job->x.kernel, width = job->weights.width;
@@ -130,3 +130,5 @@ void product(Worker *worker, const Product *job) {
     run_epilogue(worker->frame, result, r0, r0 + rows, origin + j0, origin + j1);
   }
 }
+
+void product(Worker *worker, const Product *job) { run_product(worker, job); }

@@ -2,7 +2,7 @@
 // hidden state, and then the rows of the batch.
 #include "vectors.h"
 
-void product(Worker *worker, const Product *job);
+HIDDEN void run_product(Worker *worker, const Product *job);
 
 INLINE void lstm_cell(long size, const float *given, const float *own, float *hidden, float *cell) {
   EACH_LANE(j, size) {
@@ -24,7 +24,7 @@ void recurrence(Worker *worker, const Recurrence *job) {
   const long batch = recurrent->x.size, size = recurrent->depth, gates = recurrent->columns;
   for (long step = 0; step < job->steps && !worker->starved; step++) {
     const long first = (job->backwards ? job->steps - 1 - step : step) * batch;
-    product(worker, recurrent);
+    run_product(worker, recurrent);
     barrier(worker);
     for (long row; !worker->starved && next_task(worker, batch, &row);) {
       const float *given = job->gates + (first + row) * gates, *own = recurrent->result.data + row * gates;

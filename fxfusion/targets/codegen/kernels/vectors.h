@@ -10,7 +10,8 @@
 #endif
 
 #define WIDEST (VECTORS * LANES)
-#define LINE 64  // bytes
+#define HIDDEN __attribute__((visibility("hidden")))  // no other library of the process can stand in for it
+#define LINE 64                                       // bytes
 #define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
 #define EACH_LANE(i, count) _Pragma("omp simd") for (long i = 0; i < (count); i++)
 
@@ -142,9 +143,13 @@ INLINE void finish(const Result *result, long row, long column, Vector sum, long
   store_part(result->data + row * result->stride + column, clamped(sum, result->low, result->high), count);
 }
 
-static __attribute__((noinline)) void narrow(const Result *result, long r0, long r1, long j0, long j1) {
+static __attribute__((noinline)) void narrow(Frame *frame, const Result *result, long r0, long r1, long j0,
+                                             long j1) {
   const Narrowed copy = result->copy;
   const long stride = result->stride, count = j1 - j0;
+  const float low = copy.low - copy.zero, high = copy.high - copy.zero;
+  Vector cut = {0};  // squares
+  float last_cut = 0;
   for (long at = r0 * stride + j0; at < r1 * stride; at += stride) {
     const float *from = result->data + at;
     if (copy.format == BFLOAT16_PAIRS) {
@@ -154,14 +159,17 @@ static __attribute__((noinline)) void narrow(const Result *result, long r0, long
     int8_t *to = (int8_t *)copy.data + at;
     long j = 0;
     for (; j + LANES <= count; j += LANES) {
-      const Vector above = larger(load(from + j) * copy.factor, splat(copy.low - copy.zero));
-      const Vector within = smaller(above, splat(copy.high - copy.zero));
+      const Vector steps = load(from + j) * copy.factor;
+      const Vector within = smaller(larger(steps, splat(low)), splat(high));
+      cut += (steps - within) * (steps - within);
       *(Bytes *)(to + j) = to_bytes((Integers)(within + WHOLE) + (int)copy.zero);
     }
-    for (; j < count; j++)
-      to[j] = (int)(rounded_within(from[j] * copy.factor, copy.low - copy.zero, copy.high - copy.zero) +
-                    copy.zero);
+    for (; j < count; j++) {
+      last_cut += square_beyond(from[j] * copy.factor, low, high);
+      to[j] = (int)(rounded_within(from[j] * copy.factor, low, high) + copy.zero);
+    }
   }
+  if (copy.clipping_cost) note_clipping(frame, (across_lanes(cut) + last_cut) * copy.clipping_cost);
 }
 
 INLINE void run_epilogue(Frame *frame, const Result *result, long r0, long r1, long j0, long j1) {
@@ -172,5 +180,5 @@ INLINE void run_epilogue(Frame *frame, const Result *result, long r0, long r1, l
     else
       result->epilogue(frame, result->operands, r0, r1, block, result->stride, j0, j1);
   }
-  if (result->copy.data) narrow(result, r0, r1, j0, j1);
+  if (result->copy.data) narrow(frame, result, r0, r1, j0, j1);
 }
