@@ -136,6 +136,8 @@ def norm_then_gain(b: Builder) -> str | list[str]:
 @fragment("AttentionMask", "GroupedQueryAttention", "AttentionLayout")
 def fused_attention(b: Builder) -> str | list[str]:
     q = b.pick(3, 4, 4)
+    if b.shape(q)[-2] <= 4 and b.chance(0.5):  # a mask on a few keys always stays
+        q = b.let(f"torch.cat([{q}] * 5, -2)")
     k, v, tokens = b.like(q), b.like(q), b.shape(q)[-2]
     if len(b.shape(q)) == 4 and b.chance(0.6):
         spread = b.usually("{}[:, ::2].repeat_interleave(2, 1)", "{}[:, ::2].repeat(1, 2, 1, 1)")
