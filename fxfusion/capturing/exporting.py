@@ -33,6 +33,7 @@ from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
 from fxfusion.support.errors import CaptureError, InputError, first_line
 from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.module_copies import TRACING_LOCK, isolated_copy, named_tensors
+from fxfusion.support.patching import torch_put_back
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import pytree, storage_id
 
@@ -97,6 +98,7 @@ def _trace(
         rehearsal = Rehearsal(copy, stand_ins, autograd, frozen, is_pure)
         try:
             with (
+                torch_put_back(),
                 # When it fails, export prints the graph so far, which would bury our one line.
                 contextlib.redirect_stderr(printed),
                 in_mode(autograd),

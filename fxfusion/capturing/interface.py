@@ -119,6 +119,12 @@ class TensorCheck(Check):
         )
 
 
+def _has_key_order(item: Any, spec: pytree.TreeSpec) -> bool:
+    return bool(
+        pytree.tree_structure(item) == pytree.tree_structure(spec.unflatten(spec.flatten_up_to(item)))
+    )
+
+
 def same_literal(a: Any, b: Any) -> bool:
     return a is b or (
         type(a) is type(b)
@@ -162,6 +168,7 @@ class Interface:
             argument.spec is not None and argument.spec.is_leaf() for argument in self.arguments
         )
         self.is_typed = any(isinstance(check, TensorCheck) for check in self.checks)
+        self._limits_calls = self.terms.limits_calls
         self.enter = self._with_shortcut()
 
     def _with_shortcut(self) -> Callable[..., Any]:
@@ -171,7 +178,7 @@ class Interface:
         notices. So plain CPU tensors of the built sizes are let in by one expression.
         """
         tests = [code for index, check in enumerate(self.checks) if (code := check.shortcut(f"x{index}"))]
-        if not self._is_flat or self.terms.refused or not tests or len(tests) < len(self.checks):
+        if not self._is_flat or self._limits_calls or not tests or len(tests) < len(self.checks):
             return self._enter
         names, fits = "".join(f"x{index}, " for index in range(len(tests))), " and ".join(tests)
         scope = {
@@ -215,12 +222,17 @@ class Interface:
                     raise InputError(
                         f"{argument.name} is not nested as its example was: {first_line(error)} {_REBUILD}."
                     ) from None
+                if self.terms.reads_key_order and not _has_key_order(item, argument.spec):
+                    raise InputError(
+                        f"The keys in {argument.name} are not in the order of its example, and the model goes "
+                        "through them in order. Put them in that order."
+                    )
         return flat
 
     def check(self, flat: Sequence[Any]) -> list[Any]:
         """The graph's inputs. Raises InputError for a call that the module was not built for."""
-        if self.terms.refused:
-            self.terms.check_autograd(flat)
+        if self._limits_calls:
+            self.terms.check(flat)
         return self.check_tensors(flat)
 
     def check_tensors(self, flat: Sequence[Any]) -> list[Any]:

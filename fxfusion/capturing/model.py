@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -135,6 +136,7 @@ def _from_module(
         program, findings = exporting.trace_module(model, traced_args, traced_kwargs, dims, frozen)
     captured = _from_program(program, model, args, kwargs, dims, frozen, findings)
     captured.has_gradients, captured.terms = not dropped, findings.terms
+    findings.terms.check(pytree.tree_leaves((args, kwargs)))
     captured.python_state = partial(PythonState, model, findings.words, findings.written)
     return captured
 
@@ -336,7 +338,14 @@ def _replay(
         model.interface.check_tensors([_stand_in(item) for item in flat])
         inputs_only = [item for item, check in zip(flat, model.interface.checks) if check.is_input]
         return pytree.tree_leaves(replay.run(inputs_only)), model.interface.output_spec
+    before, nesting = pytree.tree_flatten(seen)
     result = replay.run(model.graph.process_inputs(*seen))
+    after, new_nesting = pytree.tree_flatten(seen)
+    if nesting != new_nesting or not all(map(operator.is_, before, after)):
+        raise CaptureError(
+            "The graph changes a list or dict among its inputs, and that write would be lost. Pass the nn.Module "
+            "that it was traced from, or return the new values."
+        )
     codegen = model.graph._codegen
     if isinstance(codegen, PyTreeCodeGen) and codegen.pytree_info.out_spec is not None:
         return list(result) if isinstance(result, (tuple, list)) else [result], codegen.pytree_info.out_spec

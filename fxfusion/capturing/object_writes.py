@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -34,7 +35,9 @@ def _places(item: Any, place: Given) -> Iterator[tuple[Any, Given]]:
             yield from _places(part, Given(place.argument, (*place.steps, step)))
 
 
-def _entries(item: Any, parts: Parts) -> dict[Any, Any]:
+def entries_of(item: Any, parts: Parts | None = None) -> dict[Any, Any]:
+    """The items of a dict, or the attributes of anything else."""
+    parts = parts_of(item) if parts is None else parts
     return dict(zip(parts.items[::2], parts.items[1::2])) if isinstance(item, dict) else parts.attributes
 
 
@@ -65,6 +68,8 @@ class ObjectWrites:
             for item in objects
             if not is_made_whole(item) and not isinstance(item, (torch.Tensor, *SYMBOLIC))
         }
+        arrays = (copy.twin(item) for item in copy.reach.objects.values() if type(item) is np.ndarray)
+        self._arrays = [(array, array.tobytes()) for array in arrays]
         self._paths: dict[int, tuple[str, ...]] = {}
         self._tables: set[int] = set()
         modules = [(tuple(filter(None, path.split("."))), part) for path, part in copy.module.named_modules()]
@@ -99,9 +104,20 @@ class ObjectWrites:
                 old = {*map(id, before.items)}
                 found.append((item, [x for x in parts_of(item).items if id(x) not in old]))
             else:
-                was, now = _entries(item, before), _entries(item, parts_of(item))
+                was, now = entries_of(item, before), entries_of(item)
                 found.append((item, {k: v for k, v in now.items() if was.get(k, _ABSENT) is not v}))
         return found
+
+    def given_dicts(self) -> list[dict[Any, Any]]:
+        return [item for item, _ in self._before.values() if isinstance(item, dict) and self.is_given(item)]
+
+    def changed_arrays(self) -> bool:
+        return any(array.tobytes() != before for array, before in self._arrays)
+
+    def holders(self, item: Any) -> list[tuple[nn.Module, str]]:
+        return [
+            (module, name) for module in self._modules for name, held in vars(module).items() if held is item
+        ]
 
     def original(self, item: Any) -> Any:
         return self._originals.get(id(item))
@@ -127,9 +143,10 @@ class ObjectWrites:
             kind: Any = "sequence" if is_sequence else "keys" if isinstance(item, dict) else "attributes"
             if self.is_given(item):
                 before, now = self._before[id(item)][1], parts_of(item)
-                removed = () if is_sequence else (*(_entries(item, before).keys() - _entries(item, now)),)
+                removed = () if is_sequence else (*(entries_of(item, before).keys() - entries_of(item)),)
                 content = self.marked(now.items if is_sequence else new, tensors_too=True)
-                found.append((Store(kind, self._given[id(item)], removed), self._checked(item, content)))
+                if is_sequence or content or removed:
+                    found.append((Store(kind, self._given[id(item)], removed), self._checked(item, content)))
             elif is_sequence:
                 if self.holds(new, is_wanted):
                     raise self._refusal(item, None, "a list would grow with each call")

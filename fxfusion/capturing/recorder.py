@@ -23,6 +23,7 @@ from fxfusion.ir.ops import overloads, overloads_named, pure_variant, registered
 from fxfusion.ir.traits import ops
 from fxfusion.ir.value import NotKnown, Value, active_recorder
 from fxfusion.support.errors import ConfigError, InferShapeError, Refused
+from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.torch_internals import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
 
 aten = torch.ops.aten
@@ -61,7 +62,7 @@ class Recorder(GraphWriter):
             if self.role == "model":
                 yield self
             else:
-                with _Interceptor(self):
+                with interrupts_deferred(), _Interceptor(self):
                     yield self
         finally:
             active_recorder.reset(token)

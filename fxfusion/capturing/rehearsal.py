@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,18 +13,17 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fxfusion.capturing.failures import USE_THE_BACKEND
-from fxfusion.capturing.lost_state import state_refusal
+from fxfusion.capturing.lost_state import SecondCall, state_refusal
 from fxfusion.capturing.object_writes import ObjectWrites
 from fxfusion.capturing.python_draws import PythonDraws
 from fxfusion.capturing.python_state import class_words
-from fxfusion.capturing.size_reads import SizeReads, SmallSizes
+from fxfusion.capturing.size_reads import SizeReads, SmallSizes, shape_of
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.capturing.terms import EVERY_AUTOGRAD, Autograd, Terms
 from fxfusion.capturing.transcript import Diverged, Replay, Transcript
-from fxfusion.ir.literals import leaves
 from fxfusion.support.errors import CaptureError
-from fxfusion.support.module_copies import Copy, put_parts
-from fxfusion.support.object_parts import Variable, parts_of
+from fxfusion.support.module_copies import Copy
+from fxfusion.support.object_parts import Variable
 from fxfusion.support.reach import names_in
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import DisableTorchFunction, HigherOrderOperator, pytree
@@ -76,7 +76,11 @@ class Rehearsal:
         del vars(model)["_call_impl"]
         signature = signature_of(model.forward)
         given = signature.bind(*args, **kwargs).arguments
-        self._run = lambda: self._call(*args, **kwargs)
+        spreads = any(
+            p.kind is p.VAR_KEYWORD and len(given.get(p.name, ())) > 1 for p in signature.parameters.values()
+        )
+        self._keywords = kwargs if spreads else {}
+        self._args, self._kwargs = args, kwargs
         self._writes = writes = ObjectWrites(self._copy, [given.get(name) for name in signature.parameters])
         inputs = pytree.tree_leaves((args, kwargs))
         weights = self._stand_ins.weights()
@@ -87,7 +91,14 @@ class Rehearsal:
         self._sizes, draws = SizeReads(inputs, transcript), PythonDraws(self._copy)
         try:
             with transcript, self._sizes.recording(), draws.watching():
-                result = self._run()
+                result = self._call(*args, **kwargs)
+            if writes.changed_arrays():
+                raise state_refusal(self._name, ["a NumPy array"])
+            if transcript.reads_grad:
+                raise CaptureError(
+                    f"{self._name} reads a tensor's .grad in its forward, which a graph cannot do. Pass the "
+                    f"gradient in as an input, or use {USE_THE_BACKEND}."
+                )
             stores = [] if self._is_pure else writes.stores(self._is_stored, shares=not self._frozen)
             outputs = (writes.marked(result), [content for _, content in stores]) if stores else result
             self._outcome = self._outcome_of(result)
@@ -111,7 +122,7 @@ class Rehearsal:
 
     def _outcome_of(self, result: Any) -> Any:
         stores = [] if self._is_pure else self._writes.stores(self._transcript.is_from_inputs, shares=True)
-        flat, spec = pytree.tree_flatten((result, [content for _, content in stores]))
+        flat, spec = pytree.tree_flatten((self._writes.marked(result), [content for _, content in stores]))
         return flat, spec, [(store.place, store.removed) for store, _ in stores], self._writes.buffers()
 
     def _findings(self, draws: PythonDraws) -> Findings:
@@ -128,7 +139,8 @@ class Rehearsal:
         # Dynamo traces the branches of a torch.cond, and cannot be replayed.
         self._can_replay = not any(isinstance(target, HigherOrderOperator) for target in targets)
         if changes and not self._is_pure:
-            found.doubtful_state = self._second_call(changes)
+            again = partial(self._divergence, self._autograd)
+            found.doubtful_state = SecondCall(self._name, self._writes, transcript, changes).doubts(again)
         divergence = self._divergence(self._autograd) if draws.have_changed else None
         if draws.are_the_models(lambda: self._divergence(self._autograd)):
             raise self._draws_refusal()
@@ -144,11 +156,17 @@ class Rehearsal:
             verdicts = {each: not asks or each == self._autograd for each in EVERY_AUTOGRAD}
         found.terms.refused = tuple(each for each, holds in verdicts.items() if not holds)
         if not self._is_pure:
-            found.terms.train_modes = tuple(
-                mode for mode in (False, True) if self._holds_after_train(mode, found)
-            )
+            found.terms.train_modes = tuple(mode for mode in (False, True) if self._holds_after_train(mode))
         if len(found.terms.train_modes) == 2:
             found.words.discard("training")
+        if not self._is_pure and (
+            dicts := [each for each in (*self._writes.given_dicts(), self._keywords) if len(each) > 1]
+        ):
+            found.terms.reads_key_order = bool(
+                self._divergence(self._autograd, lambda: [*map(_rotate, dicts)])
+            )
+        if not self._is_pure and (merged := self._merged_inputs()):
+            found.terms.tells_inputs_apart = bool(self._divergence(self._autograd, merged=merged))
         found.reads_layout = transcript.reads_strides or (
             transcript.asks_contiguity
             and any(self._divergence(self._autograd, contiguous=answer) for answer in (False, True))
@@ -159,6 +177,14 @@ class Rehearsal:
             reads_layout=found.reads_layout,
         )
         return found
+
+    def _merged_inputs(self) -> dict[int, torch.Tensor]:
+        """For each argument that could be the very same tensor as an earlier one, that one. Export keeps them apart."""
+        first: dict[Any, torch.Tensor] = {}
+        tensors = filter(torch.is_tensor, (*self._args, *self._kwargs.values()))
+        with DisableTorchFunction():
+            pairs = [(x, first.setdefault((shape_of(x), x.dtype, x.device), x)) for x in tensors]
+        return {id(x): earlier for x, earlier in pairs if earlier is not x}
 
     def _draws_refusal(self) -> CaptureError:
         return CaptureError(
@@ -171,7 +197,9 @@ class Rehearsal:
         verdicts: dict[Autograd, bool] = {}
         for each in reversed(EVERY_AUTOGRAD):
             twin = each._replace(inputs_require_grad=True)
-            if self._transcript.asks_autograd or (twin not in verdicts and each.mode != self._traced_mode):
+            if each.mode == "grad" != self._traced_mode:
+                verdicts[each] = False  # the graph does not show where the model stops gradients
+            elif self._transcript.asks_autograd or (twin not in verdicts and each.mode != self._traced_mode):
                 verdicts[each] = not self._divergence(each)
             elif twin in verdicts:
                 verdicts[each] = verdicts[twin]
@@ -183,71 +211,17 @@ class Rehearsal:
     def _traced_mode(self) -> str:
         return self._autograd.mode if self._autograd else "grad"
 
-    def _holds_after_train(self, mode: bool, found: Findings) -> bool:
+    def _holds_after_train(self, mode: bool) -> bool:
         if all(part.training == mode for part in self._model.modules()):
             return True
         if not self._can_replay:
             return "training" not in self._copy.reach.words | class_words(self._model.modules())
         return not self._divergence(self._autograd, before=lambda: self._model.train(mode))
 
-    def _second_call(self, changes: list[tuple[Any, Any]]) -> list[str]:
-        """Refuses a model that reads back what its first call has left. Most changes are only caches or logs."""
-        writes, stale = self._writes, {}
-
-        def aged(item: Any, key: Any, value: Any) -> Any:
-            def older(tensor: torch.Tensor) -> torch.Tensor:
-                if not self._transcript.is_from_inputs(tensor):
-                    return tensor
-                with Replay(self._transcript).alone(), DisableTorchFunction():
-                    twin = tensor.detach()
-                stale[id(twin)] = twin, writes.label(item, key)
-                return twin
-
-            is_held = writes.holds(value, self._transcript.is_from_inputs)
-            return pytree.tree_map_only(torch.Tensor, older, value) if is_held else value
-
-        def seen(operands: Any) -> None:
-            if (old := next((x for x in leaves(operands) if id(x) in stale), None)) is not None:
-                used.append(stale[id(old)][1])
-                raise Diverged
-
-        used: list[str] = []
-        left = [(item, parts_of(item)) for item, _ in changes]
-        for (item, new), (_, parts) in zip(changes, left):
-            if isinstance(new, dict):
-                parts.attributes.update(
-                    {k: aged(item, k, new[k]) for k in new.keys() & parts.attributes.keys()}
-                )
-                places = {key: 2 * index + 1 for index, key in enumerate(parts.items[::2])}
-                for key in new.keys() & places.keys():
-                    parts.items[places[key]] = aged(item, key, new[key])
-        after: list[dict[str, Any]] = []
-
-        def finished(result: Any) -> None:
-            seen(pytree.tree_leaves(result))
-            after.extend(parts_of(item).attributes for item, _ in changes)
-
-        diverged = self._divergence(
-            self._autograd, before=lambda: [put_parts(*each) for each in left], seen=seen, finished=finished
-        )
-        if used:
-            raise state_refusal(self._name, used)
-        for (item, new), later in zip(changes, after):
-            for key in new if isinstance(item, (nn.Module, Variable)) else ():
-                if type(new[key]) in (int, float, bool) and repr(later.get(key)) != repr(new[key]):
-                    raise state_refusal(self._name, [writes.label(item, key)])
-        labels = [
-            writes.label(item, key)
-            for item, new in changes
-            for key in (new if isinstance(new, dict) else [None])
-        ]
-        return list(dict.fromkeys(labels)) if diverged else []
-
     def _divergence(
         self,
         autograd: Autograd | None,
         before: Callable[[], Any] = lambda: None,
-        finished: Callable[[Any], None] = lambda result: None,
         sizes: Mapping[Any, int] | None = None,
         **answers: Any,
     ) -> Diverged | None:
@@ -255,18 +229,30 @@ class Rehearsal:
         if not self._can_replay:
             return Diverged()
         self._writes.undo()
+        keywords = dict(self._keywords)
         is_traced_mode = autograd is None or autograd.mode == self._traced_mode
         replay = Replay(self._transcript, autograd, is_traced_mode, sizes=sizes, **answers)
         mode: AbstractContextManager[Any] = nullcontext() if is_traced_mode else in_mode(autograd)
         try:
             with replay.alone(), self._sizes.replaying(sizes or {}), mode:
                 before()
-                result = self._run()
-                finished(result)
+                merged = answers.get("merged", {})
+                result = self._call(
+                    *(merged.get(id(x), x) for x in self._args),
+                    **{k: merged.get(id(x), x) for k, x in self._kwargs.items()},
+                )
                 with DisableTorchFunction():
                     replay.finish(self._outcome, self._outcome_of(result))
         except Diverged as divergence:
             return divergence
         except Exception:
             return Diverged()
+        finally:
+            self._keywords.clear()
+            self._keywords.update(keywords)
         return None
+
+
+def _rotate(table: dict[Any, Any]) -> None:
+    first = next(iter(table))
+    table[first] = table.pop(first)

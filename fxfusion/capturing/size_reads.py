@@ -18,15 +18,13 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from fxfusion.capturing.transcript import Call, Diverged, Transcript
+from fxfusion.capturing.transcript import Call, Diverged, Transcript, is_asked_by_the_model
 from fxfusion.ir.literals import leaves
 from fxfusion.support.reach import names_in
 from fxfusion.support.torch_internals import DisableTorchFunction
 
 Sizes = Mapping[sympy.Symbol, int]
 _MAX_SYMBOLS = 4  # each set of them is replayed
-_PLUMBING = ("torch.fx.experimental.sym", "torch.fx.experimental.recording", "torch._export.non_strict_utils")
-_RUNS_MODELS = ("torch.nn.", "torch.distributions.", "torch._dynamo.variables.tensor")
 _RANK = frozenset({"dim", "ndim", "shape", "size"})
 
 
@@ -42,13 +40,6 @@ class SmallSizes:
 
 def shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in tensor.shape)
-
-
-def _is_asked_by_the_model() -> bool:
-    frame: Any = sys._getframe(2)
-    while (module := frame.f_globals.get("__name__", "")) == "torch" or module.startswith(_PLUMBING):
-        frame = frame.f_back
-    return not module.startswith("torch.") or module.startswith(_RUNS_MODELS)
 
 
 class SizeReads:
@@ -76,7 +67,11 @@ class SizeReads:
         own = self._env and self._env.evaluate_sym_node
 
         def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
-            asked = None if self._transcript.is_inside_torch or not _is_asked_by_the_model() else node.expr
+            asked = (
+                None
+                if self._transcript.is_inside_torch or not is_asked_by_the_model(sys._getframe(1))
+                else node.expr
+            )
             answer = own(node, *args, **kwargs)
             if asked is not None:
                 self._answers[asked] = sympy.sympify(answer)
@@ -90,7 +85,7 @@ class SizeReads:
         answers = {asked.xreplace(sizes): answer for asked, answer in answers.items()}
 
         def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
-            if not _is_asked_by_the_model():
+            if not is_asked_by_the_model(sys._getframe(1)):
                 with self._env.suppress_guards():
                     return own(node, *args, **kwargs)
             if (asked := node.expr.xreplace(sizes)) in answers:

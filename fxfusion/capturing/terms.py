@@ -101,8 +101,20 @@ class Terms:
     train_modes: tuple[bool, ...] = (False, True)  # the arguments of ``train`` after which the graph holds
     refused: tuple[Autograd, ...] = ()  # where the model does something else
     stores: list[Store] = field(default_factory=list)
+    reads_key_order: bool = False  # of a dict among the inputs
+    tells_inputs_apart: bool = False  # it does something else if two inputs are one tensor
 
-    def check_autograd(self, inputs: Iterable[Any]) -> None:
+    @property
+    def limits_calls(self) -> bool:
+        return bool(self.refused) or self.tells_inputs_apart
+
+    def check(self, inputs: Sequence[Any]) -> None:
+        tensors = [*filter(torch.is_tensor, inputs)] if self.tells_inputs_apart else []
+        if len({*map(id, tensors)}) < len(tensors):
+            raise InputError(
+                "Two inputs are the same tensor, for which the model does something else than this module was built "
+                "to do. Wrap the model in a module that takes that tensor once, and optimise that."
+            )
         if (now := Autograd.now(inputs)) in self.refused:
             taken = next(each for each in EVERY_AUTOGRAD if each not in self.refused)
             raise InputError(
@@ -122,13 +134,10 @@ class Terms:
         return result
 
     def saved(self) -> dict[str, Any]:
-        return {
-            "train_modes": self.train_modes,
-            "refused": [*map(tuple, self.refused)],
-            "stores": [(store.kind, store.place, store.removed) for store in self.stores],
-        }
+        stores = [(store.kind, store.place, store.removed) for store in self.stores]
+        return vars(self) | {"refused": [*map(tuple, self.refused)], "stores": stores}
 
     @staticmethod
     def loaded(saved: dict[str, Any]) -> Terms:
         refused = tuple(Autograd(*each) for each in saved["refused"])
-        return Terms(saved["train_modes"], refused, [Store(*each) for each in saved["stores"]])
+        return Terms(**saved | {"refused": refused, "stores": [Store(*each) for each in saved["stores"]]})

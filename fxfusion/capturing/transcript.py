@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 
 from fxfusion.capturing.terms import Autograd
-from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
+from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves, map_leaves
 from fxfusion.support.interrupts import interruption_point
 from fxfusion.support.patching import Patches
 from fxfusion.support.randomness import own_draws
@@ -34,6 +34,15 @@ _AUTOGRAD_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
 _RESHAPES = frozenset({"expand", "expand_as", "broadcast_to", "view", "reshape", "contiguous"})
 _STOP_GRADIENTS = ("detach", "data", "new_", "zeros_like", "ones_like", "full_like", "empty_like", "rand")
 _PLAIN_MODULE_CALLS = Patches({(nn.Module, "__call__"): nn.Module._wrapped_call_impl})
+_PLUMBING = frozenset({
+    "torch", "torch._tensor", "torch.overrides", "torch.utils._device", "torch._export.non_strict_utils",
+    "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording",
+})  # fmt: skip
+_RUNS_MODELS = (
+    "torch.nn.",
+    "torch.distributions.",
+    "torch._dynamo.variables.tensor",
+)  # the last, in a torch.cond
 INPUTS, TRAINED = 1, 2  # what a tensor is computed from
 
 
@@ -66,6 +75,14 @@ class Call(NamedTuple):
         )
 
 
+def is_asked_by_the_model(frame: Any) -> bool:
+    """False where it is torch's tracing that asks. The Python of torch's layers runs in eager too, and so counts."""
+    # Generated code, such as Dynamo's guards, has no module.
+    while (module := frame.f_globals.get("__name__", "torch")) in _PLUMBING:
+        frame = frame.f_back
+    return not module.startswith("torch.") or module.startswith(_RUNS_MODELS)
+
+
 def _name(func: Any) -> tuple[str, bool]:
     """Of the function or attribute, and whether it only asks about a tensor."""
     name = getattr(func, "__name__", "")
@@ -89,6 +106,7 @@ class Transcript(TorchFunctionMode):
         self.calls: list[Call] = []
         self.shapes_read: list[tuple[torch.Tensor, str]] = []
         self.asks_contiguity = self.reads_strides = self.asks_autograd = self.is_inside_torch = False
+        self.reads_grad = False
         self.code: set[CodeType] | None = None  # if set, it collects the functions that make calls
         self._caller = sys._getframe(1).f_code
         self.autograd, self.weights = autograd, weights
@@ -108,6 +126,8 @@ class Transcript(TorchFunctionMode):
             return func(*args, **kwargs)
         name, asks = _name(func)
         if is_question := _is_question(name, asks, args, kwargs):
+            if name not in SHAPE_QUESTIONS and not is_asked_by_the_model(sys._getframe(1)):
+                return func(*args, **kwargs)
             self._note(name, args[0] if args else kwargs["input"])
         else:
             interruption_point()
@@ -138,6 +158,8 @@ class Transcript(TorchFunctionMode):
     def _note(self, name: str, tensor: torch.Tensor) -> None:
         if name in SHAPE_QUESTIONS:
             self.shapes_read.append((tensor, name))
+        elif name == "grad":
+            self.reads_grad |= id(tensor) in self._inputs or id(tensor) in self.weights
         elif self.is_from_inputs(tensor):
             self.asks_contiguity |= name == "is_contiguous"
             self.reads_strides |= name in _STRIDE_QUESTIONS
@@ -200,12 +222,13 @@ class Replay(TorchFunctionMode):
         contiguous: bool | None = None,
         sizes: Mapping[Any, int] | None = None,
         seen: Callable[[Any], None] | None = None,
+        merged: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
         super().__init__()
         self._transcript, self._autograd, self._contiguous = transcript, autograd, contiguous
         self._sizes, self._seen = sizes or {}, seen
         self._next = 0
-        self._views = self._unchanged_views()
+        self._equal = self._repeated_results(merged) if merged else self._unchanged_views()
         self._compares_gradients = compares_gradients
 
     @contextmanager
@@ -230,6 +253,8 @@ class Replay(TorchFunctionMode):
         if self._seen:
             self._seen((args, kwargs))
         if _is_question(name, asks, args, kwargs):
+            if name not in SHAPE_QUESTIONS and not is_asked_by_the_model(sys._getframe(1)):
+                return func(*args, **kwargs)
             if name == "is_contiguous" and transcript.is_from_inputs(args[0]):
                 transcript.asks_contiguity = True
                 return func(*args, **kwargs) if self._contiguous is None else self._contiguous
@@ -270,17 +295,28 @@ class Replay(TorchFunctionMode):
                     found[id(call.result)] = found.get(id(x), x)
         return found
 
+    def _repeated_results(self, merged: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Where inputs are one tensor, so are the results of like calls on them. Gives the first for each."""
+        found, first = dict(merged), {}
+        for call in self._transcript.calls:
+            if torch.is_tensor(call.result) and not call.has_effect:
+                key = call.name, exact_key(map_leaves(call.operands, lambda x: found.get(id(x), x)))
+                found.setdefault(id(call.result), first.setdefault(key, call.result))
+        return found
+
     def _in_same_mode(self, call: Call) -> bool:
         return call.has_gradients == torch.is_grad_enabled()
 
     def finish(self, traced: Any, replayed: Any) -> None:
+        if self._seen:
+            self._seen(replayed)
         if any(call.has_effect for call in self._transcript.calls[self._next :]):
             raise Diverged
         if not self.same(traced, replayed):
             raise Diverged
 
     def same(self, traced: Any, given: Any) -> bool:
-        if traced is given or self._views.get(id(traced), traced) is self._views.get(id(given), given):
+        if traced is given or self._equal.get(id(traced), traced) is self._equal.get(id(given), given):
             return True
         if isinstance(traced, (tuple, list)):
             return (

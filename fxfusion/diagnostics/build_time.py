@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -65,15 +64,6 @@ def check_rewrite(rewrite: Rewrite) -> None:
     check_nodes(rewrite.new_nodes)
 
 
-@cache
-def reaches_outside(op: OpOverload) -> bool:
-    """True for a collective, a print or another effect that is neither an assertion nor a write to an operand."""
-    if op.namespace in ("aten", "profiler", "prim", "prims"):
-        return target_name(op) == "_print"
-    only_writes = op._schema.is_mutable and op.namespace not in effects._ORDERED_NAMESPACES
-    return effects._is_ordered(op) and not only_writes
-
-
 def outside_effect(nodes: Iterable[fx.Node]) -> str | None:
     """Why these nodes cannot be run on copies without anyone noticing, if they cannot."""
     for node in nodes:
@@ -82,7 +72,7 @@ def outside_effect(nodes: Iterable[fx.Node]) -> str | None:
                 return found
         elif effects.is_opaque(node) and "bodies" not in node.meta and "made_by" not in node.meta:
             return f"{op_name(node)} is opaque, and may have any effect"
-        elif isinstance(node.target, OpOverload) and reaches_outside(node.target):
+        elif isinstance(node.target, OpOverload) and effects.reaches_outside(node.target):
             return str(MustNotRun(op_name(node)))
     return None
 

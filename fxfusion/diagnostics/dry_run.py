@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from fxfusion.diagnostics.build_time import MustNotRun, reaches_outside
+from fxfusion.diagnostics.build_time import MustNotRun
 from fxfusion.ir.constants import has_data
+from fxfusion.ir.effects import reaches_outside
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.support.randomness import OwnDraws

@@ -96,6 +96,16 @@ def _is_ordered(op: OpOverload) -> bool:
     return _get_effect(op) is not None
 
 
+def reaches_outside(op: OpOverload) -> bool:
+    """True for a collective, a print or another effect that is neither an assertion nor a write to an operand."""
+    if op.namespace in ("aten", "profiler", "prim", "prims"):
+        return target_name(op) == "_print"
+    only_writes = (
+        op._schema.is_mutable and op.namespace not in _ORDERED_NAMESPACES and _get_effect(op) is None
+    )
+    return _is_ordered(op) and not only_writes
+
+
 def written_operands(node: fx.Node) -> list[fx.Node]:
     if is_opaque(node):
         return node.all_input_nodes

@@ -17,6 +17,7 @@ from fxfusion.shapes import rules
 from fxfusion.shapes.symbols import Symbols, quietly
 from fxfusion.support import torch_internals
 from fxfusion.support.errors import InferShapeError, first_line
+from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.torch_internals import FakeTensor, FakeTensorMode, NewGuardError, OpOverload, storage_id
 
 _UNKNOWABLE = (
@@ -61,7 +62,12 @@ class ShapeInference:
     ) -> torch.Tensor:
         key = (exact_key(shape), exact_key(strides), dtype, torch.device(device))
         if key not in self._fakes:
-            with torch_internals.DisableTorchFunction(), self.mode, self.symbols.unguarded():
+            with (
+                interrupts_deferred(),
+                torch_internals.DisableTorchFunction(),
+                self.mode,
+                self.symbols.unguarded(),
+            ):
                 self._fakes[key] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         return self._fakes[key]
 
@@ -105,7 +111,7 @@ class ShapeInference:
         if key in self._results:
             return self._results[key]
         try:
-            with torch_internals.DisableTorchFunction(), quietly():
+            with interrupts_deferred(), torch_internals.DisableTorchFunction(), quietly():
                 result, aliases = self._infer(
                     function, args, kwargs, autocast, may_guard and not self.borrowed
                 )

@@ -2,13 +2,40 @@
 
 from __future__ import annotations
 
+import builtins
+import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+import torch
+from torch import nn
 
 from fxfusion.support.interrupts import interruption_point, interrupts_deferred
 
 _ABSENT = object()
+
+
+@contextmanager
+def torch_put_back() -> Iterator[None]:
+    """Repairs what torch's tracers leave behind if an exception from outside hits their own set-up or clean-up.
+
+    ``interrupts_deferred`` keeps Ctrl-C from there, but not a timeout or an exception that is sent to a thread.
+    """
+    owners = nn.Module, torch.Tensor, builtins, math
+    before = [dict(vars(owner)) for owner in owners]
+    depth, has_gradients = torch._C._len_torch_function_stack(), torch.is_grad_enabled()
+    try:
+        yield
+    except BaseException:
+        for owner, members in zip(owners, before):
+            for name in [name for name, held in vars(owner).items() if members.get(name, held) is not held]:
+                setattr(owner, name, members[name])
+        while torch._C._len_torch_function_stack() > depth:
+            torch._C._pop_torch_function_stack()
+        torch.set_grad_enabled(has_gradients)
+        raise
 
 
 class Patches:

@@ -1,6 +1,8 @@
 """Unusual but reasonable models and calls."""
 
 import copy
+import logging
+import re
 from typing import Any
 
 import pytest
@@ -127,3 +129,64 @@ def test_a_dynamic_size_that_is_the_product_of_later_ones() -> None:
         model, (torch.ones(6), torch.ones(2, 3)), dynamic_shapes=([auto], [auto, auto])
     )
     assert module(torch.ones(12), torch.ones(4, 3)).tolist() == [2.0] * 12
+
+
+def test_ordered_effects_keep_their_order() -> None:
+    seen = []
+
+    @torch.library.custom_op("edge_cases::log", mutates_args=())
+    def log(x: torch.Tensor, tag: int) -> torch.Tensor:
+        seen.append(tag)
+        return x.clone()
+
+    def forward(m, x):
+        log(x, -1)  # its result is unused
+        return sum(log(tower(log(x, 2 * i)), 2 * i + 1) for i, tower in enumerate(m.towers))
+
+    log.register_fake(lambda x, tag: torch.empty_like(x))
+    model, x = Fn(forward, towers=nn.ModuleList(nn.Linear(16, 16) for _ in range(4))), torch.randn(4, 16)
+    fxfusion.optimize(model, x, verify=False)  # the effect may come after the op's first use
+    torch._higher_order_ops.effects._register_effectful_op(
+        "edge_cases::log", torch._library.effects.EffectType.ORDERED
+    )
+    for target in ("portable", "native", "codegen"):
+        fast = fxfusion.optimize(model, x, target=target, verify=False)
+        seen.clear()
+        fast(x)
+        assert seen == list(range(-1, 8))
+
+
+def test_a_size_that_depends_on_data_beside_a_linear() -> None:
+    def forward(m, x, index):
+        index = torch.cat([index[index > 0], torch.arange(2)])
+        return torch.ones(index.shape[0]).view(-1, 1) * m.a(x).index_select(0, index)
+
+    model, inputs = Fn(forward, a=nn.Linear(8, 8)), (torch.randn(6, 8), torch.tensor([0, 3, 5]))
+    torch.testing.assert_close(fxfusion.optimize(model, inputs, target="codegen")(*inputs), model(*inputs))
+
+
+def test_a_good_build_prints_nothing(capfd, caplog) -> None:
+    model, dims = Fn(lambda m, x: sum(part.sum(0) for part in x.chunk(3))), ({0: torch.export.Dim.AUTO},)
+    logger = logging.getLogger("torch.fx.experimental")
+    logger.addHandler(caplog.handler)
+    try:
+        fxfusion.optimize(model, torch.randn(12, 6), dynamic_shapes=dims, target="portable")
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert not capfd.readouterr().err and not caplog.records
+
+
+def test_errors_call_a_size_by_the_user_s_name() -> None:
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(8, 4)).eval())
+    for graph, width in ((traced, 6), (fxfusion.optimize(traced, torch.randn(2, 8), target="portable"), 8)):
+        with pytest.raises(fxfusion.FxFusionError) as caught:
+            fxfusion.InferShapeUtil.infer_graph(graph, [fxfusion.TensorDesc(("rows", width))])
+        assert "rows" in str(caught.value) and not re.search(r"\bs\d+\b", str(caught.value))
+
+
+def test_a_program_whose_guards_cannot_be_found_fails_loudly() -> None:
+    dims = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(nn.ReLU(), (torch.randn(4),), dynamic_shapes=dims)
+    del program._guards_code
+    with pytest.raises(AttributeError, match="_guards_code"):
+        fxfusion.optimize(program)

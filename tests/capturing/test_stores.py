@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import io
 
+import numpy as np
 import pytest
 import torch
 from helpers import Fn
@@ -15,7 +16,7 @@ from fxfusion import CaptureError
 
 
 def optimize(model, inputs, **settings):
-    return fxfusion.optimize(model, inputs, target="portable", **settings)
+    return fxfusion.optimize(model, inputs, target="portable", verify=False, **settings)
 
 
 @dataclasses.dataclass
@@ -97,6 +98,28 @@ def counts(m, x):
     return x * (2 if m.steps > 100 else 3)
 
 
+def logs_and_reads(m, x):
+    m.log.append(0)
+    return x * (2 if len(m.log) > 100 else 3)
+
+
+def test_a_count_that_is_never_read_is_no_state():
+    def forward(m, x):
+        m.calls += 1
+        m.log.append("called")
+        return x * 2
+
+    model, x = Fn(forward, calls=0, log=[]), torch.randn(3)
+    assert_close(optimize(model, x)(x), x * 2)
+    assert (model.calls, model.log) == (0, [])
+
+
+def test_a_graph_module_that_changes_a_list_is_refused():
+    traced = torch.fx.symbolic_trace(Fn(lambda m, found: (found.append(found[0] * 2), found[0])[1]))
+    with pytest.raises(CaptureError, match="changes a list or dict"):
+        optimize(traced, ([torch.randn(3)],))
+
+
 def reads_back(m, x):
     y, m.peak = x if m.peak is None else torch.maximum(x, m.peak - 9), x + 0
     return y
@@ -113,9 +136,11 @@ def keeps_a_distribution(m, x):
         (lambda m, x: m.log.append(x.sin()) or x * 2, "stores a result in log"),
         (keeps_a_distribution, "stores a result in posterior"),
         (counts, "from call to call in steps"),
+        (logs_and_reads, "from call to call in log"),
+        (lambda m, x: m.table.fill(m.table[0] + 1) or x * 2, "in a NumPy array"),
         (reads_back, "from call to call in peak"),
     ],
 )
 def test_what_cannot_be_stored_is_refused(forward, message):
     with pytest.raises(CaptureError, match=message):
-        optimize(Fn(forward, log=[], steps=0, peak=None).eval(), torch.randn(3))
+        optimize(Fn(forward, log=[], table=np.zeros(1), steps=0, peak=None).eval(), torch.randn(3))

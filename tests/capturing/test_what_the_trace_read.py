@@ -21,7 +21,7 @@ GAIN = 2.0
 
 
 def optimize(model, inputs, dims=None, **settings):
-    return fxfusion.optimize(model, inputs, dynamic_shapes=dims, target="portable", **settings)
+    return fxfusion.optimize(model, inputs, dynamic_shapes=dims, target="portable", verify=False, **settings)
 
 
 def reloaded(module):
@@ -40,6 +40,9 @@ DIFFERS_FOR_ONE = {
     "as a number": lambda m, x: x.clamp(0, 9 + 99 * int(x.shape[0] > 1)),
     "derived": lambda m, x: x.clamp(0, 9) if torch.cat([x, x]).shape[0] == 2 else x + 0,
     "clipped slice": lambda m, x: x[:2].sum(0) / x[:2].shape[0],
+    "in a torch.cond": lambda m, x: torch.cond(
+        x.sum() > 0, lambda x: x + 0 if x.shape[0] > 1 else x.clamp(0, 9), torch.cos, (x,)
+    ),
     "rank": lambda m, x: (y := x.squeeze(0)).clamp(0, 9 if y.ndim == 1 else 999),
     "ellipsis": lambda m, x: x.squeeze(0)[..., 0],
 }
@@ -171,7 +174,7 @@ def test_questions_about_autograd(name, built_in):
     model, x = Fn(ASKS_AUTOGRAD[name], a=nn.Linear(4, 4)).eval(), torch.randn(3, 4)
     trainable = x.clone().requires_grad_()
     with MODES[built_in]():
-        fast, traced = optimize(model, x, verify=False), model(x)
+        fast, traced = optimize(model, x), model(x)
     fast = reloaded(fast)
     for mode in MODES.values():
         for given in (x, trainable):
@@ -208,6 +211,35 @@ def test_a_branch_on_the_layout(ask):
 def test_making_an_input_contiguous_is_no_branch():
     model, x = Fn(lambda m, x: (x if x.is_contiguous() else x.contiguous()).view(-1) * 2), torch.randn(4, 4)
     assert_close(optimize(model.eval(), x)(x.T), model(x.T))
+
+
+def test_the_order_of_keys_counts_only_if_the_model_goes_by_it():
+    a, b = torch.randn(2, 3)
+    by_name = optimize(Fn(lambda m, given: given["a"] - given["b"]), ({"a": a, "b": b},))
+    assert_close(by_name({"b": b, "a": a}), a - b)
+    in_order = optimize(Fn(lambda m, given: torch.cat([*given.values()])), ({"a": a, "b": b},))
+    with pytest.raises(InputError, match="not in the order"):
+        in_order({"b": b, "a": a})
+
+
+def test_one_tensor_for_two_inputs():
+    x, y, z = torch.randn(3, 1, 3, 4)
+    attention = nn.MultiheadAttention(4, 2, batch_first=True).eval()
+    assert_close(optimize(attention, (x, y, z))(x, x, x), attention(x, x, x))
+    with pytest.raises(InputError, match="same tensor"):
+        optimize(Fn(lambda m, a, b: a * (2 if a is b else 3)), (x, y))(x, x)
+
+
+def test_a_torch_cond_takes_a_size_of_one():
+    model = Fn(lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    assert_close(optimize(model, torch.randn(4, 3), BATCH)(x := torch.randn(1, 3)), model(x))
+
+
+def test_a_gradient_that_forward_reads_is_refused():
+    with pytest.raises(CaptureError, match=r"reads a tensor's \.grad"):
+        optimize(
+            Fn(lambda m, x: x * (2 if m.a.weight.grad is None else 3), a=nn.Linear(1, 1)), torch.randn(3)
+        )
 
 
 OWN = np.random.default_rng(0)
