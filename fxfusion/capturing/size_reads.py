@@ -9,17 +9,19 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from fxfusion.capturing.transcript import Call, Diverged, Transcript, is_asked_by_the_model
 from fxfusion.ir.literals import leaves
+from fxfusion.support.patching import Patches
 from fxfusion.support.reach import names_in
 from fxfusion.support.torch_internals import DisableTorchFunction
 
@@ -42,56 +44,56 @@ def shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in tensor.shape)
 
 
+_EVALUATE = ShapeEnv.evaluate_sym_node  # each bool(), int() and float() of a dynamic size goes through it
+_answerer: ContextVar[Callable[..., Any]] = ContextVar("answerer", default=_EVALUATE)
+_QUESTIONS_HEARD = Patches(
+    {(ShapeEnv, "evaluate_sym_node"): lambda *args, **kwargs: _answerer.get()(*args, **kwargs)}
+)
+
+
 class SizeReads:
     def __init__(self, inputs: list[Any], transcript: Transcript) -> None:
         with DisableTorchFunction():
             sizes = leaves([list(x.shape) if torch.is_tensor(x) else x for x in inputs])
         self._sizes: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
-        self._env = self._sizes[0].node.shape_env if self._sizes else None
+        self._env: Any = self._sizes[0].node.shape_env if self._sizes else None
         self._transcript = transcript
+        self._asks_in_a_branch = False
         self._answers: dict[sympy.Basic, Any] = {}
 
     @contextmanager
     def _answering(self, evaluate: Callable[..., Any]) -> Iterator[None]:
-        """Every ``bool``, ``int`` and ``float`` of a dynamic size goes through this one method."""
-        if self._env is None:
-            yield
-            return
-        self._env.evaluate_sym_node = evaluate
+        token = _answerer.set(evaluate)
         try:
-            yield
+            with _QUESTIONS_HEARD if self._env is not None else nullcontext():
+                yield
         finally:
-            del self._env.evaluate_sym_node
+            _answerer.reset(token)
 
-    def recording(self) -> Any:
-        own = self._env and self._env.evaluate_sym_node
-
-        def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
-            asked = (
-                None
-                if self._transcript.is_inside_torch or not is_asked_by_the_model(sys._getframe(1))
-                else node.expr
-            )
-            answer = own(node, *args, **kwargs)
-            if asked is not None:
+    def recording(self) -> AbstractContextManager[None]:
+        def evaluate(env: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
+            is_models = not self._transcript.is_inside_torch and is_asked_by_the_model(sys._getframe(2))
+            asked, answer = node.expr, _EVALUATE(env, node, *args, **kwargs)
+            if is_models and env is self._env:
                 self._answers[asked] = sympy.sympify(answer)
+            elif is_models:  # the branch of a torch.cond, in symbols that cannot be traced back to ours
+                self._asks_in_a_branch |= bool(asked.free_symbols)
             return answer
 
         return self._answering(evaluate)
 
-    def replaying(self, sizes: Sizes) -> Any:
+    def replaying(self, sizes: Sizes) -> AbstractContextManager[None]:
         """A question that the trace did not ask, and that has no sure answer, ends the replay."""
-        own, answers = self._env and self._env.evaluate_sym_node, self._current_answers()
-        answers = {asked.xreplace(sizes): answer for asked, answer in answers.items()}
+        answers = {asked.xreplace(sizes): answer for asked, answer in self._current_answers().items()}
 
-        def evaluate(node: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_asked_by_the_model(sys._getframe(1)):
-                with self._env.suppress_guards():
-                    return own(node, *args, **kwargs)
+        def evaluate(env: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_asked_by_the_model(sys._getframe(2)):
+                with env.suppress_guards():
+                    return _EVALUATE(env, node, *args, **kwargs)
             if (asked := node.expr.xreplace(sizes)) in answers:
                 answer = self._value(asked, sizes)
                 return answers[asked] if answer is None else answer
-            if (answer := self._value(node.expr, sizes, surely=True)) is None:
+            if (answer := self._value(asked, sizes, surely=True)) is None:
                 raise Diverged
             return answer
 
@@ -124,7 +126,9 @@ class SizeReads:
         with DisableTorchFunction():
             found = SmallSizes(shapes_read={shape_of(x) for x, _ in self._transcript.shapes_read})
             # An axis of 1 has any stride, so a transposed tensor may be contiguous.
-            found.not_one = set(symbols) if reads_layout else _with_rank_read(self._transcript)
+            found.not_one = (
+                set(symbols) if reads_layout or self._asks_in_a_branch else _with_rank_read(self._transcript)
+            )
         # sympy has already made True of ``n > 0``.
         found.not_zero = (
             set(symbols) if clamps or any(not asked.free_symbols for asked in self._answers) else set()

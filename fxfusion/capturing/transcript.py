@@ -42,7 +42,8 @@ _RUNS_MODELS = (
     "torch.nn.",
     "torch.distributions.",
     "torch._dynamo.variables.tensor",
-)  # the last, in a torch.cond
+    "torch._dynamo.symbolic_convert",
+)  # Dynamo, in a torch.cond
 INPUTS, TRAINED = 1, 2  # what a tensor is computed from
 
 
