@@ -8,10 +8,12 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.interface import Interface
+from fxfusion.capturing.python_state import PythonState
 
 
 class BuiltModule(fx.GraphModule):
     interface: Interface | None
+    _python_state: PythonState | None  # of the model whose weights it shares
 
     def check_state(self) -> None:
         """Raises InputError if its mode, or the model that it shares, is no longer what its graph was traced for."""

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxfusion.capturing import failures
+from fxfusion.capturing.built import BuiltModule
 from fxfusion.capturing.corrections import corrections, without_vmap
 from fxfusion.capturing.encoders import settle_in_no_grad_regions, zero_padded_positions
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
@@ -90,6 +91,8 @@ def _trace(
         if isinstance(twin, torch.fx.GraphModule):
             # Export would run the graph itself and skip the module's hooks.
             members = {"forward": type(twin).forward, "graph": twin.graph}
+            if isinstance(twin, BuiltModule):
+                members |= {name: getattr(type(twin), name) for name in ("check_state", "_train_modes")}
             twin.__class__ = type(name, (nn.Module,), members)
         _hide_annotations(twin)
         zero_padded_positions(twin)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from fxfusion.capturing.terms import Terms
 from fxfusion.support.errors import InputError, first_line
@@ -73,7 +74,7 @@ class TensorCheck(Check):
             return None
         code = (
             f"type({name}) is Tensor and {name}.dtype is {self.dtype} and {name}.is_cpu "
-            f"and {name}.shape == {tuple(self.shape)} and not {name}.requires_grad"
+            f"and {name}.layout is torch.strided and not {name}.is_nested and {name}.shape == {tuple(self.shape)} and not {name}.requires_grad"
         )
         return code if self.order is None else f"{code} and {name}.is_contiguous()"
 
@@ -95,6 +96,10 @@ class TensorCheck(Check):
                 f"{self.label} is {item.dtype} on {item.device}, but this module was built for {self.dtype} on "
                 f"{self.device}. Convert the input, or optimise the model again with such an example."
             )
+        if item.layout != torch.strided or item.is_nested:
+            raise InputError(
+                f"{self.label} is not a dense tensor, as its example was. Convert it with to_dense()."
+            )
         shape = item.shape
         if not self._fits(shape):
             raise InputError(
@@ -105,6 +110,14 @@ class TensorCheck(Check):
             raise InputError(
                 f"{self.label} requires a gradient, but this module was built for inference. Call it under "
                 "torch.no_grad(), or optimise with freeze=False."
+            )
+        if (
+            not self.allows_grad
+            and forward_ad._current_level >= 0
+            and forward_ad.unpack_dual(item).tangent is not None
+        ):
+            raise InputError(
+                f"{self.label} has a tangent, but this module was built for inference. Optimise with freeze=False."
             )
         if self.order is None or item.permute(self.order).is_contiguous():
             return item
@@ -180,11 +193,15 @@ class Interface:
         tests = [code for index, check in enumerate(self.checks) if (code := check.shortcut(f"x{index}"))]
         if not self._is_flat or self._limits_calls or not tests or len(tests) < len(self.checks):
             return self._enter
-        names, fits = "".join(f"x{index}, " for index in range(len(tests))), " and ".join(tests)
+        names, fits = (
+            "".join(f"x{index}, " for index in range(len(tests))),
+            " and ".join([*tests, "forward_ad._current_level < 0"]),
+        )
         scope = {
             "torch": torch,
             "Tensor": torch.Tensor,
             "autocast": any_autocast_enabled,
+            "forward_ad": forward_ad,
             "enter": self._enter,
         }
         return eval(f"lambda {names}: ({names}) if {fits} and not autocast() else enter({names})", scope)

@@ -53,7 +53,9 @@ class Captured:
     results: dict[fx.Node, Any] = field(default_factory=dict)  # what each node of a GraphModule became
     has_gradients: bool = True  # False if backward code of the model's own was dropped
     terms: Terms = field(default_factory=Terms)
-    python_state: Callable[[], PythonState] | None = None  # notes what the graph has built in of a live model
+    python_state: Callable[[], PythonState | None] | None = (
+        None  # notes what the graph has built in of a live model
+    )
     reached: list[torch.Tensor] = field(init=False)  # its state, and the tensors that it finds elsewhere
 
     def __post_init__(self) -> None:
@@ -308,9 +310,10 @@ def _from_graph_module(
     words = class_words(part for part in model.modules() if id(part) not in kept)
     modes = tuple(mode for mode in (False, True) if all(part.training == mode for part in model.modules()))
     terms = Terms(modes) if "training" in words else Terms()
+    python_state: Callable[[], PythonState | None] = partial(PythonState, model, words, ())
     if isinstance(model, BuiltModule) and model.interface:
         model.check_state()
-        terms = model.interface.terms
+        terms, python_state = model.interface.terms, lambda: model._python_state
     return Captured(
         recorder.graph,
         arguments,
@@ -321,7 +324,7 @@ def _from_graph_module(
         model.training,
         replay.results,
         terms=terms,
-        python_state=partial(PythonState, model, words, ()),
+        python_state=python_state,
     )
 
 

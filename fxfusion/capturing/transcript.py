@@ -266,7 +266,7 @@ class Replay(TorchFunctionMode):
         for index in range(self._next, len(transcript.calls)):
             call = transcript.calls[index]
             if call.func == func and (not self._compares_gradients or self._in_same_mode(call)):
-                if self.same(_plain(call.operands), _plain((args, kwargs))):
+                if self.same(self._plain(name, *call.operands), self._plain(name, args, kwargs)):
                     self._next = index + 1
                     return list(call.result) if type(call.result) is list else call.result
                 in_a_number |= index == self._next and _same_fakes(call.operands, (args, kwargs))
@@ -304,6 +304,16 @@ class Replay(TorchFunctionMode):
                 key = call.name, exact_key(map_leaves(call.operands, lambda x: found.get(id(x), x)))
                 found.setdefault(id(call.result), first.setdefault(key, call.result))
         return found
+
+    def _plain(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Without the flags that change nothing: the mode of a dropout of 0, and causal attention to one position."""
+        if "training" in kwargs and kwargs.get("p") == 0:
+            return args, kwargs | {"training": False}
+        if name == "scaled_dot_product_attention" and self._sizes and len(args) > 1:
+            with DisableTorchFunction():
+                if self._at_sizes(args[1].shape[-2]) == 1:
+                    return args, kwargs | {"is_causal": False}
+        return args, kwargs
 
     def _in_same_mode(self, call: Call) -> bool:
         return call.has_gradients == torch.is_grad_enabled()
@@ -353,12 +363,6 @@ class Replay(TorchFunctionMode):
                 return (real.dtype, real.device) == (given.dtype, given.device) and real.equal(given)
             except (LookupError, RuntimeError, TypeError):
                 return False
-
-
-def _plain(operands: Any) -> Any:
-    """A dropout of 0 does nothing in either mode."""
-    args, kwargs = operands
-    return (args, kwargs | {"training": False}) if "training" in kwargs and kwargs.get("p") == 0 else operands
 
 
 def _same_fakes(traced: Any, given: Any) -> bool:

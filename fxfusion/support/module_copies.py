@@ -17,6 +17,7 @@ from torch import nn
 
 from fxfusion.support import object_parts
 from fxfusion.support.errors import CaptureError
+from fxfusion.support.forks import awaited_by_forks
 from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
 from fxfusion.support.reach import Reach, home_of, is_library
 
@@ -24,7 +25,7 @@ M = TypeVar("M", bound=nn.Module)
 Convert = Callable[[torch.Tensor], Any]
 
 # Export patches nn.Module for the whole process while it traces, and an isolated copy rebinds globals.
-TRACING_LOCK = threading.RLock()
+TRACING_LOCK = awaited_by_forks(threading.RLock())
 # These hold state that cannot be taken apart.
 _COPIED_WHOLE = (
     np.ndarray, bytearray, random.Random, np.random.Generator, np.random.RandomState, torch.Generator,

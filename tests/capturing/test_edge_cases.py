@@ -184,3 +184,20 @@ def test_a_program_whose_guards_cannot_be_found_fails_loudly() -> None:
     del program._guards_code
     with pytest.raises(AttributeError, match="_guards_code"):
         fxfusion.optimize(program)
+
+
+@pytest.mark.parametrize("dims", [None, ({0: torch.export.Dim.AUTO},)])
+def test_inputs_that_are_not_plain_tensors_are_refused(dims) -> None:
+    x = torch.randn(64, 256)
+    fast = fxfusion.optimize(
+        nn.Sequential(nn.Linear(256, 256), nn.ReLU()).eval(), x, None, dims, target="native"
+    )
+    for other in (x.to_sparse(), x.to_mkldnn(), torch.nested.nested_tensor([*x], layout=torch.jagged)):
+        with pytest.raises(fxfusion.InputError, match="not a dense tensor"):
+            fast(other)
+    if not fast.interface.checks[0].allows_grad:
+        with (
+            torch.autograd.forward_ad.dual_level(),
+            pytest.raises(fxfusion.InputError, match="has a tangent"),
+        ):
+            fast(torch.autograd.forward_ad.make_dual(x, x))

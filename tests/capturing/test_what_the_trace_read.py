@@ -51,6 +51,9 @@ SAME_FOR_ONE = {
     "far away": lambda m, x: x * (2 if x.shape[1] > 1 else 3),
     "arithmetic": lambda m, x: x.sum(0) / max(x.shape[0] - 1, 1) * min(x.shape[0], 2),
     "an expand that does nothing": lambda m, x: x + (x[:1] if x.shape[0] == 1 else x[:1].expand_as(x)),
+    "causal": lambda m, x: nn.functional.scaled_dot_product_attention(
+        x, x, x, is_causal=bool(x.shape[0] > 1)
+    ),
     "slice": lambda m, x: x[:2] * 2,
     "assertion": lambda m, x: x * 2 if x.shape[0] > 0 else None,
 }
@@ -128,6 +131,16 @@ def test_the_other_mode_is_refused(name, mode):
             with pytest.raises(InputError, match="traced in another mode"):
                 switched(x)
         parent.train(mode)(x)
+
+
+def test_a_result_that_is_optimised_again_keeps_to_its_mode():
+    fast = optimize(nn.Dropout(0.5), x := torch.randn(4))
+    plain = optimize(fast, x)
+    fast.register_forward_hook(lambda *_: None)  # so it is exported
+    for again in (plain, optimize(fast, x)):
+        again(x)
+        with pytest.raises(InputError, match="traced in another mode"):
+            again.eval()(x)
 
 
 def test_mixed_modes_hold_until_the_result_is_switched():
