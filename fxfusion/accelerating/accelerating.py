@@ -13,7 +13,7 @@ from torch import nn
 from fxfusion.accelerating.graphs import PureRunner
 from fxfusion.accelerating.parts import Part, Shared
 from fxfusion.accelerating.report import AccelerationReport, PartReport
-from fxfusion.accelerating.weights import Snapshot
+from fxfusion.accelerating.snapshot import Snapshot
 from fxfusion.accelerating.wrapping import part_of, unwrap, wrap
 from fxfusion.budget.inputs import as_call
 from fxfusion.front.runner import PassRunner
@@ -35,7 +35,7 @@ def accelerate(model: M, *, progress: bool = True, **settings: Any) -> M:
     runner.check_installed()
     _check_model(model)
     with torch.inference_mode(False), torch.no_grad():
-        twin = structural_copy(model, Snapshot(model))
+        twin = structural_copy(model, Snapshot())
     unwrap(twin)
     shared = Shared({name: x for name, x in settings.items() if name != "calibration"}, runner, progress)
     for path, module in twin.named_modules():

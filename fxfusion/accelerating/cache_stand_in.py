@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxfusion.accelerating.caches import CacheForm, Slot, Store
+from fxfusion.accelerating.caches import CacheForm, Slot, Store, window_of
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.support.object_parts import parts_of
 
@@ -68,7 +68,7 @@ class CacheStandIn:
                 x.contiguous() if old is None else torch.cat([old, x], -2) for old, x in zip(past, new)
             )
             layer.keys, layer.values, layer.is_initialized = *whole, True
-            if hasattr(layer, "sliding_window"):
+            if window_of(layer):
                 # Cutting to the window would tie the graph to one side of it, and few models look.
                 layer.keys = layer.values = None
                 layer.cumulative_length += key_states.shape[-2]

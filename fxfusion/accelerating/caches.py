@@ -1,11 +1,13 @@
 """transformers' growing KV caches, kept so that a step neither copies the past nor has a tensor for each layer.
 
 The caller's cache stays an ordinary one. Its keys and values become views of a few buffers with room to grow,
-and it is read in again if anyone else, such as beam search, has replaced them.
+and it is read in again if anyone else, such as beam search, has replaced them. Eager makes new
+tensors at each step, so a step moves on to a new buffer if anyone has kept a view of the old one.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import weakref
@@ -17,12 +19,17 @@ from typing import Any, NamedTuple
 import torch
 
 from fxfusion.accelerating.nests import Unfit
+from fxfusion.runtime.weight_watch import storage_users
 from fxfusion.support.reach import ATOMS
+from fxfusion.support.torch_internals import dict_version
 
 MIN_ROOM = 64  # positions
 _CACHES = "transformers.cache_utils"
-_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_SLIDING = "DynamicSlidingWindowLayer"
+_LAYERS = ("DynamicLayer", _SLIDING, "DummyLayer")
 _NO_SETTINGS = ("layers", "_is_user_defined")  # only generate() reads the second
+# What a layer's update() changes. A graph assumes that its other attributes are those of a new layer.
+_PROGRESS = ("keys", "values", "is_initialized", "dtype", "device", "cumulative_length")
 _states = operator.attrgetter("keys", "values")
 _STORES: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
 Slot = tuple[int, int]  # a layer, and 0 for its keys or 1 for its values
@@ -80,7 +87,7 @@ class Store:
         self._layers = layers = list(cache.layers)
         groups: dict[Any, list[Slot]] = {}
         for index, layer in enumerate(layers):
-            if type(layer) not in known or "update" in vars(layer) or getattr(layer, "record_past", False):
+            if type(layer) not in known or _layer_settings(layer) != _defaults(type(layer), window_of(layer)):
                 raise Unfit(f"its cache has a layer of type {type(layer).__name__}")
             for side, states in enumerate(_states(layer)):
                 if states is None or not states.numel():
@@ -89,8 +96,8 @@ class Store:
                     raise Unfit(
                         "its cache holds something other than plain keys and values without gradients"
                     )
-                seen, length = getattr(layer, "cumulative_length", states.shape[2]), states.shape[2]
-                window = None if seen == length else _window(layer)
+                seen, length = layer.get_seq_length(), states.shape[2]
+                window = None if seen == length else window_of(layer)
                 if length != (seen if window is None else window - 1):
                     raise Unfit("a layer of its cache is not as long as its window")
                 groups.setdefault((states.shape, window, seen, states.dtype, states.device), []).append(
@@ -99,39 +106,53 @@ class Store:
         self.form = CacheForm(
             type(cache),
             _settings(cache),
-            tuple((type(layer), _window(layer)) for layer in layers),
+            tuple((type(layer), window_of(layer)) for layer in layers),
             tuple(Shelf(tuple(slots), key[1]) for key, slots in groups.items()),
             tuple(key[3:] for key in groups),
         )
         self.lengths: list[int] = [key[0][2] for key in groups]  # where the states end in each buffer
         self._seen: list[int] = [key[2] for key in groups]
-        self._sliding = [layer for layer in layers if _window(layer)]
+        self._sliding = [layer for layer in layers if window_of(layer)]
         self._buffers: list[torch.Tensor] = []
         self._note()
 
     def _note(self) -> None:
         self._handed = [*chain.from_iterable(map(_states, self._layers))]
-        self._counts = [layer.cumulative_length for layer in self._sliding]
+        self._versions = [*map(dict_version, map(vars, self._layers))]
 
     def holds(self, cache: Any) -> bool:
         return (
             cache.layers == self._layers
-            and all(map(operator.is_, chain.from_iterable(map(_states, self._layers)), self._handed))
+            and [*map(dict_version, map(vars, self._layers))] == self._versions
             and _settings(cache) == self.form.settings
-            and [layer.cumulative_length for layer in self._sliding] == self._counts
-            and not any(getattr(layer, "record_past", False) for layer in self._sliding)
+            # A view is missing where a layer has a tensor of the caller's, or ``.data`` has been assigned.
+            and all(self._other_views(number) >= 0 for number in range(len(self._buffers)))
         )
+
+    def _other_views(self, number: int) -> int:
+        return storage_users(self._buffers[number]) - 1 - len(self.form.shelves[number].slots)
 
     def tensors(self) -> list[torch.Tensor]:
         """For each shelf its buffer, and tensors whose sizes say where the states end and how many were seen."""
         if not self._buffers:
-            self._buffers = [self._filled(number, 0) for number in range(len(self.form.shelves))]
-            self._hand_out(range(len(self._buffers)))
+            self._move_in()
         found = []
         for shelf, buffer, length, seen in zip(self.form.shelves, self._buffers, self.lengths, self._seen):
             counts = (length,) if shelf.window is None else (length, seen)
             found += [buffer, *(torch.zeros(n, dtype=torch.bool, device=buffer.device) for n in counts)]
         return found
+
+    def _move_in(self) -> None:
+        self._buffers = [self._filled(number, 0) for number in range(len(self.form.shelves))]
+        slots = [slot for shelf in self.form.shelves for slot in shelf.slots]
+        replaced = [weakref.ref(self._handed[2 * index + side]) for index, side in slots]
+        self._hand_out(range(len(self._buffers)))
+        for (index, side), reference in zip(slots, replaced):
+            if (
+                kept := reference()
+            ) is not None:  # the caller may write to it, so it stays until a step replaces it
+                setattr(self._layers[index], "values" if side else "keys", kept)
+        self._note()
 
     def _filled(self, number: int, more: int) -> torch.Tensor:
         """A new buffer, so that whoever holds views of the old one keeps their values."""
@@ -159,13 +180,17 @@ class Store:
             count = new.shape[3]
             if self.lengths[number] + count >= self._buffers[number].shape[3]:
                 self._buffers[number] = self._filled(number, count)
-            self._buffers[number].narrow(3, self.lengths[number], count).copy_(new)
+            # No view reaches so far, so the write need not count against those that autograd has saved.
+            self._buffers[number].data.narrow(3, self.lengths[number], count).copy_(new)
             self.lengths[number] += count
             self._seen[number] += count
             for index, _ in self.form.shelves[number].slots if self._sliding else ():
-                if _window(self._layers[index]):
+                if window_of(self._layers[index]):
                     self._layers[index].cumulative_length = self._seen[number]
         self._hand_out(numbers)
+        for number in [number for number in numbers if self._other_views(number) > 0]:
+            self._buffers[number] = self._filled(number, 0)
+            self._hand_out([number])
         for layer in self._sliding:
             if (
                 layer.keys is not None
@@ -176,8 +201,19 @@ class Store:
                 layer.keys, layer.values = (x[:, :, 1 - layer.sliding_window :] for x in _states(layer))
 
 
-def _window(layer: Any) -> int | None:
-    return getattr(layer, "sliding_window", None)
+def window_of(layer: Any) -> int | None:
+    return layer.sliding_window if type(layer).__name__ == _SLIDING else None
+
+
+def _layer_settings(layer: Any) -> dict[str, Any]:
+    return {
+        k: torch.Tensor if torch.is_tensor(x) else x for k, x in vars(layer).items() if k not in _PROGRESS
+    }
+
+
+@functools.cache
+def _defaults(cls: type, window: int | None) -> dict[str, Any]:
+    return _layer_settings(cls(window) if window else cls())
 
 
 def _settings(cache: Any) -> tuple[tuple[str, Any], ...]:

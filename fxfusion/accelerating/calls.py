@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from fxfusion.accelerating import caches
+from fxfusion.accelerating.masks import MASK, mask_of_ones
 from fxfusion.accelerating.nests import OPAQUE, Nest, Unfit
+from fxfusion.accelerating.surroundings import Reads
 from fxfusion.support.signatures import signature_of
-
-MASK = "attention_mask"
 
 
 class Convention:
@@ -19,8 +19,8 @@ class Convention:
 
     def __init__(self, module: nn.Module) -> None:
         self.names = tuple(signature_of(module.forward).parameters)
-        # For a decoder of transformers, no mask means a mask of ones.
-        self.is_decoder = (
+        # For most decoders of transformers no mask means a mask of ones. Each graph checks that.
+        self.adds_mask = (
             callable(getattr(type(module), "prepare_inputs_for_generation", None))
             and not getattr(getattr(module, "config", None), "is_encoder_decoder", True)
             and MASK in self.names
@@ -31,15 +31,15 @@ class Call(Nest):
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], convention: Convention) -> None:
         super().__init__()
         self.caches: list[tuple[Any, caches.Store]] = []
-        # generate() drops a mask of ones. With the mask put back, padded batches need no graphs of their own.
-        lacks_mask = convention.is_decoder and not args and kwargs.get(MASK) is None
-        mask = _mask_of_ones(kwargs) if lacks_mask else None
-        self.mask_is_added = mask is not None
+        lacks_mask = convention.adds_mask and not args and kwargs.get(MASK) is None
+        mask = mask_of_ones(kwargs) if lacks_mask else None
+        self.kwargs, self.mask_is_added = kwargs, mask is not None
         given = kwargs if mask is None else {**kwargs, MASK: mask}
         if len(given) > 1:  # only **kwargs can see the order of keywords
             given = {name: None for name in convention.names if name in given} | given
         self.take_arguments(args, given)
         self.key = (*self.form, torch.get_default_dtype())
+        self.reads: Reads | None = None  # known once eager has run on it, to check a graph
         self._inputs = None if self.caches else self.tensors
 
     def _take_other(self, item: Any) -> None:
@@ -72,14 +72,3 @@ class Result(Nest):
 
     def may_copy(self, item: Any) -> bool:
         return caches.is_cache_part(item)
-
-
-def _mask_of_ones(kwargs: dict[str, Any]) -> torch.Tensor | None:
-    ids = kwargs.get("input_ids")
-    cache = next(filter(caches.is_cache, kwargs.values()), None)
-    if cache is None or type(ids) is not torch.Tensor or ids.ndim != 2:
-        return None
-    caches.store_of(cache)  # another kind may count its length in a tensor
-    return torch.ones(
-        ids.shape[0], cache.get_seq_length() + ids.shape[1], dtype=torch.long, device=ids.device
-    )

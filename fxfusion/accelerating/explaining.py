@@ -14,6 +14,7 @@ from fxfusion.front import explaining
 from fxfusion.front.explaining import Explanation
 from fxfusion.support.errors import CaptureError, InputError
 from fxfusion.support.module_copies import structural_copy
+from fxfusion.support.randomness import own_draws
 
 
 def explain(
@@ -49,7 +50,7 @@ def _called(model: nn.Module, example_inputs: Any, example_kwargs: Any) -> nn.Mo
     has_cache = any(map(is_cache_part, (*holder.examples[0], *holder.examples[1].values())))  # type: ignore[index]
     for _ in range(2 if has_cache else 1):
         args, kwargs = structural_copy(holder, lambda x: x.detach().clone()).examples  # type: ignore[misc]
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), own_draws():
             twin(*args, **kwargs)
     return twin
 

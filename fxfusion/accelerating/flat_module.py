@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from fxfusion.accelerating.cache_stand_in import CacheStandIn, Updates
-from fxfusion.accelerating.calls import MASK, Call, Result
-from fxfusion.accelerating.nests import Assembly, Unfit, fill
+from fxfusion.accelerating.calls import Call, Result
+from fxfusion.accelerating.masks import MASK
+from fxfusion.accelerating.nests import Assembly, KeepsState, Unfit, fill
+from fxfusion.accelerating.surroundings import Reads
 from fxfusion.accelerating.watching import NOT_FOR_FORWARD, Readable
-from fxfusion.accelerating.weights import plain
 from fxfusion.accelerating.wrapping import unwrap
 from fxfusion.capturing.exporting import InferenceOnly
 from fxfusion.support.module_copies import structural_copy
 from fxfusion.support.object_parts import Parts, parts_of
-
-
-class KeepsState(Unfit):
-    """The call changed the module. A first call may do that to fill a cache."""
 
 
 @dataclass(frozen=True)
@@ -108,15 +104,16 @@ class FlatModule(InferenceOnly):
 
     def _call(self, args: Any, kwargs: Any, grad_enabled: bool) -> Any:
         model: Any = self._modules["model"]  # as an attribute, export may give a new proxy each time
-        readable, draws = Readable(model), _random_states()
+        readable, call = Readable(model), self.plan.reference
         structure = readable.structure()
-        if grad_enabled == torch.is_grad_enabled():
-            returned = self.model.forward(*args, **kwargs)
-        else:
-            with torch.set_grad_enabled(grad_enabled):
+        switches = grad_enabled != torch.is_grad_enabled()
+        with torch.set_grad_enabled(grad_enabled) if switches else nullcontext():
+            if call is None:
                 returned = self.model.forward(*args, **kwargs)
-        if self.plan.reference is not None and _restore_random_states(draws):
-            raise Unfit("it draws random numbers outside torch")
+            else:
+                call.reads = Reads()
+                with call.reads.following(readable.objects.values()):
+                    returned = self.model.forward(*args, **kwargs)
         if (after := Readable(model)).structure() != structure:
             raise KeepsState(f"it changes {after.change_from(readable)} each time it is called")
         return returned
@@ -124,7 +121,7 @@ class FlatModule(InferenceOnly):
 
 def plain_copy(module: nn.Module) -> nn.Module:
     """The module as it would be without ``accelerate``, on the same memory."""
-    twin = structural_copy(module, plain)
+    twin = structural_copy(module, lambda tensor: tensor)
     unwrap(twin)
     return twin
 
@@ -138,17 +135,3 @@ def _without_padding(encoder: nn.Module) -> Any:
         return type(encoder).forward(encoder, src, mask, src_key_padding_mask, *args, **kwargs)
 
     return forward
-
-
-def _random_states() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()
-
-
-def _restore_random_states(states: tuple[Any, Any]) -> bool:
-    """True if they had changed."""
-    python, numpy = _random_states()
-    if python == states[0] and all(map(np.array_equal, numpy, states[1])):
-        return False
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    return True

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxfusion.accelerating.weights import CountedParameter, CountedTensor
 from fxfusion.support import object_parts
 from fxfusion.support.errors import CaptureError
 from fxfusion.support.object_parts import Parts, kind_of, parts_of
 from fxfusion.support.torch_internals import FakeTensor
 
 MAX_FORM = 20_000
-_TENSORS = frozenset({torch.Tensor, nn.Parameter, CountedParameter, CountedTensor, FakeTensor})
+_TENSORS = frozenset({torch.Tensor, nn.Parameter, FakeTensor})
 _CONSTANTS = frozenset(
     {type(None), bool, str, bytes, type(...), torch.dtype, torch.device, torch.memory_format}
 )
@@ -32,6 +31,10 @@ _TENSOR, _CONSTANT, _NUMBER, _SEEN, _TUPLE, _DICT, _LIST, _RECORD, OPAQUE = rang
 
 class Unfit(CaptureError):
     """A call must run eagerly. The message says why."""
+
+
+class KeepsState(Unfit):
+    """The call has an effect that a graph would not. A first call may, to fill a cache or to warn."""
 
 
 class Nest:

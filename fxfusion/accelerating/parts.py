@@ -8,25 +8,33 @@ from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 
 from fxfusion.accelerating import gate
 from fxfusion.accelerating.calls import Call, Convention
-from fxfusion.accelerating.flat_module import KeepsState
-from fxfusion.accelerating.gradients import without_backward
 from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager
-from fxfusion.accelerating.nests import Unfit
+from fxfusion.accelerating.masks import ones_mean_no_mask
+from fxfusion.accelerating.nests import KeepsState, Unfit
 from fxfusion.accelerating.report import PartReport
 from fxfusion.accelerating.samples import Samples
 from fxfusion.accelerating.sizes import Shapes
+from fxfusion.accelerating.surroundings import Surroundings
 from fxfusion.accelerating.watching import Readable, Watch, has_effects, is_collecting_outputs
 from fxfusion.accelerating.wrapping import part_of
 from fxfusion.front.runner import PassRunner
+from fxfusion.runtime.frozen_gradients import without_backward
 from fxfusion.support.garbage_collection import release_memory
+from fxfusion.support.module_copies import TRACING_LOCK
 from fxfusion.support.progress import clock
-from fxfusion.support.torch_internals import any_autocast_enabled, has_global_hooks, is_observed
+from fxfusion.support.torch_internals import (
+    any_autocast_enabled,
+    has_global_hooks,
+    is_observed,
+    without_dispatch_modes,
+)
 
 logger = logging.getLogger("fxfusion")
 
@@ -34,6 +42,10 @@ MAX_GRAPHS_OF_FORM = 4  # for calls that differ only in sizes and numbers
 MAX_BUILDS = 12  # of one part in one state, failed ones included
 MAX_STATES = 8  # of one part's attributes and weights
 MANY_WEIGHTS = 1 << 22  # from here on, what a build leaves behind is worth a full collection
+_NO_GRADIENTS = (
+    "This result came from a graph of fxfusion.accelerate, which has no gradients for the weights. "
+    "Call train() on the accelerated model first, or use the original model."
+)
 
 
 class WhollyEager(Unfit):
@@ -55,8 +67,14 @@ class _State:
     """The graphs for one state of a module's attributes and weights, by the form of their calls."""
 
     watch: Watch
+    structure: tuple[Any, ...]
+    surroundings: Surroundings | None = None  # that its graphs were built in
     graphs: dict[Hashable, list[BuiltGraph]] = field(default_factory=dict)
     builds: int = 0
+    need_no_mask: WeakSet[BuiltGraph] = field(default_factory=WeakSet)  # a mask of ones stands in for none
+
+    def holds(self) -> bool:
+        return self.watch.holds() and (self.surroundings is None or self.surroundings.holds())
 
 
 @dataclass
@@ -80,7 +98,6 @@ class Part:
         self._states_seen = 0
         self._given_up: Unfit | None = None
         self._hooks: tuple[dict[int, Any], str] = {}, ""
-        self._parameters: list[torch.Tensor] = []
         self._convention = Convention(module)
 
     @property
@@ -142,10 +159,10 @@ class Part:
 
     def _run(self, call: Call) -> tuple[BuiltGraph, Any]:
         states = self._states
-        state = states[0] if states and states[0].watch.holds() else self._find_state()
+        state = states[0] if states and states[0].holds() else self._find_state()
         has_gradients = torch.is_grad_enabled()
-        trainable = next((x for x in self._parameters if x.requires_grad), None) if has_gradients else None
-        if trainable is not None and call.caches:
+        trainable = [x for x in state.watch.tensors if x.requires_grad] if has_gradients else []
+        if trainable and call.caches:
             raise WhollyEager("its cache needs gradients; torch.no_grad() avoids that")
         graph, inputs = self._fitting(state, call)
         if graph is not None and graph.probation is not None:
@@ -158,6 +175,9 @@ class Part:
                     graph = None
         if graph is None or has_gradients not in graph.grad_modes:
             graph, inputs = self._prepare(state, call)
+        if call.mask_is_added and graph not in state.need_no_mask:
+            self._check_mask(call)
+            state.need_no_mask.add(graph)
         try:
             if has_gradients:
                 with torch.no_grad():
@@ -167,30 +187,51 @@ class Part:
         except Exception as error:
             # The graph has had no effect. Eager gives the model's own error, or the answer.
             raise WhollyEager(f"its graph failed: {type(error).__name__}") from error
-        return graph, flat if trainable is None else without_backward(flat, trainable)
+        if trainable:
+            places = [
+                i
+                for i, x in enumerate(flat)
+                if torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
+            ]
+            flat = without_backward(flat, places, trainable, _NO_GRADIENTS)
+        return graph, flat
+
+    def _check_mask(self, call: Call) -> None:
+        self._shared.wholly_eager = True
+        try:
+            is_alike = gate.run_eagerly(ones_mean_no_mask, self.module, call.kwargs)
+        except Exception:  # the call itself will say so, if it is not the mask that the model refuses
+            is_alike = False
+        finally:
+            self._shared.wholly_eager = False
+        if not is_alike:
+            self._convention.adds_mask = False
+            raise WhollyEager("no mask is not the same to it as a mask of ones")
 
     def _find_state(self) -> _State:
-        with gate.between_builds():
-            if self._states and self._states[0].watch.holds():
+        # A trace in any thread stands in for some of torch's functions meanwhile.
+        with gate.between_builds(), TRACING_LOCK:
+            if self._states and self._states[0].holds():
                 return self._states[0]
             readable = Readable(self.module)
             if hooked := readable.hooked():
                 self._hooks = hooked[1], f"a {type(hooked[0]).__name__} inside it has a hook"
                 raise Unfit(self._hooks[1])
             if hidden := readable.hidden_state():
-                self._give_up(Unfit(f"it can reach a {hidden.__name__}, whose state cannot be watched"))
-            watch = Watch(readable)
+                self._give_up(Unfit(f"it can reach a {hidden}, whose state cannot be watched"))
+            watch, structure = Watch(readable, readable.own_tensors()), readable.structure()
             alike = [s for s in self._states if s.watch.weights == watch.weights]
-            state = next((each for each in alike if each.watch.structure == watch.structure), None)
+            state = next((each for each in alike if each.structure == structure), None)
             if state is None:
                 if self._states_seen == MAX_STATES:
                     # The modules inside have the same weights, but perhaps not the attribute that changes.
                     kind, what = (Unfit, "attributes") if alike else (WhollyEager, "weights")
                     self._give_up(kind(f"its {what} have changed {MAX_STATES} times"))
                 self._states_seen += 1
-                state = _State(watch)
+                state = _State(watch, structure)
+            elif state.surroundings is not None and not state.surroundings.holds():
+                state.graphs, state.surroundings = {}, None
             state.watch = watch
-            self._parameters = [x for x in readable.tensors if x.is_floating_point() or x.is_complex()]
             self._states = [state, *(each for each in alike if each is not state)]
             return state
 
@@ -207,7 +248,7 @@ class Part:
     def _prepare(self, state: _State, call: Call) -> tuple[BuiltGraph, Any]:
         if self._fitting(state, call)[0] is None:
             self._check_worth_building(state, call)
-        with gate.alone():
+        with gate.alone(), without_dispatch_modes():  # such as own_draws, which is for real tensors
             history = self._histories.setdefault(call.key, _History())
             graph, _ = self._fitting(state, call)  # another thread may have built it meanwhile
             if graph is None:
@@ -220,10 +261,16 @@ class Part:
             except Unfit as unfit:
                 if isinstance(unfit, KeepsState) and not history.changed_state:
                     history.changed_state = True
-                    raise WhollyEager("its first call changes an attribute") from None
+                    raise WhollyEager(
+                        "its first call has an effect, such as a new attribute or a warning"
+                    ) from None
                 self._refusals[call.key] = str(unfit)
                 logger.info("%s stays eager: %s", self.title, unfit)
                 raise
+            if call.reads is not None:
+                with TRACING_LOCK:
+                    earlier = state.surroundings.runs if state.surroundings else ()
+                    state.surroundings = Surroundings([*earlier, call.reads])
             return graph, graph.admit(call)
 
     def _check_worth_building(self, state: _State, call: Call) -> None:
@@ -256,7 +303,7 @@ class Part:
             state.builds += 1
             raise
         finally:
-            if sum(x.numel() for x in self._parameters) > MANY_WEIGHTS:
+            if sum(x.numel() for x in state.watch.tensors) > MANY_WEIGHTS:
                 release_memory()
         if history.samples.are_given:
             self._drop_inner_samples()

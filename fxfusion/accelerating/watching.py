@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import array
+import mmap
 import operator
 import queue
 import random
 import sys
 import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from itertools import chain
 from types import CellType, FunctionType
@@ -18,9 +19,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxfusion.accelerating.weights import Counted, adopt, counters_of
 from fxfusion.accelerating.wrapping import is_own
-from fxfusion.ir.constants import has_data
+from fxfusion.runtime.weight_watch import WeightWatch, can_watch
 from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
 from fxfusion.support.reach import ATOMS, Reach
 from fxfusion.support.torch_internals import dict_version
@@ -35,11 +35,11 @@ _UNREAD = frozenset(
 # What these hold can change, and cannot be looked at.
 _HIDING_STATE = (
     random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator, queue.Queue,
-    queue.SimpleQueue, ContextVar, threading.local,
+    queue.SimpleQueue, ContextVar, threading.local, torch.jit.ScriptModule, mmap.mmap,
 )  # fmt: skip
-_OUTPUT_CAPTURING = "transformers.utils.output_capturing"
+OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 _ABSENT = object()
-_version = operator.attrgetter("_version")
+_ARRAYS = (np.ndarray, bytearray, array.array, memoryview)
 
 
 class Readable(Reach):
@@ -49,7 +49,6 @@ class Readable(Reach):
         self._root = module
         super().__init__(module, through_code=True)
         self.modules = [item for item in self.objects.values() if issubclass(type(item), nn.Module)]
-        self.tensors = [item for item in self.objects.values() if issubclass(type(item), torch.Tensor)]
 
     def _parts_of(self, item: Any) -> Parts:
         parts = parts_of(item)
@@ -68,9 +67,20 @@ class Readable(Reach):
         )
         return next(((each, table) for each, table in tables if table and has_effects(table)), None)
 
-    def hidden_state(self) -> type | None:
+    def hidden_state(self) -> str | None:
+        """Names something whose changes no watch would notice."""
         kinds = {type(item) for key, item in self.objects.items() if key not in self.parts}
-        return next((cls for cls in kinds if issubclass(cls, _HIDING_STATE)), None)
+        if hiding := next((cls for cls in kinds if issubclass(cls, _HIDING_STATE)), None):
+            return hiding.__name__
+        odd = (
+            x for x in _tensors(self.objects.values()) if not (can_watch(x) or x.is_meta or _is_wrapper(x))
+        )
+        return next(("tensor that is not dense" for _ in odd), None)
+
+    def own_tensors(self) -> Iterator[torch.Tensor]:
+        """Those of the module and its layers. What its code finds elsewhere may be the caller's."""
+        tables = (x for each in self._root.modules() for x in (each._parameters, each._buffers, vars(each)))
+        return _tensors(held for table in tables for held in table.values())
 
     def change_from(self, earlier: Readable) -> str:
         """Names something that differs, for a message."""
@@ -90,7 +100,7 @@ class Readable(Reach):
                 return type(item), repr(item) if isinstance(item, (float, complex)) else item
             if id(item) in numbers:
                 return numbers[id(item)]
-            return "object", id(item), item.tobytes() if isinstance(item, (np.ndarray, np.generic)) else None
+            return "object", id(item), _contents(item) if issubclass(type(item), _ARRAYS) else None
 
         return tuple(
             (
@@ -105,26 +115,44 @@ class Readable(Reach):
 
 def has_effects(hooks: dict[int, Any]) -> bool:
     """transformers leaves hooks behind that do nothing but fill the outputs of a model around them."""
-    return any(getattr(hook, "__module__", None) != _OUTPUT_CAPTURING for hook in [*hooks.values()])
+    harmless = OUTPUT_CAPTURING if _collector() is not None else _ABSENT
+    return any(getattr(hook, "__module__", None) != harmless for hook in [*hooks.values()])
 
 
 def is_collecting_outputs() -> bool:
     """True while a transformers model that runs eagerly waits for what those hooks see."""
-    collector = getattr(sys.modules.get(_OUTPUT_CAPTURING), "_active_collector", None)
-    return collector is not None and bool(collector.get())
+    return (collector := _collector()) is not None and bool(collector.get())
 
 
-def _contents(tensor: torch.Tensor) -> Any:
-    dense = tensor.detach().resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return dense.shape, dense.view(-1).view(torch.uint8).numpy().tobytes()
+def _collector() -> Any:
+    """Without it, those hooks count as any others."""
+    return getattr(sys.modules.get(OUTPUT_CAPTURING), "_active_collector", None)
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def _tensors(items: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors among the items, and those inside them, such as the integers and scales of a quantised one."""
+    for item in items:
+        if issubclass(type(item), torch.Tensor):
+            yield item
+            if _is_wrapper(item):
+                yield from _tensors(getattr(item, name) for name in item.__tensor_flatten__()[0])
+
+
+def _contents(item: Any) -> Any:
+    return (item.shape, item.dtype, item.tobytes()) if isinstance(item, np.ndarray) else bytes(item)
 
 
 class Watch:
-    """``holds`` runs before every call, so its loops are in C, and it looks at no parameter of the snapshot."""
+    """``holds`` runs before every call, so its loops are in C."""
 
-    def __init__(self, readable: Readable) -> None:
+    def __init__(self, readable: Reach, own: Iterable[torch.Tensor] = ()) -> None:
         self._readable = readable  # keeps the objects, and with them their ids
-        dicts: list[Any] = []
+        self.tensors = [*_tensors(readable.objects.values())]
+        dicts: list[Any] = [vars(x) for x in self.tensors if _is_wrapper(x)]
         self._sequences: list[Any] = []
         self._others: list[tuple[Any, Parts]] = []
         self._variables: list[tuple[Any, str, Any]] = []
@@ -149,31 +177,21 @@ class Watch:
         self._dicts = [item for item in dicts if id(item) not in empty]
         self._sequences = [item for item in self._sequences if id(item) not in empty]
         self._items = [*chain.from_iterable(self._sequences)]
-        self._arrays = [item for item in readable.objects.values() if type(item) is np.ndarray]
-        adopt(readable.modules)
-        counters = chain.from_iterable(map(counters_of, readable.tensors))
-        self._tensors = [*{id(x): x for x in counters}.values()]
-        # Globals, and tensors that were made in inference mode, show a write only in their contents.
-        self._uncounted = [x for x in readable.tensors if has_data(x) and not isinstance(x, Counted)]
-        # torch refuses to swap the contents of a tensor that is weakly referenced.
-        self._pins = [*map(weakref.ref, readable.tensors)]
+        self._dense = [*filter(can_watch, self.tensors)]
+        self._weights = WeightWatch(self._dense, own)
         polls: list[tuple[Any, list[Any]]] = [
-            (_version, self._tensors),
-            (_contents, self._uncounted),
             (dict_version, self._dicts),
             (len, self._sequences),
-            (np.ndarray.tobytes, self._arrays),
+            (_contents, [item for item in readable.objects.values() if issubclass(type(item), _ARRAYS)]),
         ]
-        readings = [(read, items, [*map(read, items)]) for read, items in polls]
-        self._polls: list[Any] = [each for each in readings if each[1]]
-        self.structure = readable.structure()
-        self.weights = [*map(id, readable.tensors)], readings[0][2], readings[1][2]
+        self._polls = [(read, items, [*map(read, items)]) for read, items in polls if items]
+        self.weights = [*map(id, self.tensors)], self._weights.contents
 
     def holds(self) -> bool:
         for read, items, expected in self._polls:
             if [*map(read, items)] != expected:
                 return False
-        if any(self._empty):
+        if any(self._empty) or (self._dense and not self._weights.holds(self._dense)):
             return False
         for namespace, name, held in self._variables:
             if namespace.get(name, _ABSENT) is not held:

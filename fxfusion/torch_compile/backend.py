@@ -18,7 +18,7 @@ from fxfusion.capturing.compiled import CompiledGraph, fake_of
 from fxfusion.capturing.regions import Autocast, ambient_autocast, is_switch
 from fxfusion.front.runner import PassRunner
 from fxfusion.runtime.sharing import sharing_weights
-from fxfusion.support.errors import ConfigError, did_you_mean
+from fxfusion.support.errors import ConfigError, PassError, did_you_mean
 from fxfusion.torch_compile.isolation import isolated
 from fxfusion.torch_compile.snapshots import Snapshots
 
@@ -40,9 +40,29 @@ def backend(
     runner = _runner(options or {})
     _fix_float_attributes(module.graph)
     autocast = ambient_autocast()
-    if not runner.freeze:
-        return _compile(runner, module, autocast, example_inputs, None)
-    return Snapshots(module, autocast, example_inputs, partial(_compile, runner, module, autocast))
+    compile_with = partial(_compile, runner, module, autocast)
+
+    def build(inputs: Sequence[Any]) -> Callable[..., Any]:
+        if not runner.freeze:
+            return compile_with(inputs, None)
+        return Snapshots(module, autocast, inputs, compile_with, partial(_needs_gradients, module.graph))
+
+    try:
+        return build(example_inputs)
+    except PassError:
+        return _built_when_called(build)
+
+
+def _built_when_called(build: Callable[[Sequence[Any]], Callable[..., Any]]) -> Callable[..., Any]:
+    """Dynamo wraps a backend's errors in its own, or suppresses them. Those of a call reach the caller as they are."""
+    built: list[Callable[..., Any]] = []
+
+    def run(*inputs: Any) -> Any:
+        if not built:
+            built.append(build(inputs))
+        return built[0](*inputs)
+
+    return run
 
 
 def _runner(options: Mapping[str, Any]) -> PassRunner:

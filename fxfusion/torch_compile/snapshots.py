@@ -3,68 +3,51 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx, nn
 
 from fxfusion.capturing.compiled import CompiledGraph, fake_of
 from fxfusion.capturing.regions import Autocast
 from fxfusion.ir.constants import has_data
-from fxfusion.support.torch_internals import flatten_dense_tensors, storage_id
+from fxfusion.runtime.frozen_gradients import without_backward
+from fxfusion.runtime.weight_watch import WeightWatch, can_watch
+from fxfusion.support.torch_internals import storage_id
 from fxfusion.torch_compile.isolation import isolated
 
 Compile = Callable[[Sequence[Any], Mapping[int, torch.Tensor]], Callable[..., Any]]
-# A frozen buffer is compared on every call. For a larger one that would cost more than freezing it saves.
-MAX_FROZEN_BUFFER_BYTES = 1 << 18
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-class _Contents:
-    """The bytes of some tensors. No counter sees a write through ``.data`` or NumPy, or to an inference tensor."""
-
-    def __init__(self, inputs: Sequence[Any], positions: Iterable[int]) -> None:
-        groups = defaultdict(list)
-        for position in positions:
-            groups[inputs[position].dtype, inputs[position].device].append(position)
-        self._groups = [(group, _bytes(inputs, group).clone()) for group in groups.values()]
-
-    def changed(self, inputs: Sequence[Any]) -> set[int]:
-        found = set()
-        for group, before in self._groups:
-            if not torch.equal(now := _bytes(inputs, group), before):
-                sizes = [inputs[position].nbytes for position in group]
-                pieces = zip(group, now.split(sizes), before.split(sizes))
-                found |= {position for position, new, old in pieces if not torch.equal(new, old)}
-        return found
-
-
-def _bytes(inputs: Sequence[Any], positions: list[int]) -> torch.Tensor:
-    # Unlike numbers, bytes are equal where they are NaN, and tell -0.0 from 0.0.
-    joined = flatten_dense_tensors([inputs[position] for position in positions])
-    return joined.resolve_conj().as_strided(joined.shape, (1,)).view(torch.uint8)
+# Frozen tensors are compared on every call. For a larger buffer or table that would cost more than freezing saves.
+MAX_FROZEN_TABLE_BYTES = 1 << 18
+MAX_UPDATES = 2  # of one model's parameters. Those that change after so many are no longer frozen.
+_NO_GRADIENTS = (
+    "This result came from a graph of the fxfusion backend with freeze=True, which has no gradients for the "
+    "weights. Leave freeze out to train them."
+)
 
 
 @dataclass
 class _Snapshot:
     run: Callable[..., Any]
+    frozen: list[int]  # positions among the inputs
     live: list[int]
-    buffers: _Contents
-    parameter_versions: list[int]
-    large_buffers: list[tuple[int, int]]  # the id and the version of each
+    watch: WeightWatch
+    updates: int
 
 
 class Snapshots:
-    """Calls the result that was built from the parameters among the inputs, and builds it on first sight."""
+    """Calls the result that was built from the weights among the inputs, and builds it if there is none."""
 
     def __init__(
-        self, module: fx.GraphModule, autocast: Autocast, examples: Sequence[Any], compile_with: Compile
+        self,
+        module: fx.GraphModule,
+        autocast: Autocast,
+        examples: Sequence[Any],
+        compile_with: Compile,
+        needs_gradients: Callable[[Sequence[Any]], bool],
     ) -> None:
         self._compile = compile_with
         self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
@@ -72,54 +55,60 @@ class Snapshots:
         weights = {i: item for i, item in enumerate(examples) if _is_weight(nodes[i], item)}
         with isolated():
             written = CompiledGraph(module, examples, autocast, weights).capture().graph.written
-        unwritten = [i for i, held in weights.items() if storage_id(held) not in written]
-        self._parameters = [i for i in unwritten if isinstance(weights[i], nn.Parameter)]
-        buffers = [i for i in unwritten if not isinstance(weights[i], nn.Parameter)]
-        self._buffers = {i for i in buffers if weights[i].nbytes <= MAX_FROZEN_BUFFER_BYTES}
-        self._large_buffers = [i for i in buffers if i not in self._buffers]
+        # A graph that passes gradients to its inputs passes them to its weights too.
+        trains = needs_gradients([item for i, item in enumerate(examples) if i not in weights])
+        self._parameters = [i for i, held in weights.items() if isinstance(held, nn.Parameter)]
+        self._freezable = [
+            i
+            for i, held in weights.items()
+            if storage_id(held) not in written
+            and not (trains and held.requires_grad)
+            and not _is_large_table(nodes[i], held)
+        ]
+        self._trainable = [i for i in self._freezable if weights[i].requires_grad]
+        results = module.graph.output_node().args[0]
+        self._differentiable = [
+            place
+            for place, node in enumerate(results if self._trainable else ())  # type: ignore[arg-type]
+            if isinstance(node, fx.Node) and torch.is_tensor(fake := fake_of(node)) and fake.requires_grad
+        ]
         self._snapshot_for(examples)
 
     def __call__(self, *inputs: Any) -> Any:
         snapshot = self._snapshot_for(inputs)
-        return snapshot.run(*[inputs[position] for position in snapshot.live])
+        results = snapshot.run(*map(inputs.__getitem__, snapshot.live))
+        if self._differentiable and (
+            frozen := [inputs[i] for i in self._trainable if i not in snapshot.live]
+        ):
+            with torch.enable_grad():  # the graph may have switched it itself
+                return tuple(without_backward(results, self._differentiable, frozen, _NO_GRADIENTS))
+        return results
 
     def _snapshot_for(self, inputs: Sequence[Any]) -> _Snapshot:
         key = tuple([id(inputs[position]) for position in self._parameters])
-        snapshot = self._snapshots.get(key)
+        snapshot, frozen, updates = self._snapshots.get(key), self._freezable, 0
         if snapshot is None:
             for position in self._parameters:
                 weakref.finalize(inputs[position], _forget, weakref.ref(self), key)
-        elif self._still_holds(snapshot, inputs):
+        elif snapshot.watch.holds(tensors := [*map(inputs.__getitem__, snapshot.frozen)]):
             return snapshot
-        frozen = {position: inputs[position] for position in sorted({*self._parameters, *self._buffers})}
+        else:
+            watch = WeightWatch(tensors)
+            pairs = zip(snapshot.frozen, watch.contents, snapshot.watch.contents)
+            if not (changed := {position for position, now, then in pairs if now != then}):
+                snapshot.watch = watch
+                return snapshot
+            # A buffer that changes on its own is state, such as one that forward updates beyond a graph break.
+            is_update = snapshot.updates < MAX_UPDATES and not changed.isdisjoint(self._parameters)
+            frozen = [position for position in snapshot.frozen if is_update or position not in changed]
+            updates = snapshot.updates + is_update
+        weights = {position: inputs[position] for position in frozen}
+        watch = WeightWatch([*weights.values()])  # first, so that a write during the build shows
+        live = [position for position in range(len(inputs)) if position not in weights]
         snapshot = self._snapshots[key] = _Snapshot(
-            self._compile(inputs, frozen),
-            [position for position in range(len(inputs)) if position not in frozen],
-            _Contents(inputs, self._buffers),
-            self._parameter_versions(inputs),
-            self._large_buffer_versions(inputs),
+            self._compile(inputs, weights), frozen, live, watch, updates
         )
         return snapshot
-
-    def _still_holds(self, snapshot: _Snapshot, inputs: Sequence[Any]) -> bool:
-        changed, large = snapshot.buffers.changed(inputs), self._large_buffer_versions(inputs)
-        if not changed and large == snapshot.large_buffers:
-            return True
-        large_changed, snapshot.large_buffers = large != snapshot.large_buffers, large
-        if (versions := self._parameter_versions(inputs)) == snapshot.parameter_versions:
-            # A buffer that changes on its own is state, such as one that forward updates beyond a graph break.
-            self._buffers -= changed
-            return not changed
-        # The whole model was updated, as by load_state_dict. A snapshot stays what it was, if all of it can.
-        snapshot.parameter_versions = versions
-        snapshot.buffers = _Contents(inputs, set(range(len(inputs))) - {*snapshot.live, *self._parameters})
-        return not large_changed
-
-    def _large_buffer_versions(self, inputs: Sequence[Any]) -> list[tuple[int, int]]:
-        return [(id(inputs[position]), _version(inputs[position])) for position in self._large_buffers]
-
-    def _parameter_versions(self, inputs: Sequence[Any]) -> list[int]:
-        return [_version(inputs[position]) for position in self._parameters]
 
 
 def _forget(owner: weakref.ref[Snapshots], key: tuple[int, ...]) -> None:
@@ -129,9 +118,17 @@ def _forget(owner: weakref.ref[Snapshots], key: tuple[int, ...]) -> None:
 
 def _is_weight(node: fx.Node, example: Any) -> bool:
     """True for a parameter, buffer or tensor attribute of a module, unless its shape is dynamic."""
-    marked = "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
+    marked = "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())  # else it is read on every call
     return (
         has_data(example)
+        and can_watch(example)
         and (isinstance(example, nn.Parameter) or (marked and not example.requires_grad))
         and all(type(size) is int for size in fake_of(node).shape)
     )
+
+
+def _is_large_table(node: fx.Node, weight: torch.Tensor) -> bool:
+    is_looked_up = all(user.target is F.embedding for user in node.users) and not (
+        weight.requires_grad and torch.is_grad_enabled()  # live, it would keep the graph from being lowered
+    )
+    return weight.nbytes > MAX_FROZEN_TABLE_BYTES and (is_looked_up or not isinstance(weight, nn.Parameter))

@@ -171,13 +171,12 @@ def test_what_dynamo_traces_keeps_its_values_and_gradients(matmul_add, reports, 
 @torch.no_grad()
 def test_freezing_takes_a_snapshot_of_each_instance(reports):
     first, second, x = conv_net(), conv_net(), torch.randn(2, 3, 8, 8)
-    before = first(x)
     for model in (first, second, first, second):
         assert_close(compiled(model, freeze=True)(x), model(x), atol=1e-4, rtol=1e-4)
     assert len(reports()) == 2
     assert all("batch_norm" in {s.op for r in report.rewrites for s in r.before} for report in reports())
     first.load_state_dict(second.state_dict())
-    assert_close(compiled(first, freeze=True)(x), before, atol=1e-4, rtol=1e-4)
+    assert_close(compiled(first, freeze=True)(x), second(x), atol=1e-4, rtol=1e-4)
 
 
 @torch.no_grad()

@@ -1,0 +1,205 @@
+"""Notices every change to some tensors, whatever made it.
+
+Version counters miss writes through ``.data``, NumPy, fused optimisers and batch norm, so this goes by the bytes. A
+watch takes a digest of each tensor, and then has two proofs that the digest still holds:
+
+- Memory of our own is *sealed*: marked as copy-on-write, with nobody to share it with. torch takes the mark off before
+  it lets anything write, which neither copies nor moves the memory.
+- Any other memory is compared with a copy. That is the caller's memory, shared memory, and memory that someone
+  such as NumPy holds a pointer to.
+
+A proof may fail although nothing was written, as when a tensor is saved. The digests of a new watch tell.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import operator
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from fxfusion.support.torch_internals import DisableTorchFunctionSubclass, copy_on_write, is_copy_on_write
+
+# Comparing so few bytes costs next to nothing. It also leaves buffers free to grow: in torch 2.14, memory that
+# was sealed when ``resize_`` made it larger refuses all writes.
+MAX_UNSEALED_BYTES = 1 << 14
+_address: Any = torch._C._data_address  # type: ignore[attr-defined]
+_PLACE = (
+    _address,
+    torch.Tensor.storage_offset,
+    torch.Tensor.size,
+    torch.Tensor.stride,
+    operator.attrgetter("dtype"),
+)
+_LOCK = threading.RLock()
+
+
+class _Seal:
+    """What is known of a storage for as long as it keeps its mark."""
+
+    def __init__(self) -> None:
+        self.digests: dict[tuple[int, int], bytes] = {}  # by the span of bytes
+        self.watches: weakref.WeakSet[WeightWatch] = weakref.WeakSet()
+
+
+class _Copy(bytearray):
+    """Unlike its base, it can be weakly referenced."""
+
+
+_SEALS: weakref.WeakKeyDictionary[torch.UntypedStorage, _Seal] = weakref.WeakKeyDictionary()
+_COPIES: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()  # all watches share equal ones
+
+
+def can_watch(tensor: torch.Tensor) -> bool:
+    """True for a dense tensor that holds its own data."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def seal(tensor: torch.Tensor) -> bool:
+    """For memory that nobody holds a pointer to. False if it has to be compared instead."""
+    storage = tensor.untyped_storage()
+    if storage.nbytes() <= MAX_UNSEALED_BYTES:
+        return False
+    with _LOCK:
+        for watch in _SEALS[storage].watches if storage in _SEALS else ():
+            watch.is_stale = True  # the new mark says nothing of what happened since the old one
+        try:
+            copy_on_write(tensor.detach())
+        except RuntimeError:  # torch does not own this memory alone
+            _SEALS.pop(storage, None)
+            return False
+        _SEALS[storage] = _Seal()
+    return True
+
+
+class WeightWatch:
+    """Holds the tensors weakly. Of those that were never sealed, it seals only the ones in ``own``."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], own: Iterable[torch.Tensor] = ()) -> None:
+        self.is_stale = False
+        self._storages = [
+            tensor.untyped_storage() for tensor in tensors
+        ]  # so that no other takes its address
+        self._sealed: list[int] = []
+        self._lent: list[list[int]] = []  # tensors on one storage, to be sealed once nobody else holds it
+        self._views: list[memoryview] = []
+        self._copies: list[_Copy] = []
+        self._on_devices: list[tuple[int, torch.Tensor]] = []
+        # Equal for tensors that give equal answers.
+        self.contents: list[Any] = [None] * len(tensors)
+        owned, groups = {*map(id, own)}, defaultdict(list)
+        for position, storage in enumerate(self._storages):
+            groups[storage].append(position)
+        with _LOCK, DisableTorchFunctionSubclass():
+            self._places = [[*map(read, tensors)] for read in _PLACE]
+            for storage, group in groups.items():
+                is_own = storage in _SEALS or all(id(tensors[position]) in owned for position in group)
+                held = self._seal_of(tensors, group) if is_own else None
+                for position in group:
+                    x = tensors[position]
+                    digest = self._read_sealed(x, position, held) if held else self._read_open(x, position)
+                    self.contents[position] = x.shape, x.stride(), x.dtype, x.device, digest
+
+    def _seal_of(self, tensors: Sequence[torch.Tensor], group: list[int]) -> _Seal | None:
+        first, storage = tensors[group[0]], self._storages[group[0]]
+        if storage in _SEALS and is_copy_on_write(first):
+            return _SEALS[storage]
+        if storage.nbytes() <= MAX_UNSEALED_BYTES:
+            return None
+        if not _are_alone(tensors, group):
+            self._lent.append(group)
+            return None
+        if not seal(first):
+            return None
+        if not _are_alone(tensors, group):  # another thread has begun to use it, and may be writing
+            first.data_ptr()  # takes the mark off
+        return _SEALS[storage]
+
+    def _read_sealed(self, tensor: torch.Tensor, position: int, held: _Seal) -> bytes:
+        held.watches.add(self)
+        self._sealed.append(position)
+        if (span := _span(tensor)) not in held.digests:
+            held.digests[span] = _digest(_view(tensor) if tensor.is_cpu else _bytes(tensor))
+        return held.digests[span]
+
+    def _read_open(self, tensor: torch.Tensor, position: int) -> bytes:
+        copy: Any = _Copy(_view(tensor)) if tensor.is_cpu else _bytes(tensor).clone()
+        digest = _digest(copy)
+        copy = _COPIES.setdefault((digest, tensor.device), copy)
+        if tensor.is_cpu:
+            self._views.append(_view(tensor))
+            self._copies.append(copy)
+        else:
+            self._on_devices.append((position, copy))
+        return digest
+
+    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """True only if nothing has changed. It runs before every call, so its loops are in C."""
+        try:
+            if any([*map(read, tensors)] != place for read, place in zip(_PLACE, self._places)):
+                return False
+        except RuntimeError:  # one has been swapped for a tensor without a storage
+            return False
+        return (
+            all(map(is_copy_on_write, map(tensors.__getitem__, self._sealed)))
+            and not self.is_stale
+            and all(map(operator.eq, self._copies, self._views))
+            and all(torch.equal(_bytes(tensors[position]), copy) for position, copy in self._on_devices)
+            and not any(_are_alone(tensors, group) for group in self._lent)
+        )
+
+
+def _are_alone(tensors: Sequence[torch.Tensor], group: list[int]) -> bool:
+    """Whoever keeps a pointer, such as NumPy, DLPack or a running op, keeps the storage or a tensor on it too."""
+    members = {id(tensors[position]): tensors[position] for position in group}.values()
+    return all(map(_is_alone, members)) and storage_users(tensors[group[0]]) == len(members)
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors, or slices of the storage, are on this one's memory."""
+    storage = tensor.untyped_storage()  # which is one more
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # type: ignore[no-any-return]
+
+
+def _is_alone(tensor: torch.Tensor) -> bool:
+    if tensor._use_count() == 1:
+        return True
+    if not (tensor.requires_grad and tensor.is_leaf) or tensor.is_inference():
+        return False
+    with torch.inference_mode(False):
+        edge = get_gradient_edge(tensor)  # autograd's one reference, which is now sure to exist
+    return edge is not None and tensor._use_count() == 2
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where the tensor starts and ends in its storage, which may have been shrunk under it."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    start, width = int(tensor.storage_offset()), tensor.element_size()
+    end = min((start + last + 1) * width if tensor.numel() else 0, tensor.untyped_storage().nbytes())
+    return min(start * width, end), end
+
+
+def _view(tensor: torch.Tensor) -> memoryview:
+    """Unlike NumPy, this leaves the seal on and the storage resizable."""
+    start, end = _span(tensor)
+    return memoryview((ctypes.c_char * (end - start)).from_address(_address(tensor) + start))
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    start, end = _span(tensor)
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())[start:end]
+
+
+def _digest(data: Any) -> bytes:
+    return hashlib.sha256(data.cpu().numpy() if torch.is_tensor(data) else data).digest()
