@@ -11,6 +11,8 @@ from fxfusion.ir.traits import Family
 from fxfusion.ir.windows import pads_beyond_kernel
 from fxfusion.shapes.symbols import example_value
 
+# No lookup is here: Inductor wraps a negative id, and ends the process on one that is too large. Nor is var,
+# which loses its digits far from zero.
 ALLOWED = Family(
     "allowed",
     """relu gelu silu sigmoid tanh hardtanh hardswish hardsigmoid leaky_relu elu mish softplus prelu glu
@@ -18,9 +20,9 @@ ALLOWED = Family(
     clamp clamp_min clamp_max maximum minimum where masked_fill nan_to_num isnan isinf eq ne lt le gt ge
     logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or to
     select slice narrow expand expand_as contiguous clone cat stack repeat flip roll tril triu pad constant_pad_nd
-    index index_select gather embedding pixel_shuffle upsample_nearest2d
+    pixel_shuffle upsample_nearest2d
     arange zeros ones full scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full
-    sum mean var amax amin argmax argmin all any cumsum linalg_vector_norm softmax log_softmax
+    sum mean amax amin argmax argmin all any cumsum linalg_vector_norm softmax log_softmax
     linear matmul addmm baddbmm einsum linalg_inv scaled_dot_product_attention
     layer_norm rms_norm batch_norm group_norm max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d
     adaptive_avg_pool2d""",

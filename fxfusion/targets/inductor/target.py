@@ -8,28 +8,23 @@ from typing import Any
 from torch import fx
 
 from fxfusion import REG_TARGET, Reject, Target, TensorDesc, Value
-from fxfusion.ir.observers import nan_is_observed
 from fxfusion.targets.inductor import allowed
-from fxfusion.targets.inductor.keeping_nan import keep_nan, may_lose_nan
+from fxfusion.targets.inductor.keeping_nan import keep_nan
 
 
 @REG_TARGET("inductor")
 class Inductor(Target):
     guarded = False
-    _nan_is_observed = False
 
     def supports(self, node: Value) -> Any:
-        if (verdict := allowed.supports(node)) and may_lose_nan(node.node):
-            self._nan_is_observed |= nan_is_observed(node)
-        return verdict
+        return allowed.supports(node)
 
     def compile(self, region: fx.GraphModule, inputs: Sequence[TensorDesc]) -> Any:
         from fxfusion.targets.inductor.region import InductorRegion
 
         if (examples := region.meta["example_inputs"]) is None:
             return Reject("Inductor compiles by running, and there are no values that it may run on")
-        if self._nan_is_observed:
-            keep_nan(region)
+        keep_nan(region)
         dynamic = [[axis for axis, size in enumerate(x.shape) if isinstance(size, str)] for x in inputs]
         compiled = InductorRegion(region, dynamic)
         compiled(*examples)

@@ -40,12 +40,21 @@ def test_an_op_that_is_not_listed_stays_in_torch_with_the_reason():
     assert module(torch.tensor([4.0, 9.0, 3.0])) == 4
 
 
-def test_a_nan_that_the_model_looks_for_survives_a_conv_and_its_activation():
-    model, x = Fn(lambda m, x: m.conv(x).relu().isnan(), conv=torch.nn.Conv2d(4, 4, 1)), randn(2, 4, 3, 3)
+def test_a_bad_index_raises_and_a_variance_keeps_its_digits():
+    model = Fn(lambda m, x, ids: (x.var(1), torch.nn.functional.embedding(ids, x)))
+    module, _ = build(model, x := 1.7e9 + 300 * randn(8, 50), ids := torch.tensor([0, 7]))
+    torch.testing.assert_close(module(x, ids), model(x, ids))
+    for bad in (-1, 8):
+        with pytest.raises(IndexError):
+            module(x, torch.tensor([0, bad]))
+
+
+def test_a_nan_survives_a_conv_and_its_activation():
+    model, x = Fn(lambda m, x: m.conv(x).relu(), conv=torch.nn.Conv2d(4, 4, 1)), randn(2, 4, 3, 3)
     module, reasons = build(model, x)
     x[0, 0, 0, 0] = torch.nan
     assert not reasons
-    assert module(x).sum() == 4
+    assert module(x).isnan().sum() == 4
 
 
 def test_a_conv_in_float64_stays_in_torch_with_the_reason():
