@@ -1,5 +1,6 @@
 """The loop generator, on random chains and on the groups of ``match.fuse()``."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -14,6 +15,12 @@ import fxfusion
 from fxfusion import REG_FUSION_PASS, PatternFusionPass, pattern
 from fxfusion.testing import assert_fires
 
+# Only views may stay in torch, and a conv or a pooling whose groups or last window depend on a dynamic size.
+MAY_STAY = re.compile(
+    r"\w+: it is a view of memory that is mutated or shared|\w+: its region would hold only views.*"
+    r"|(conv2d|avg_pool2d)\w*: an argument is not a fixed number"
+)
+
 
 def test_random_chains_agree_with_eager(chains):
     """The models take turns: static or dynamic, and with or without groups."""
@@ -22,7 +29,7 @@ def test_random_chains_agree_with_eager(chains):
     cases = dict(chain(seed, dynamic) for seed in chains)
     with grouped_at_random(chains[0]) if grouped else nullcontext():
         built = Together(cases, {"n": 6} if dynamic else None)
-    assert not [reason for reason in built.left_to_torch if ".compile " in reason]
+    assert [reason for reason in built.left_to_torch if not MAY_STAY.fullmatch(reason)] == []
     built.assert_agrees()
     if dynamic:
         built.assert_agrees_where_it_may({"n": 12})

@@ -1,7 +1,5 @@
 """Many cases as one model, since each region costs a compilation."""
 
-import contextlib
-
 import torch
 from helpers import Fn
 from strict_codegen import as_if_large, reruns
@@ -80,7 +78,9 @@ class Together:
         return {name: problem for name, problem in found if problem}
 
     def assert_agrees(self, sizes=None, threads=(1, 2, 3)):
-        inputs = self.inputs(sizes) if sizes else self.example
+        self._assert_agrees_on(self.inputs(sizes) if sizes else self.example, threads)
+
+    def _assert_agrees_on(self, inputs, threads=(1, 2, 3)):
         for count in threads:
             with as_if_large(count), reruns() as given_up:
                 results = self.module(inputs)
@@ -88,13 +88,29 @@ class Together:
             assert self.differences(inputs, results) == {}
 
     def assert_agrees_where_it_may(self, sizes):
-        """Capture may have ruled these sizes out, and eager may have no answer for them."""
-        try:
-            self.model(self.inputs(sizes))
-        except (RuntimeError, IndexError, ValueError):
-            return
-        with contextlib.suppress(fxfusion.InputError):
-            self.assert_agrees(sizes)
+        """Each case takes these sizes, unless eager has no answer for them or torch.export rules them out too."""
+        inputs = self.example
+        for place, ((name, (model, shapes)), own) in enumerate(zip(self.cases.items(), self.inputs(sizes))):
+            try:
+                model(*own)
+            except (RuntimeError, IndexError, ValueError):
+                continue
+            try:
+                self.module(resized := [*inputs[:place], own, *inputs[place + 1 :]])
+                inputs = resized
+            except fxfusion.InputError as refusal:
+                assert not _export_takes(model, shapes, self.example[place], own), f"{name}: {refusal}"
+        assert inputs is not self.example, "no case took the new sizes"
+        self._assert_agrees_on(inputs)
+
+
+def _export_takes(model, shapes, example, inputs):
+    exported = torch.export.export(model, tuple(example), dynamic_shapes=[*map(_dims, shapes)]).module()
+    try:
+        exported(*inputs)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def _dims(shape):
