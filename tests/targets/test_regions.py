@@ -5,6 +5,8 @@ import cProfile
 import io
 import pstats
 import random
+import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -283,7 +285,8 @@ def test_an_op_that_must_not_run_at_build_time_does_not(refuses):
 )
 def test_a_region_that_is_compiled_badly_stays_in_torch(compile, message):
     x = torch.ones(3)
-    result, _ = lower(Fn(lambda m, x: x.exp()), x, compile=compile)
+    with nullcontext() if message == "too small" else pytest.warns(UserWarning, match=re.escape(message)):
+        result, _ = lower(Fn(lambda m, x: x.exp()), x, compile=compile)
     (reason,) = reasons(result)
     assert "Acme.compile" in reason and message in reason
     assert ops(result.module) == {"exp": 1} and torch.equal(x, torch.ones(3))
