@@ -40,7 +40,8 @@ def settle_in_no_grad_regions(program: ExportedProgram) -> None:
 
 
 def _add_hooks(encoder: Any) -> None:
-    first, skipped = encoder.layers[0], []
+    first = encoder.layers[0]
+    skipped: list[torch.Tensor] = []  # the positions, during a call in which eager would skip them
 
     def before(_: nn.Module, args: Any, kwargs: Any) -> None:
         given = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | kwargs

@@ -74,7 +74,8 @@ class TensorCheck(Check):
             return None
         code = (
             f"type({name}) is Tensor and {name}.dtype is {self.dtype} and {name}.is_cpu "
-            f"and {name}.layout is torch.strided and not {name}.is_nested and {name}.shape == {tuple(self.shape)} and not {name}.requires_grad"
+            f"and {name}.layout is torch.strided and not {name}.is_nested "
+            f"and {name}.shape == {tuple(self.shape)} and not {name}.requires_grad"
         )
         return code if self.order is None else f"{code} and {name}.is_contiguous()"
 

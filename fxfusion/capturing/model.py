@@ -150,7 +150,7 @@ def _is_converted(model: nn.Module) -> bool:
 
 def exported(model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool) -> ExportedProgram:
     return _on_wide_examples(
-        model, args, kwargs, dims, lambda *given: exporting.export_module(model, *given, dims, frozen)
+        model, args, kwargs, dims, partial(exporting.export_module, model, dynamic_shapes=dims, frozen=frozen)
     )
 
 

@@ -106,7 +106,7 @@ def assume_reads(
             bool(evaluate(guard, sizes))
     # Export also simplifies shapes: it tells the model that x[:2] has 2 rows. Ours are inferred from 1 up.
     own = {symbol: size.node.expr for symbol, size in sizes.items()}
-    pairs = set()
+    pairs: set[tuple[Any, Any]] = set()
     for node, result in results.items():
         told, val = node.meta.get("val"), result.node.meta.get("val") if isinstance(result, Value) else None
         if torch.is_tensor(told) and torch.is_tensor(val) and shape_of(told) in small.shapes_read:

@@ -139,5 +139,7 @@ class Terms:
 
     @staticmethod
     def loaded(saved: dict[str, Any]) -> Terms:
-        refused = tuple(Autograd(*each) for each in saved["refused"])
-        return Terms(**saved | {"refused": refused, "stores": [Store(*each) for each in saved["stores"]]})
+        terms = Terms(**saved)
+        terms.refused = tuple(Autograd(*each) for each in saved["refused"])
+        terms.stores = [Store(*each) for each in saved["stores"]]
+        return terms

@@ -298,7 +298,8 @@ class Replay(TorchFunctionMode):
 
     def _repeated_results(self, merged: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         """Where inputs are one tensor, so are the results of like calls on them. Gives the first for each."""
-        found, first = dict(merged), {}
+        found = dict(merged)
+        first: dict[Any, torch.Tensor] = {}
         for call in self._transcript.calls:
             if torch.is_tensor(call.result) and not call.has_effect:
                 key = call.name, exact_key(map_leaves(call.operands, lambda x: found.get(id(x), x)))
