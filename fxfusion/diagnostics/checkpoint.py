@@ -42,11 +42,11 @@ class Checkpoint:
         )
 
     def run(self, work: Callable[[Stage], T], seed: int = 0) -> T:
-        with self.restored():
+        with self._restored():
             return work(Stage(self.module, DryRun(seed), copied, self.has_changed))
 
     @contextmanager
-    def restored(self, inputs: Any = ()) -> Iterator[None]:
+    def _restored(self) -> Iterator[None]:
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
             yield

@@ -15,7 +15,7 @@ from torch import nn
 from fxfusion.capturing.terms import Autograd
 from fxfusion.diagnostics.build_time import MustNotRun, watched
 from fxfusion.diagnostics.gradients import allowed_error, gradient_errors
-from fxfusion.diagnostics.noise import MARGIN, RUNS, Noise
+from fxfusion.diagnostics.noise import MARGIN, RUNS, ExactOps, Noise
 from fxfusion.diagnostics.observation import (
     Call,
     Observation,
@@ -134,6 +134,13 @@ class ModulePair:
             random = [name for name in differing if difference(wanted[name], redrawn.get(name))]
             self.random_results |= dict.fromkeys(random)
             differing = {name: problem for name, problem in differing.items() if name not in random}
+        if differing:
+            exact = _results(self._observe(self._model, call, len(expected.outputs), ExactOps), list(state))
+            differing = {
+                name: problem
+                for name, problem in differing.items()
+                if difference(exact.get(name), found.get(name), self._tolerance, self._steps)
+            }
         noisy: dict[float, list[dict[str, Any]]] = {}
         for name, problem in differing.items():
             if not are_alike(wanted[name], found.get(name)):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from fxfusion.ir.constants import has_data
-from fxfusion.support.torch_internals import pytree, storage_id
+from fxfusion.support.torch_internals import OpOverload, QuietMode, pytree, storage_id
 
 RUNS = 3
 MARGIN = 8  # how many times the largest change in those runs is put down to rounding
@@ -40,6 +41,31 @@ class Noise(TorchFunctionMode):
                 share = max(self.least, torch.finfo(value.dtype).eps)
                 moved = value.detach() * (1 + share * noise.to(value.device))
                 value.data.copy_(moved.where(moved.to(value.dtype).isfinite(), value.detach()))
+        return result
+
+
+class ExactOps(QuietMode):
+    """Computes each op in float64 and rounds its result, which shows the digits that torch's own kernel loses."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_aten = isinstance(func, OpOverload) and func.namespace == "aten"
+        if (
+            not is_aten
+            or func.is_view
+            or func._schema.is_mutable
+            or torch.Tag.nondeterministic_seeded in func.tags
+        ):
+            return result
+        floats = {id(leaf) for leaf in floats_in((args, kwargs)) if leaf.is_cpu}
+        with contextlib.suppress(RuntimeError):  # it has no kernel for float64
+            wide_args, wide_kwargs = pytree.tree_map(
+                lambda x: x.double() if id(x) in floats else x, (args, kwargs or {})
+            )
+            for narrow, wide in zip(
+                floats_in(result), floats_in(func(*wide_args, **wide_kwargs)) if floats else ()
+            ):
+                narrow.copy_(wide)
         return result
 
 

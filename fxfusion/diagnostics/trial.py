@@ -18,6 +18,7 @@ from fxfusion.diagnostics.gradients import (
     passes_gradient,
     weighted_gradients,
 )
+from fxfusion.diagnostics.noise import ExactOps
 from fxfusion.diagnostics.program import Program
 from fxfusion.diagnostics.random_values import HALF_PRECISION_SCALES, SCALES, RandomValues, possible_indices
 from fxfusion.ir import effects
@@ -88,7 +89,11 @@ class Trial:
             nearby = nearby or [
                 self._reference(each, real=True)[1] for each in zip(*map(random.nudged, values))
             ]
-            if not self._is_rounding(old, new, [results[index] for results in nearby]):
+            if self._is_rounding(old, new, [results[index] for results in nearby]):
+                continue
+            with ExactOps():
+                exact = self._reference(values, real=True)[1][index]
+            if difference(exact, new, self.tolerance, self.steps):
                 return f"the replacement for `{name}` differs: {problem}"
         # Real values may lie right on a kink, where the two sides are free to differ.
         return self._gradient_difference(operands, random) if self._gradients and not real else None

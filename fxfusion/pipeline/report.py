@@ -144,7 +144,8 @@ def _line_on(quiet: list[PassReport]) -> list[str]:
         return "not meant for this run" if entry.skipped else "found nothing to match"
 
     counts = Counter(map(outcome, quiet))
-    return [f"Other passes: {', '.join(f'{count} {each}' for each, count in counts.items())}."] * bool(quiet)
+    said = [f"{counts[each]} {each}" for each in sorted(counts)]
+    return [f"Other passes: {', '.join(said)}."] if quiet else []
 
 
 def _remarks(entry: PassReport) -> str:

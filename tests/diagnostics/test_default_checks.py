@@ -311,3 +311,13 @@ def test_a_model_that_reads_the_mode_of_autograd_is_checked_in_one_that_it_was_b
     model, x = Fn(lambda m, x: x.sin() if torch.is_grad_enabled() else x.cos()), torch.randn(4)
     with mode():
         assert "Compared the finished module" in notes(model, x)
+
+
+@pytest.mark.parametrize("verify", [None, True])
+def test_a_result_that_is_more_accurate_than_eager_is_no_alarm(verify):
+    x, ones = torch.full((3, 32768), 5e-8), torch.ones(32768, 3)
+    x[:, 0] = 1
+    model = Fn(lambda m, x: x @ m.ones, ones=ones)
+    wide = make_pass(lambda self, a, b: a @ b, lambda self, m: (m["a"].double() @ m["b"].double()).float())
+    fast = fxfusion.optimize(model, x, passes=[wide], verify=verify)
+    assert_close(fast(x), (x.double() @ ones.double()).float())
