@@ -123,16 +123,16 @@ class Terms:
         if fill != -math.inf:
             self.fills.append(fill)
         self._merge_allowed(dtype)
-        rest = self._bias_or_zero(dtype)
+        rest = self._bias_or_zero(condition, dtype)
         self.bias = torch.where(condition, rest, fill) if keeps else torch.where(condition, fill, rest)
 
-    def _bias_or_zero(self, dtype: torch.dtype) -> Any:
-        return torch.zeros((), dtype=dtype) if self.bias is None else self.bias
+    def _bias_or_zero(self, condition: Any, dtype: torch.dtype) -> Any:
+        return torch.zeros_like(condition, dtype=dtype) if self.bias is None else self.bias
 
     def _merge_allowed(self, dtype: torch.dtype) -> None:
         if self.allowed:
             allowed = reduce(torch.logical_and, self.allowed)
-            self.bias, self.allowed = torch.where(allowed, self._bias_or_zero(dtype), -math.inf), []
+            self.bias, self.allowed = torch.where(allowed, self._bias_or_zero(allowed, dtype), -math.inf), []
 
     def operands(
         self, keys: Any, values: Any, frozen: bool, shares_tokens: bool

@@ -45,7 +45,7 @@ def _copied_by_kernel(k: Lowering, x: Tensor, dtype: torch.dtype, **fields: Any)
         if isinstance(result, dict) and result["data"].buffer is buffer and "copy" not in result:
             copy = Buffer(dtype, buffer.size)
             result["copy"], k.fresh = {"data": Address(copy), **fields}, None
-            step.calls |= {k.call: None} if k.dtype == dtype else {}
+            step.calls.update({k.call: None} if k.dtype == dtype else {})
             return replace(in_memory(Address(copy, offset), x.shape, strides, x.age), order=x.order)
     return None
 
