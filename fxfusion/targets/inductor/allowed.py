@@ -28,6 +28,7 @@ ALLOWED = Family(
     adaptive_avg_pool2d""",
     parts=[ops.RESHAPE, ops.TRANSPOSE, ops.SPLIT, ops.CONV, ops.CONV_TRANSPOSE],
 )
+CHECKS_DIVISORS = torch.__version__ >= "2.14"
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
 
 
@@ -41,6 +42,9 @@ def supports(call: Value) -> bool | Reject:
             return Reject("a tensor is empty")
     if call.op in ops.WEIGHTED_SUM and call.op != "cumsum" and not call.dtype.is_floating_point:
         return Reject("Inductor cannot pack a weight of integers")
+    divides_integers = call.op in ("div", "floor_divide") and not call.dtype.is_floating_point
+    if divides_integers and not CHECKS_DIVISORS and not (isinstance(call["other"], int) and call["other"]):
+        return Reject("on this torch, Inductor ends the process if it divides an integer by zero")
     if call.op in ops.CONV | ops.CONV_TRANSPOSE and not all(isinstance(n, int) for n in call["weight"].shape):
         return Reject("its weight has a dynamic size")
     if call.op in ops.CONV | ops.CONV_TRANSPOSE and call.dtype == torch.float64:

@@ -8,6 +8,7 @@ from torch._dynamo import config
 
 import fxfusion
 from fxfusion.support.comparison import difference
+from fxfusion.targets.inductor.allowed import CHECKS_DIVISORS
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -21,8 +22,10 @@ def test_ops_that_fail_on_zeros_are_taken():
     model = Fn(lambda m, a, b, x: (a // b, torch.linalg.inv(x)))
     inputs = torch.tensor([7, -7, 2**60]), torch.tensor([2, 2, 3]), torch.eye(3) + randn(3, 3) / 9
     module, reasons = build(model, *inputs)
-    assert not reasons
+    assert len(reasons) == (not CHECKS_DIVISORS)
     assert difference(model(*inputs), module(*inputs)) is None
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        module(inputs[0], torch.tensor([2, 0, 3]), inputs[2])
 
 
 @config.patch(recompile_limit=2)
