@@ -38,8 +38,10 @@ def _end_idle_threads() -> None:
     threads is left alone: it may be such a child, in which ending them would wait too.
     """
     with contextlib.suppress(OSError):
-        has_others = len(os.listdir("/proc/self/task")) > threading.active_count()
-        if has_others and (pause := loaded_function("omp_pause_resource_all")):
+        others = {*map(int, os.listdir("/proc/self/task"))} - {
+            each.native_id for each in threading.enumerate()
+        }
+        if others and (pause := loaded_function("omp_pause_resource_all")):
             pause(_SOFT_PAUSE)
 
 

@@ -8,7 +8,7 @@ from processes import python
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 PRELUDE = """
-import copy, os, signal, sys, threading, time, warnings
+import copy, gc, os, signal, sys, threading, time, warnings
 import torch, fxfusion
 torch.set_num_threads(2)
 torch.set_grad_enabled(False)
@@ -49,13 +49,16 @@ assert torch.get_num_threads() == 2
 """)
 
 
-def test_children_share_no_file_position_with_onnx_runtime():
+def test_onnx_runtime_keeps_the_float_mode_and_children_can_run_copy_and_drop_it():
     pytest.importorskip("onnxruntime")
     run("""
-fast = fxfusion.optimize(model, x, target="onnxruntime")
+flushes = torch.set_flush_denormal(True)
+held = [fxfusion.optimize(model, x, target="onnxruntime")]
+assert (repr(sys.float_info.min / 2) == "0.0") == flushes
+time.sleep(1)  # its threads go to sleep
 for _ in range(2):
-    in_child(lambda: (check(fast), check(copy.deepcopy(fast))))
-check(copy.deepcopy(fast))
+    in_child(lambda: (check(held[0]), check(copy.deepcopy(held[0])), held.clear(), gc.collect(), gc.collect()))
+check(copy.deepcopy(held[0]))
 """)
 
 

@@ -32,13 +32,14 @@ _ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC 
 
 
 class OneWarning:
-    """Gives only the first of its messages. The regions of a saved module share a new one, by this name."""
+    """Gives one of the messages that open alike. The regions of a saved module share a new one, by this name."""
 
-    has_warned = False
+    def __init__(self) -> None:
+        self._openings: set[tuple[str, ...]] = set()
 
     def __call__(self, message: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
+        if (opening := tuple(message.split()[:2])) not in self._openings:
+            self._openings.add(opening)
             warnings.warn(message, stacklevel=1)
 
     def __reduce__(self) -> tuple[Any, ...]:

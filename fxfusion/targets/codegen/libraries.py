@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from fxfusion.support.float_mode import same_float_mode
 from fxfusion.support.openmp import loaded_function
 from fxfusion.support.temporary import temporary_folder
 
 MAX_CACHE_BYTES = 256 << 20
-_FENV_BYTES = 256  # more than any platform's fenv_t
 Warn = Callable[[str], None]
 
 
@@ -57,13 +57,8 @@ def cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> ct
 
 
 def _load(path: Path) -> ctypes.CDLL:
-    """A library that was linked for fast math has this thread flush subnormal numbers as it loads."""
-    mode = ctypes.create_string_buffer(_FENV_BYTES)
-    loaded_function("fegetenv")(mode)
-    try:
+    with same_float_mode():  # a library that was linked for fast math would have subnormal numbers flushed
         library = ctypes.CDLL(str(path))
-    finally:
-        loaded_function("fesetenv")(mode)
     unload = weakref.finalize(library, loaded_function("dlclose"), ctypes.c_void_p(library._handle))
     unload.atexit = False  # a daemon thread may be inside it
     return library

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnx
@@ -19,6 +20,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fxfusion.runtime.addresses import PLAIN, address_of, readable
 from fxfusion.support.errors import InputError, first_line
+from fxfusion.support.float_mode import same_float_mode
+from fxfusion.support.forks import at_fork
 from fxfusion.support.temporary import temporary_folder
 from fxfusion.support.torch_internals import is_jit_tracing, is_traced
 from fxfusion.targets.onnxruntime.gates import block_gates
@@ -42,6 +45,7 @@ _DISABLED_REWRITES = [
     "SkipLayerNormFusion", "BiasSkipLayerNormFusion",
 ]  # fmt: skip
 
+_sessions: WeakSet[onnxruntime.InferenceSession] = WeakSet()
 _MEMORY = ctypes.c_char * (1 << 60)  # an array takes as much of it as its shape needs
 
 
@@ -54,9 +58,21 @@ def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.Inferenc
         setattr(options, name, setting)
     # Threads that keep spinning are ready for the next call, but take the cores from torch's ops.
     options.add_session_config_entry("session.force_spinning_stop", "0" if alone else "1")
-    return onnxruntime.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], disabled_optimizers=_DISABLED_REWRITES
-    )
+    with same_float_mode():  # the first session would undo torch.set_flush_denormal
+        session = onnxruntime.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"], disabled_optimizers=_DISABLED_REWRITES
+        )
+    _sessions.add(session)
+    return session
+
+
+def _keep_inherited_sessions() -> None:
+    """They still run in a forked child, on one thread. Closing one would wait for ever for its parent's threads."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+at_fork(after_in_child=_keep_inherited_sessions)
 
 
 def _session_with_gates(model: bytes, alone: bool, gates: Mapping[str, int]) -> onnxruntime.InferenceSession:

@@ -97,6 +97,13 @@ def test_a_compiler_that_fails_on_the_loops(cache, compile_with):
     assert "exit status 4" in warning
 
 
+def test_a_warning_about_the_cache_hides_no_failure(cache, compile_with):
+    cache.touch()
+    compile_with('for word; do case $word in *region.c) grep -q LOOP "$word" && exit 4;; esac; done')
+    _, (first, second) = two_loops()
+    assert "Set FXFUSION_CACHE_DIR" in first and "exit status 4" in second
+
+
 def test_a_compiler_that_writes_no_library(cache, compile_with):
     compile_with('for word; do case $word in *.so) echo text > "$word"; exit;; esac; done')
     assert_falls_back("cannot be loaded")
