@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -39,7 +40,6 @@ class Call(Nest):
             given = {name: None for name in convention.names if name in given} | given
         self.take_arguments(args, given)
         self.key = (*self.form, torch.get_default_dtype())
-        self.reads: Reads | None = None  # known once eager has run on it, to check a graph
         self._inputs = None if self.caches else self.tensors
 
     def _take_other(self, item: Any) -> None:
@@ -57,6 +57,11 @@ class Call(Nest):
         if self._inputs is None:
             self._inputs = [*self.tensors, *(x for _, store in self.caches for x in store.tensors())]
         return self._inputs
+
+    @cached_property
+    def reads(self) -> Reads:
+        """Filled when eager runs on it, to check a new graph."""
+        return Reads()
 
     @property
     def past_lengths(self) -> list[int]:

@@ -14,7 +14,6 @@ from fxfusion.accelerating.cache_stand_in import CacheStandIn, Updates
 from fxfusion.accelerating.calls import Call, Result
 from fxfusion.accelerating.masks import MASK
 from fxfusion.accelerating.nests import Assembly, KeepsState, Unfit, fill
-from fxfusion.accelerating.surroundings import Reads
 from fxfusion.accelerating.watching import NOT_FOR_FORWARD, Readable
 from fxfusion.accelerating.wrapping import unwrap
 from fxfusion.capturing.exporting import InferenceOnly
@@ -111,7 +110,6 @@ class FlatModule(InferenceOnly):
             if call is None:
                 returned = self.model.forward(*args, **kwargs)
             else:
-                call.reads = Reads()
                 with call.reads.following(readable.objects.values()):
                     returned = self.model.forward(*args, **kwargs)
         if (after := Readable(model)).structure() != structure:

@@ -11,11 +11,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fxfusion.support.forks import at_fork
+
 # A forward may itself wait for the thread that wants to build.
 MAX_WAIT_SECONDS = 10.0
 _building = threading.RLock()
 _builders: list[int] = []
 _running: set[int] = set()
+
+
+def _forget_other_threads() -> None:
+    global _building
+    _building, own = threading.RLock(), threading.get_ident()
+    _builders[:] = [thread for thread in _builders if thread == own]
+    _running.intersection_update({own})
+
+
+at_fork(after_in_child=_forget_other_threads)
 
 
 def run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

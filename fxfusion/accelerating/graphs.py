@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class BuiltGraph:
     ) -> None:
         started = time.perf_counter()
         self.numbers = call.numbers
-        self.grad_modes = {torch.is_grad_enabled()}  # those in which it has agreed with eager
+        self._grad_enabled = torch.is_grad_enabled()
         self._plan = Plan(call)
         self._flat = FlatModule(module, self._plan)
         self._examples = [x.detach().clone() for x in call.inputs]
@@ -72,7 +73,6 @@ class BuiltGraph:
         is_lossy = any(each != EXACT for each in report.precisions.values())
         self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
         problem = self._difference(expected, self._answer(call))
-        self._is_exact = problem is None
         if problem:
             all_ours = not any(is_users(each.pass_name) for each in report.rewrites)
             if (all_ours and not self._max_error) or difference(expected, self._unrewritten_answer()):
@@ -92,9 +92,15 @@ class BuiltGraph:
         """What ``optimize`` was given."""
         return self._flat, (self._examples,), None, self._dynamic_shapes
 
+    @contextmanager
+    def _as_called(self) -> Iterator[None]:
+        """A model may look at the mode of autograd. Then ``admit`` refuses the others, which get their own graphs."""
+        with torch.inference_mode(False), torch.set_grad_enabled(self._grad_enabled):
+            yield
+
     def program(self) -> ExportedProgram:
         """The capture again, for those who run the passes on it more than once."""
-        with gate.alone():
+        with gate.alone(), self._as_called():
             return exported(self._flat, (self._examples,), {}, self._dynamic_shapes, frozen=True)
 
     def _build(self, call: Call, choices: list[sizes.Choice], runner: PassRunner) -> Built:
@@ -103,7 +109,7 @@ class BuiltGraph:
             axes = [{axis: Dim.AUTO for i, axis in choice.dynamic if i == n} for n in range(len(call.inputs))]
             self._dynamic_shapes = ([each or None for each in axes],) if choice.dynamic else None
             try:
-                with sharing_weights(), torch.inference_mode(False):
+                with sharing_weights(), self._as_called():
                     result = runner.build(self._subject)
                     if runner.verify:  # by default, the comparison on the real call does that work
                         runner.check(self._subject, result)
@@ -127,7 +133,7 @@ class BuiltGraph:
         module: Any = built.module
         module.interface = self._interface
         module.recompile()  # `run` stays the function without it
-        with torch.inference_mode(False):
+        with self._as_called():
             runner.check(self._subject, built)
 
     def admit(self, call: Call) -> list[torch.Tensor] | None:
@@ -138,12 +144,6 @@ class BuiltGraph:
             return self._interface.check(call.inputs)  # type: ignore[no-any-return]
         except InputError:
             return None
-
-    def check_grad_mode(self, call: Call) -> None:
-        """A model may look at torch.is_grad_enabled(), so each mode is compared once."""
-        if self._is_exact and (problem := self._difference(self._reference(call), self._answer(call))):
-            raise Unfit(f"its graph does not give eager's answer in both modes of autograd: {problem}")
-        self.grad_modes.add(torch.is_grad_enabled())
 
     def stays_in_budget(self, call: Call) -> bool:
         """While it is on probation, each new call is compared with eager."""
@@ -187,9 +187,9 @@ class BuiltGraph:
             raise Unfit(f"its graph fails: {first_line(error)}") from error
 
     def _unrewritten_answer(self) -> list[Any]:
-        with torch.inference_mode(False):
+        with self._as_called():
             module = PassRunner(passes=[], target="portable", verify=False).run(*self._subject).module
-            with torch.no_grad(), own_draws():
+            with own_draws():
                 return list(module(copy.copy(self._examples)))
 
     def _described(self, call: Call) -> str:

@@ -173,7 +173,7 @@ class Part:
                         "A later call was over the budget, so it was built again."
                     )
                     graph = None
-        if graph is None or has_gradients not in graph.grad_modes:
+        if graph is None:
             graph, inputs = self._prepare(state, call)
         if call.mask_is_added and graph not in state.need_no_mask:
             self._check_mask(call)
@@ -250,14 +250,12 @@ class Part:
             self._check_worth_building(state, call)
         with gate.alone(), without_dispatch_modes():  # such as own_draws, which is for real tensors
             history = self._histories.setdefault(call.key, _History())
-            graph, _ = self._fitting(state, call)  # another thread may have built it meanwhile
-            if graph is None:
-                self._check_worth_building(state, call)
+            graph, inputs = self._fitting(state, call)
+            if graph is not None:  # another thread has built it meanwhile
+                return graph, inputs
+            self._check_worth_building(state, call)
             try:
-                if graph is None:
-                    graph = self._build(state, call, history)
-                elif torch.is_grad_enabled() not in graph.grad_modes:
-                    graph.check_grad_mode(call)
+                graph = self._build(state, call, history)
             except Unfit as unfit:
                 if isinstance(unfit, KeepsState) and not history.changed_state:
                     history.changed_state = True
@@ -267,10 +265,6 @@ class Part:
                 self._refusals[call.key] = str(unfit)
                 logger.info("%s stays eager: %s", self.title, unfit)
                 raise
-            if call.reads is not None:
-                with TRACING_LOCK:
-                    earlier = state.surroundings.runs if state.surroundings else ()
-                    state.surroundings = Surroundings([*earlier, call.reads])
             return graph, graph.admit(call)
 
     def _check_worth_building(self, state: _State, call: Call) -> None:
@@ -309,6 +303,10 @@ class Part:
             self._drop_inner_samples()
         state.builds += 1
         history.shapes.append([x.shape for x in call.inputs])
+        with TRACING_LOCK:
+            state.surroundings = Surroundings(
+                [*(state.surroundings.runs if state.surroundings else ()), call.reads]
+            )
         state.graphs[call.key] = [*state.graphs.get(call.key, ()), graph]  # the most special first
         self.report.graphs.append(graph.report)
         logger.info(

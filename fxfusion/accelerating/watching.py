@@ -146,6 +146,13 @@ def _contents(item: Any) -> Any:
     return (item.shape, item.dtype, item.tobytes()) if isinstance(item, np.ndarray) else bytes(item)
 
 
+def _are_bound(variables: list[tuple[Any, str, Any]]) -> bool:
+    for namespace, name, held in variables:  # noqa: SIM110 (a generator would be slower)
+        if namespace.get(name, _ABSENT) is not held:
+            return False
+    return True
+
+
 class Watch:
     """``holds`` runs before every call, so its loops are in C."""
 
@@ -172,6 +179,11 @@ class Watch:
                     dicts += [] if own is None else [own]
                     if own is None or parts.attributes.keys() - own.keys():
                         self._others.append((item, parts_of(item)))
+        # Globals are looked up only if their module has changed.
+        self._globals = [each for each in self._variables if type(each[0]) is dict]
+        self._variables = [each for each in self._variables if type(each[0]) is not dict]
+        self._scopes = [*{id(scope): scope for scope, _, _ in self._globals}.values()]
+        self._scope_versions: list[int] = []
         self._empty = [item for item in (*dicts, *self._sequences) if type(item) in CONTAINERS and not item]
         empty = {*map(id, self._empty)}
         self._dicts = [item for item in dicts if id(item) not in empty]
@@ -193,9 +205,12 @@ class Watch:
                 return False
         if any(self._empty) or (self._dense and not self._weights.holds(self._dense)):
             return False
-        for namespace, name, held in self._variables:
-            if namespace.get(name, _ABSENT) is not held:
+        if (versions := [*map(dict_version, self._scopes)]) != self._scope_versions:
+            if not _are_bound(self._globals):
                 return False
+            self._scope_versions = versions
+        if not _are_bound(self._variables):
+            return False
         for cell, held in self._cells:
             if cell.cell_contents is not held:
                 return False

@@ -80,14 +80,10 @@ def plain(item: Any) -> Any:
         return item.as_subclass(torch.Tensor)
 
 
-class OrdinaryData:
-    """Marks a subclass of Tensor that holds its data, and computes, as a plain one does."""
-
-
 def has_data(tensor: Any) -> bool:
     """False for meta, fake, sparse and quantised tensors, and for subclasses that keep their data elsewhere."""
     return (
-        (type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, OrdinaryData))
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and not isinstance(tensor, FakeTensor)
         and not tensor.is_meta
         and not tensor.is_quantized

@@ -55,7 +55,7 @@ class Packing:
     def _pack(self) -> torch.Tensor:
         weight = self.weight.detach()
         try:
-            # Packing asks for write access, which would leave the model with a copy of its own.
+            # Packing asks for write access, which would take the seal off a watched weight.
             return self.function(weight.clone() if is_copy_on_write(weight) else weight, *self.options)
         except (AttributeError, RuntimeError) as error:
             raise ConfigError(

@@ -12,10 +12,11 @@ from contextvars import ContextVar
 import torch
 
 from fxfusion.ir.constants import has_data
+from fxfusion.support.forks import awaited_by_forks
 
 # Passes fold and merge weights anew for each graph, so only their contents tell that two are the same.
 _HELD: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
-_LOCK = threading.Lock()
+_LOCK = awaited_by_forks(threading.Lock())
 _SHARING = ContextVar("sharing", default=False)
 
 
@@ -33,7 +34,7 @@ def shared(weight: torch.Tensor, form: Hashable, make: Callable[[], torch.Tensor
     """What ``make`` gives for this weight, or what an earlier call gave for an equal one in the same form."""
     if not (_SHARING.get() and has_data(weight) and weight.is_cpu):
         return make()
-    # NumPy would end the sharing of a copy-on-write tensor, so it reads a copy.
+    # NumPy would take the seal off a watched tensor, so it reads a copy.
     dense = weight.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
     digest = hashlib.sha256(dense.view(-1).view(torch.uint8).numpy().data).digest()
     key = form, weight.dtype, weight.shape, weight.stride(), digest

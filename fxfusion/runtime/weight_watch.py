@@ -25,6 +25,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from fxfusion.support.forks import at_fork
 from fxfusion.support.torch_internals import DisableTorchFunctionSubclass, copy_on_write, is_copy_on_write
 
 # Comparing so few bytes costs next to nothing. It also leaves buffers free to grow: in torch 2.14, memory that
@@ -39,6 +40,14 @@ _PLACE = (
     operator.attrgetter("dtype"),
 )
 _LOCK = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _LOCK
+    _LOCK = threading.RLock()
+
+
+at_fork(after_in_child=_renew_lock)
 
 
 class _Seal:

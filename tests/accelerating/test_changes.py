@@ -132,6 +132,8 @@ def test_gradients_are_right_or_an_error():
     assert_close(result := fast(x), model(x))
     with pytest.raises(InputError, match=r"Call train\(\)"):
         result.mul_(2).sum().backward()
+    with pytest.raises(InputError, match="no gradients"):
+        torch.autograd.grad(fast(x).sum() + fast[0].bias.sum(), fast[0].bias)
     leaf = x.clone().requires_grad_()
     assert_close(*(torch.autograd.grad(each(leaf).square().sum(), leaf) for each in (fast, model)))
     for each in (fast, model):
@@ -149,6 +151,7 @@ def test_a_branch_on_the_mode_of_autograd_is_followed():
     for enabled in (True, False, True):
         with torch.set_grad_enabled(enabled):
             assert_close(fast(x), model(x))
+    assert [graph.calls for graph in report_of(fast).graphs] == [2, 1]
 
 
 def test_the_check_before_a_call_does_not_walk_the_model():
@@ -162,14 +165,14 @@ def test_the_check_before_a_call_does_not_walk_the_model():
     assert counts[0] == counts[1]
 
 
-def test_large_weights_are_copied_only_when_written_and_packed_once():
+def test_large_weights_are_not_compared_at_each_call_and_are_packed_once():
     model = nn.Sequential(nn.Embedding(512, 512), nn.Linear(512, 512), nn.Linear(512, 512)).eval()
     model[2].weight = model[0].weight
     reference, fast = copy.deepcopy(model), accelerate(model)
     for shape in [(4,), (8,), (2, 4)]:
         assert_close(fast(ids := torch.randint(512, shape)), reference(ids), atol=1e-3, rtol=1e-4)
     assert fast[2].weight is fast[0].weight
-    assert all(is_copy_on_write(each[n].weight) for each in (fast,) for n in range(3))
+    assert [is_copy_on_write(each[n].weight) for each in (model, fast) for n in range(2)] == [0, 0, 1, 1]
     modules = [graph.run.__self__ for graph in fast.forward.fxfusion_part.graphs]
     assert len(modules) == 3 and len({id(each) for module in modules for each in module.packed.values()}) == 1
     assert len({x.data_ptr() for module in modules for x in module.buffers() if x.ndim == 2}) == 1

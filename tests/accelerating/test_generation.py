@@ -123,6 +123,38 @@ def test_a_step_leaves_the_past_where_it_is_and_the_cache_stays_the_callers(llam
     assert torch.equal(held, kept)
 
 
+def test_states_that_the_caller_has_kept_are_apart_from_the_live_cache(llama):
+    found = []
+    for each in llama:
+        cache, kept = transformers.DynamicCache(config=each.config), []
+        for step, ids in enumerate(([[5, 6, 7]], [[8]], [[9]], [[10]], [[11]], [[12]])):
+            logits = each(input_ids=torch.tensor(ids), **{CACHE: cache}).logits
+            layer = cache.layers[0]
+            if step == 4:
+                layer.keys.data = layer.keys * 2
+            else:
+                layer.values[:, :, step] = 0
+                kept.append(layer.values[0] if step % 2 else layer.values)
+        found.append((logits, kept))
+    assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+def test_a_model_that_finds_its_padding_itself_gets_no_mask():
+    class Finder(torch.nn.Module):
+        config = transformers.PretrainedConfig(is_encoder_decoder=False)
+        prepare_inputs_for_generation = dict
+
+        def forward(self, input_ids, attention_mask=None, cache=None):
+            return (input_ids + 1.0) * (input_ids.clone() != 0 if attention_mask is None else attention_mask)
+
+    model = Finder().eval()
+    fast = fxfusion.accelerate(model, progress=False, passes=[])
+    for ids in [[[1, 2]]] * 4 + [[[1, 0]]]:
+        ids = torch.tensor(ids)
+        assert_close(*(each(input_ids=ids, cache=transformers.DynamicCache()) for each in (fast, model)))
+    assert report_of(fast).graphs[-1].calls
+
+
 def test_a_cache_of_another_kind_gets_eagers_answer():
     model = decoder(num_hidden_layers=1)
     fast = fxfusion.accelerate(model, progress=False, passes=[])

@@ -9,7 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fxfusion.torch_compile.snapshots import _Snapshot
+from fxfusion import REG_FUSION_PASS, InputError, PassError, PatternFusionPass, pattern
+from fxfusion.support.torch_internals import is_copy_on_write
+from fxfusion.torch_compile.snapshots import MAX_UPDATES, _Snapshot
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -217,7 +219,7 @@ def test_a_buffer_that_forward_updates_is_not_frozen(how):
 WRITES = {
     "in place": lambda held: held.add_(1),
     "through data": lambda held: held.data[-1].add_(1),
-    "through numpy": lambda held: held.numpy().fill(3),
+    "through numpy": lambda held: held.detach().numpy().fill(3),
     "to data": lambda held: setattr(held, "data", held + 1),
 }
 
@@ -233,6 +235,45 @@ def test_any_write_to_a_buffer_is_noticed(reports, write, rows, inference):
             assert_close([fast(x), fast(x)], [model(x)] * 2)
             write(model.mean)
     assert len(reports()) == (2 if rows == 1 else 1)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_any_write_to_a_parameter_takes_effect_and_builds_are_bounded(reports, write):
+    model, x = Fn(lambda m, x: x @ (m.w * 2), w=weight(4, 2048)), torch.randn(3, 4)
+    fast = compiled(model, freeze=True, target="portable")
+    for _ in range(MAX_UPDATES + 3):
+        assert_close([fast(x), fast(x)], [model(x)] * 2)
+        assert not is_copy_on_write(model.w)
+        write(model.w)
+        model.w.data[0, 0] = torch.rand(())
+    assert len(reports()) == MAX_UPDATES + 2
+
+
+def test_the_gradients_of_frozen_weights_are_right_or_an_error():
+    model, x = affine(), torch.randn(3, 4)
+    fast = compiled(model, freeze=True)
+    with pytest.raises(InputError, match="Leave freeze out"):
+        (fast(x).sum() + model.b.sum()).backward()
+    x.requires_grad_()
+    assert_close(*(torch.autograd.grad(run(x).sum(), [x, model.w, model.b]) for run in (fast, model)))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_wrong_pass_raises_at_every_call(freeze):
+    @REG_FUSION_PASS()
+    class Wrong(PatternFusionPass):
+        @pattern
+        def relu(self, x):
+            return x.relu()
+
+        def replacement(self, match):
+            return match["x"].abs()
+
+    fast = compiled(affine(), freeze=freeze)
+    for _ in range(2):
+        with pytest.raises(PassError, match="Wrong"):
+            fast(torch.randn(8, 4))
 
 
 @torch.no_grad()
