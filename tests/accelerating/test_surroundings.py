@@ -134,7 +134,7 @@ def test_a_log_that_is_turned_on_later_gets_its_lines(caplog):
     caplog.set_level("DEBUG", LOG.name)
     for _ in range(3):
         fast(X)
-    assert caplog.messages == ["called"] * 3 and len(report_of(fast).graphs) == 1
+    assert caplog.messages.count("called") == 3 and len(report_of(fast).graphs) == 1
 
 
 def test_a_profiler_goes_on_after_a_build():

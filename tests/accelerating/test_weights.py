@@ -2,9 +2,11 @@
 
 import copy
 import ctypes
+import gc
 import io
 import pickle
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -102,6 +104,7 @@ def test_writes_through_an_array_that_was_made_earlier_take_effect(inference):
 def test_reads_build_nothing_and_leave_the_weights_sealed_and_in_place():
     fast, x = accelerate(layer()), torch.randn(2, LARGE)
     result, address = fast(x), fast[0].weight.data_ptr()
+    gc.collect()  # what the build has left
     for read in (pickle.dumps, lambda m: torch.save(m.state_dict(), io.BytesIO()), copy.deepcopy):
         read(fast)
         assert_close(fast(x), result)
@@ -112,7 +115,7 @@ def test_reads_build_nothing_and_leave_the_weights_sealed_and_in_place():
 def test_a_write_by_another_process_to_shared_memory_takes_effect():
     fast, x = accelerate(layer()), torch.randn(2, LARGE)
     fast(x)
-    sent = pickle.loads(torch.multiprocessing.reductions.ForkingPickler.dumps(fast))  # as through a queue
+    sent = pickle.loads(ForkingPickler.dumps(fast))  # as through a queue
     assert "forward" not in vars(sent)
     assert_close(fast(x), sent(x))
     assert len(report_of(fast).graphs) == 1
