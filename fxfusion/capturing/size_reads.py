@@ -133,28 +133,39 @@ class SizeReads:
         found.not_zero = (
             set(symbols) if clamps or any(not asked.free_symbols for asked in self._answers) else set()
         )
-        changing: dict[sympy.Basic, list[Sizes]] = {}
+        assumed = {}  # the answers that only the assumption has given, each with the sizes that change it
         for asked, answer in answers.items():
             own = sorted(asked.free_symbols & symbols, key=str)
             found.not_zero |= {s for s in own if self._value(asked, {s: 0}, surely=True) != answer}
-            values = [(sizes, self._value(asked, sizes)) for sizes in _ones(own)]
+            values = [(sizes, self._value(asked, sizes)) for sizes in ({}, *_ones(own))]
             if any(value is None for _, value in values):
                 found.guards.append(_as_guard(asked, answer))
             elif changed := [sizes for sizes, value in values if value != answer]:
-                changing[asked] = changed
-        doubtful = sorted({s for asked in changing for s in asked.free_symbols} & symbols, key=str)
+                assumed[asked] = changed
+        doubtful = sorted(
+            _tied({s for asked in assumed for s in asked.free_symbols}, found.guards) & symbols, key=str
+        )
+        if len(doubtful) > _MAX_SYMBOLS:
+            found.guards += [_as_guard(asked, answers[asked]) for asked in assumed]
+            return found
         for sizes in _ones(doubtful):
-            changed_here = [
-                q for q, at in changing.items() if any(each.keys() <= sizes.keys() for each in at)
+            changes = [
+                asked for asked, at in assumed.items() if any(each.keys() <= sizes.keys() for each in at)
             ]
-            if not changed_here or not found.not_one.isdisjoint(sizes):
+            is_refused = any(self._value(guard, sizes) is sympy.false for guard in found.guards)
+            if not changes or is_refused or not found.not_one.isdisjoint(sizes) or holds_at(sizes):
                 continue
-            if len(doubtful) > _MAX_SYMBOLS or not holds_at(sizes):
-                if len(sizes) == 1:
-                    found.not_one.update(sizes)
-                else:
-                    found.guards += [_as_guard(asked, answers[asked]) for asked in changed_here]
+            if len(sizes) == 1:
+                found.not_one.update(sizes)
+            else:
+                found.guards += [_as_guard(asked, answers[asked]) for asked in changes]
         return found
+
+
+def _tied(symbols: set[sympy.Symbol], guards: list[sympy.Basic]) -> set[sympy.Symbol]:
+    """With those that a guard may force to be 1 along with them, as a mask's length is with the text's."""
+    more = symbols.union(*(guard.free_symbols for guard in guards if guard.free_symbols & symbols))
+    return symbols if more == symbols else _tied(more, guards)
 
 
 def _ones(symbols: list[sympy.Symbol]) -> list[Sizes]:

@@ -84,6 +84,19 @@ def test_attention_that_asks_for_its_length_takes_one_token():
     assert_close(fast(x[:, :1], mask[:, :1]), model(x[:, :1], mask[:, :1]))
 
 
+def test_sizes_that_can_be_one_only_together():
+    def forward(m, x, mask):
+        if mask.shape[0] < x.shape[0] or mask.shape[0] > x.shape[0]:
+            raise ValueError("the mask does not fit")
+        return x.sum() * mask.sum() * (2 if x.shape[0] > 1 and m.training else 3)
+
+    model, one = Fn(forward), torch.randn(2, 1)
+    fast = optimize(model, (torch.randn(3), torch.randn(3)), ({0: Dim.AUTO}, {0: Dim.AUTO}))
+    assert_close(fast(*one), model(*one))
+    with pytest.raises(InputError):
+        fast(one[0], torch.randn(2))
+
+
 def test_two_sizes_that_matter_only_together():
     model = Fn(lambda m, x: x.clamp(0, 1) if x.shape[0] == 1 and x.shape[1] == 1 else x + 0).eval()
     fast, x = optimize(model, torch.rand(3, 4), ({0: Dim.AUTO, 1: Dim.AUTO},)), torch.rand(2, 2) + 5
