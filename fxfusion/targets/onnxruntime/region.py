@@ -46,7 +46,7 @@ _DISABLED_REWRITES = [
 ]  # fmt: skip
 
 _sessions: WeakSet[onnxruntime.InferenceSession] = WeakSet()
-_MEMORY = ctypes.c_char * (1 << 60)  # an array takes as much of it as its shape needs
+_MEMORY: Any = ctypes.c_char * (1 << 60)  # an array takes as much of it as its shape needs
 
 
 def _session(model: bytes, alone: bool, **settings: Any) -> onnxruntime.InferenceSession:
