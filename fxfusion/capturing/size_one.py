@@ -111,17 +111,19 @@ def assume_reads(
         told, val = node.meta.get("val"), result.node.meta.get("val") if isinstance(result, Value) else None
         if torch.is_tensor(told) and torch.is_tensor(val) and shape_of(told) in small.shapes_read:
             pairs.update(zip(shape_of(told), shape_of(val)))
+    # The other sizes stay the example's, since two forms of one expression need not cancel.
+    example = dict(symbols.env.backed_var_to_val)
     for told, inferred in pairs:
-        gap = sympy.sympify(told).xreplace(own) - inferred
-        if not gap.free_symbols <= {*own.values()}:
+        if not sympy.sympify(told).free_symbols <= own.keys():
             continue  # it depends on data
+        gap = sympy.sympify(told).xreplace(own) - inferred
+        is_unknown = not gap.free_symbols <= example.keys()  # torch 2.11 makes up a size for such a slice
         for symbol, size in sizes.items():
-            # The other sizes stay the example's, since two forms of one expression need not cancel.
-            example = dict(symbols.env.backed_var_to_val)
-            if own[symbol] in gap.free_symbols and _differs(gap, example | {own[symbol]: 1}):
-                torch._check(size >= 2)
-            if own[symbol] in gap.free_symbols and _differs(gap, example | {own[symbol]: 0}):
-                symbols.may_be_empty.discard(own[symbol])
+            if is_unknown or own[symbol] in gap.free_symbols:
+                if _differs(gap, example | {own[symbol]: 1}):
+                    torch._check(size >= 2)
+                if _differs(gap, example | {own[symbol]: 0}):
+                    symbols.may_be_empty.discard(own[symbol])
 
 
 def _differs(gap: Any, sizes: dict[Any, Any]) -> bool:

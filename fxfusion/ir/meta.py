@@ -36,6 +36,7 @@ class Effects(TypedDict, total=False):
     aliases: bool  # on the example, its result shares memory with an operand
     allocates: bool  # it is no op, but its results are new memory
     differentiable: bool  # it is a region that runs torch's ops when a gradient is needed
+    takes_empty: bool  # it is no op of torch, but takes a size of 0 as they do
     views_of: list[int]  # it is no op, and its results may share memory with just these operands
     bodies: list[Any]  # the Graphs that it runs
     fused: bool  # match.fuse() made it

@@ -72,7 +72,7 @@ def keep_nan(graph: Graph) -> None:
 
     def call(layer: fx.Node, function: Any, *args: Any) -> fx.Node:
         meta = {key: layer.meta[key] for key in ("origin", *SOURCE_KEYS) if key in layer.meta}
-        return graph.create("call_function", function, args, {}, meta)
+        return graph.create("call_function", function, args, {}, meta | {"takes_empty": True})
 
     for node in [node for node in graph.calls(None) if node <= layers[-1]] if layers else ():
         place = _place_of_activation(node)
