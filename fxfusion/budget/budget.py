@@ -153,7 +153,7 @@ class Budget:
 
     def _exact_outputs(self, replay: Replay, given: Sequence[Any]) -> list[Any]:
         self._tick("measuring the error")
-        with for_real():
+        with for_real(self.calibration.may_draw):
             return Run(replay, given).outputs()
 
     def _measured(self, built: Built) -> Attempt:

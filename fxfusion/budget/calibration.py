@@ -36,9 +36,13 @@ class Calibration:
         self._runs: list[Run] = []
         self._latest: Session | None = None
 
+    @property
+    def may_draw(self) -> bool:
+        return bool(self._graph.barriers)
+
     def values(self, value: Value) -> list[Any]:
         """What ``value`` is on each calibration input, without the errors of lossy rewrites. Do not write to them."""
-        with for_real():
+        with for_real(self.may_draw):
             _, (node,) = self.locate([value.node])
             return [run.value(node) for run in self._runs]
 
