@@ -280,7 +280,10 @@ class Part:
         history = self._histories.setdefault(call.key, _History())
         if 1 in call.past_lengths:
             raise WhollyEager("its cache holds one token, and a longer one makes a better example")
-        if call.caches and not call.past_lengths and not history.deferred:
+        is_prompt = call.caches and not call.past_lengths
+        if is_prompt and history.shapes and all(x.shape[-1:] == (1,) for x in call.tensors):
+            raise WhollyEager("its prompt is one token, which is not worth a graph of its own")
+        if is_prompt and not history.deferred:
             history.deferred = True
             raise WhollyEager("it is the first prompt, and the graph for the steps comes first")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import gc
 import mmap
 import operator
 import queue
@@ -146,13 +147,6 @@ def _contents(item: Any) -> Any:
     return (item.shape, item.dtype, item.tobytes()) if isinstance(item, np.ndarray) else bytes(item)
 
 
-def _are_bound(variables: list[tuple[Any, str, Any]]) -> bool:
-    for namespace, name, held in variables:  # noqa: SIM110 (a generator would be slower)
-        if namespace.get(name, _ABSENT) is not held:
-            return False
-    return True
-
-
 class Watch:
     """``holds`` runs before every call, so its loops are in C."""
 
@@ -179,10 +173,9 @@ class Watch:
                     dicts += [] if own is None else [own]
                     if own is None or parts.attributes.keys() - own.keys():
                         self._others.append((item, parts_of(item)))
-        # Globals are looked up only if their module has changed.
-        self._globals = [each for each in self._variables if type(each[0]) is dict]
-        self._variables = [each for each in self._variables if type(each[0]) is not dict]
-        self._scopes = [*{id(scope): scope for scope, _, _ in self._globals}.values()]
+        # Variables are looked up only if their module or class has changed.
+        scopes = (x if type(x) is dict else gc.get_referents(x)[0] for x, _, _ in self._variables)
+        self._scopes = [*{id(scope): scope for scope in scopes}.values()]
         self._scope_versions: list[int] = []
         self._empty = [item for item in (*dicts, *self._sequences) if type(item) in CONTAINERS and not item]
         empty = {*map(id, self._empty)}
@@ -206,11 +199,9 @@ class Watch:
         if any(self._empty) or (self._dense and not self._weights.holds(self._dense)):
             return False
         if (versions := [*map(dict_version, self._scopes)]) != self._scope_versions:
-            if not _are_bound(self._globals):
+            if any(scope.get(name, _ABSENT) is not held for scope, name, held in self._variables):
                 return False
             self._scope_versions = versions
-        if not _are_bound(self._variables):
-            return False
         for cell, held in self._cells:
             if cell.cell_contents is not held:
                 return False

@@ -32,13 +32,8 @@ from fxfusion.support.torch_internals import DisableTorchFunctionSubclass, copy_
 # was sealed when ``resize_`` made it larger refuses all writes.
 MAX_UNSEALED_BYTES = 1 << 14
 _address: Any = torch._C._data_address  # type: ignore[attr-defined]
-_PLACE = (
-    _address,
-    torch.Tensor.storage_offset,
-    torch.Tensor.size,
-    torch.Tensor.stride,
-    operator.attrgetter("dtype"),
-)
+_Guards: Any = torch._C._dynamo.guards.TensorGuards
+_offset = torch.Tensor.storage_offset
 _LOCK = threading.RLock()
 
 
@@ -111,14 +106,15 @@ class WeightWatch:
         for position, storage in enumerate(self._storages):
             groups[storage].append(position)
         with _LOCK, DisableTorchFunctionSubclass():
-            self._places = [[*map(read, tensors)] for read in _PLACE]
+            self._addresses, self._offsets = [*map(_address, tensors)], [*map(_offset, tensors)]
+            self._guards = _guards(tensors)
             for storage, group in groups.items():
                 is_own = storage in _SEALS or all(id(tensors[position]) in owned for position in group)
                 held = self._seal_of(tensors, group) if is_own else None
                 for position in group:
                     x = tensors[position]
                     digest = self._read_sealed(x, position, held) if held else self._read_open(x, position)
-                    self.contents[position] = x.shape, x.stride(), x.dtype, x.device, digest
+                    self.contents[position] = _layout(x), digest
 
     def _seal_of(self, tensors: Sequence[torch.Tensor], group: list[int]) -> _Seal | None:
         first, storage = tensors[group[0]], self._storages[group[0]]
@@ -156,10 +152,16 @@ class WeightWatch:
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         """True only if nothing has changed. It runs before every call, so its loops are in C."""
         try:
-            if any([*map(read, tensors)] != place for read, place in zip(_PLACE, self._places)):
+            if [*map(_address, tensors)] != self._addresses or [*map(_offset, tensors)] != self._offsets:
                 return False
         except RuntimeError:  # one has been swapped for a tensor without a storage
             return False
+        if not self._guards.check(
+            *tensors
+        ):  # which also fails for what does not matter, such as inference mode
+            if [*map(_layout, tensors)] != [layout for layout, _ in self.contents]:
+                return False
+            self._guards = _guards(tensors)
         return (
             all(map(is_copy_on_write, map(tensors.__getitem__, self._sealed)))
             and not self.is_stale
@@ -167,6 +169,15 @@ class WeightWatch:
             and all(torch.equal(_bytes(tensors[position]), copy) for position, copy in self._on_devices)
             and not any(_are_alone(tensors, group) for group in self._lent)
         )
+
+
+def _layout(tensor: torch.Tensor) -> Any:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
+
+
+def _guards(tensors: Sequence[torch.Tensor]) -> Any:
+    """Dynamo's check of the layouts of many tensors, in one call."""
+    return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _are_alone(tensors: Sequence[torch.Tensor], group: list[int]) -> bool:
