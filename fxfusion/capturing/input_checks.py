@@ -58,10 +58,15 @@ def _takes_empty(graph: Graph, symbols: set[sympy.Symbol]) -> set[sympy.Symbol]:
     """Those that every kernel takes at 0. torch's ops and the model's own do, and oneDNN's take an empty batch."""
     for node in (node for part in graph.with_bodies() for node in part.calls(None)):
         is_models = "origin" not in node.meta and node.op != "call_module"
-        if is_models or effects.is_aten(node) or node.target is operator.getitem or "takes_empty" in node.meta:
+        if (
+            is_models
+            or effects.is_aten(node)
+            or node.target is operator.getitem
+            or "takes_empty" in node.meta
+        ):
             continue
         is_onednn = getattr(node.target, "namespace", None) == "mkldnn"
-        for operand in node.all_input_nodes:
+        for operand in (each for each in node.all_input_nodes if "takes_empty" not in each.meta):
             if not torch.is_tensor(val := operand.meta.get("val")) or free_unbacked_symbols(val):
                 return set()
             symbols = symbols - set(free_symbols(tuple(val.shape[1:] if is_onednn else val.shape)))
