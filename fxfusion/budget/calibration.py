@@ -9,6 +9,7 @@ from torch import fx
 
 from fxfusion.budget.replay import Replay, Run, for_real
 from fxfusion.diagnostics.build_time import MustNotRun
+from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
 from fxfusion.rewriting.session import Session
@@ -22,6 +23,12 @@ def layer_key(node: fx.Node) -> Hashable:
     return node.name, node.meta["origin"].nodes if "origin" in node.meta else ()
 
 
+def _may_draw(call: fx.Node) -> bool:
+    """The schema of a custom op does not tell."""
+    is_known = effects.is_aten(call) or effects.is_repeatable(call)
+    return effects.is_random(call) or not is_known
+
+
 class Calibration:
     """The values that a graph has on the calibration inputs. A run builds several times, and they all share it."""
 
@@ -32,13 +39,10 @@ class Calibration:
 
     def begin(self, graph: Graph, inputs: Sequence[Sequence[Any]]) -> None:
         self._graph, self.inputs = graph, inputs
+        self.may_draw = True  # as any replay so far may
         self.exact: Replay | None = None  # the graph before its first lossy rewrite
         self._runs: list[Run] = []
         self._latest: Session | None = None
-
-    @property
-    def may_draw(self) -> bool:
-        return bool(self._graph.barriers)
 
     def values(self, value: Value) -> list[Any]:
         """What ``value`` is on each calibration input, without the errors of lossy rewrites. Do not write to them."""
@@ -77,6 +81,7 @@ class Calibration:
                 replay = Replay(self._graph)
             except MustNotRun as refusal:
                 raise Refused(f"its error cannot be measured, since {refusal}") from None
+            self.may_draw = any(map(_may_draw, self._graph.calls(None))) or bool(self.exact and self.may_draw)
             self.exact, self._runs = self.exact or replay, [Run(replay, each) for each in self.inputs]
         replay = self._runs[0].replay
         return replay, [replay.by_name[node.name] for node in nodes]
