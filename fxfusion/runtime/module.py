@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import threading
 import weakref
 from collections.abc import Collection, Mapping
@@ -19,6 +20,8 @@ from fxfusion.runtime.forward_source import ForwardWriter, has_plain_output
 from fxfusion.runtime.packing import PackedWeights, Packing
 from fxfusion.support.errors import InputError
 from fxfusion.support.torch_internals import forward_from_source
+
+_MODE = operator.attrgetter("training")
 
 
 class _Calling(fx.CodeGen):
@@ -69,6 +72,7 @@ class OptimizedModule(BuiltModule):
         super().__init__(nn.Module(), fx.Graph(), "OptimizedModule")
         self.interface: Interface | None = interface
         self.packed: PackedWeights
+        self._name_holders: list[Any] = []  # these only hold the model's tensors under the model's names
         self.attribute_paths = list(attributes)
         self.training = training
         self.mode_that_fits: bool | None = training  # None once train() has asked for what the graph is not
@@ -88,6 +92,7 @@ class OptimizedModule(BuiltModule):
         for parent in parents:
             if parent not in owner._modules:
                 owner.add_module(parent, nn.Module().train(self.training))
+                self._name_holders.append(owner._modules[parent])
             owner = owner.get_submodule(parent)
         if isinstance(held, torch.Tensor) and not isinstance(held, nn.Parameter):
             owner.register_buffer(name, held, persistent)
@@ -124,6 +129,15 @@ class OptimizedModule(BuiltModule):
             raise InputError(
                 f"{asked} was called on this module or on a parent, but its graph was traced in another mode, in "
                 f"which the model computes something else. {back} {asked} on the model and optimise it again."
+            )
+        if (
+            self._name_holders
+            and len(self._train_modes) < 2
+            and (not self.training) in map(_MODE, self._name_holders)
+        ):
+            raise InputError(
+                "train() or eval() was called on a part of this module, which does not change its graph. Set the "
+                "modes on the model, and optimise it again."
             )
         if self._python_state is not None and not torch.compiler.is_compiling():
             self._python_state.check()

@@ -156,6 +156,14 @@ def test_a_result_that_is_optimised_again_keeps_to_its_mode():
             again.eval()(x)
 
 
+def test_switching_a_part_of_a_result_is_refused():
+    fast = optimize(nn.Sequential(nn.BatchNorm1d(4)), x := torch.randn(3, 4))
+    fast.get_submodule("0").eval()
+    with pytest.raises(InputError, match="on a part of this module"):
+        fast(x)
+    fast.train()(x)
+
+
 def test_mixed_modes_hold_until_the_result_is_switched():
     model, x = randomized(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))).train(), torch.randn(3, 4)
     model[1].eval()
