@@ -97,3 +97,12 @@ def test_onnx_runtime_is_never_taken_for_a_constant():
         make_fx(module)(torch.randn(SHAPE))
     with forward_ad.dual_level(), pytest.raises(InputError):
         module(forward_ad.make_dual(torch.randn(SHAPE), torch.ones(SHAPE)))
+
+
+def test_no_result_of_onnx_runtime_lies_in_an_input():
+    pytest.importorskip("onnxruntime")
+    model = Fn(lambda m, x: (x.clone(), x.clone().flatten(), x.sin()))
+    results = fxfusion.optimize(model, x := torch.randn(SHAPE), target="onnxruntime")(x)
+    expected = model(x)
+    x.zero_()
+    assert_close(results, expected)

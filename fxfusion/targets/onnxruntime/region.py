@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 from weakref import WeakSet
 
@@ -85,18 +85,18 @@ def _session_with_gates(model: bytes, alone: bool, gates: Mapping[str, int]) -> 
     return _session(optimised.SerializeToString(), alone, graph_optimization_level=as_it_is)
 
 
-@cache
-def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
-    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+@lru_cache(256)
+def _array_at(address: int, shape: torch.Size, dtype: torch.dtype) -> np.ndarray[Any, Any]:
+    """Owns no memory. Addresses recur, and making an array would show in a small model's time."""
+    return np.ndarray(shape, str(dtype).removeprefix("torch."), _MEMORY.from_address(address))
 
 
 def _as_array(x: torch.Tensor) -> np.ndarray[Any, Any]:
     """Valid while the tensor is. After ``x.numpy()``, the caller could never resize it again."""
     try:
-        if type(x) in PLAIN and x.is_cpu and x.is_contiguous() and not x.is_neg():
-            dtype, size = _numpy_type(x.dtype), x.nbytes
-            if address := address_of(x, dtype.itemsize, size):
-                return np.ndarray((*x.shape,), dtype, _MEMORY.from_address(address))
+        is_plain = type(x) in PLAIN and x.is_cpu and x.is_contiguous() and not x.is_neg()
+        if is_plain and (address := address_of(x, x.itemsize, x.nbytes)):
+            return _array_at(address, x.shape, x.dtype)
         copy = readable(x).detach().clone(memory_format=torch.contiguous_format)
         if copy.data_ptr() or not copy.numel():
             return copy.numpy(force=True)

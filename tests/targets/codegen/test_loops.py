@@ -15,10 +15,11 @@ import fxfusion
 from fxfusion import REG_FUSION_PASS, PatternFusionPass, pattern
 from fxfusion.testing import assert_fires
 
-# Only views may stay in torch, and a conv or a pooling whose groups or last window depend on a dynamic size.
+# Only views may stay in torch, and the few calls that have a dynamic size where their forms need a number.
 MAY_STAY = re.compile(
     r"\w+: it is a view of memory that is mutated or shared|\w+: its region would hold only views.*"
-    r"|(conv2d|avg_pool2d)\w*: an argument is not a fixed number"
+    r"|(conv2d|avg_pool2d)\w*: an argument is not a fixed number|slice\w*: an index may count from either end"
+    r"|\w+: a dynamic size goes through FloorDiv.*"
 )
 
 
