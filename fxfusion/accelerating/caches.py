@@ -87,7 +87,9 @@ class Store:
         self._layers = layers = list(cache.layers)
         groups: dict[Any, list[Slot]] = {}
         for index, layer in enumerate(layers):
-            if type(layer) not in known or _layer_settings(layer) != _defaults(type(layer), window_of(layer)):
+            if type(layer) not in known or _layer_settings(layer) != _defaults(
+                type(layer).__name__, window_of(layer)
+            ):
                 raise Unfit(f"its cache has a layer of type {type(layer).__name__}")
             for side, states in enumerate(_states(layer)):
                 if states is None or not states.numel():
@@ -212,7 +214,8 @@ def _layer_settings(layer: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _defaults(cls: type, window: int | None) -> dict[str, Any]:
+def _defaults(name: str, window: int | None) -> dict[str, Any]:
+    cls = getattr(sys.modules[_CACHES], name)
     return _layer_settings(cls(window) if window else cls())
 
 

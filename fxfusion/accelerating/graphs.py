@@ -28,6 +28,7 @@ from fxfusion.ir.aliasing import INPUTS
 from fxfusion.pipeline.report import Report, is_users
 from fxfusion.pipeline.target import Built
 from fxfusion.runtime.sharing import sharing_weights
+from fxfusion.runtime.weight_watch import can_watch
 from fxfusion.support.comparison import difference
 from fxfusion.support.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
 from fxfusion.support.randomness import own_draws
@@ -65,6 +66,10 @@ class BuiltGraph:
         self._flat = FlatModule(module, self._plan)
         self._examples = [x.detach().clone() for x in call.inputs]
         expected = self._reference(call)
+        # The copies that are run and traced lack what has been set on a weight.
+        marks = {name for x in (*module.parameters(), *module.buffers()) if can_watch(x) for name in vars(x)}
+        if read := sorted(marks & call.reads.words):
+            raise Unfit(f"it may read {read[0]}, an attribute of a weight")
         self.probation = samples.probation(self._examples, runner)
         earlier = [*earlier, *([x.shape for x in inputs] for inputs in samples.inputs)]
         runner = samples.runner_for(call, runner)
@@ -148,9 +153,12 @@ class BuiltGraph:
     def stays_in_budget(self, call: Call) -> bool:
         """While it is on probation, each new call is compared with eager."""
         probation = self.probation
-        if probation is None or not self._max_error:
+        if probation is None or not (self._max_error or probation.is_blank):
             self.probation = None
         elif probation.is_new(call.inputs):
+            if not self._max_error:
+                probation.samples.add(call.inputs)
+                return False
             if not probation.passes(call.inputs, self._reference(call), self._answer(call)):
                 return False
             self.probation = None if probation.is_over else probation
@@ -179,7 +187,7 @@ class BuiltGraph:
 
     def _answer(self, call: Call) -> list[Any]:
         if (inputs := self.admit(call)) is None:
-            raise Unfit("its graph does not take the sizes that it was built from")
+            raise Unfit("its graph does not take the sizes or the mode of the call that it was built from")
         try:
             with torch.no_grad(), own_draws():  # as in the reference
                 return list(self.run(*inputs))

@@ -170,7 +170,7 @@ class Part:
                 if not graph.stays_in_budget(call):
                     state.graphs[call.key] = [each for each in state.graphs[call.key] if each is not graph]
                     graph.report.report.notes.append(
-                        "A later call was over the budget, so it was built again."
+                        "Its ranges did not suit a later call, so it was built again."
                     )
                     graph = None
         if graph is None:

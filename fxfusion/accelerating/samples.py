@@ -70,6 +70,11 @@ class Probation:
     def is_over(self) -> bool:
         return len(self.samples.inputs) >= FIRST_CALLS
 
+    @property
+    def is_blank(self) -> bool:
+        """Ranges cannot be taken from such calls, so their graph stays in float32."""
+        return all(x.eq(x.flatten()[:1]).all() for inputs in self.samples.inputs for x in inputs)
+
     def is_new(self, inputs: Sequence[torch.Tensor]) -> bool:
         return not self.samples.holds(inputs) and not any(x.isnan().any() for x in inputs)
 

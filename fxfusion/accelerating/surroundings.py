@@ -54,7 +54,7 @@ class Reads:
     def __init__(self) -> None:
         self.variables: dict[tuple[int, str], Variable] = {}
         self.probes: set[Probe] = set()
-        self._words: set[str] = set()  # that the code may use as names of attributes
+        self.words: set[str] = set()  # that the code may use as names of attributes
         self._codes: set[CodeType] = set()
         self._found: list[tuple[str, Any, Parts]] = []  # variables and their objects, as the run found them
         self._unfollowed: FrameType | None = None
@@ -85,7 +85,7 @@ class Reads:
                 raise KeepsState(f"it changes {name}, a library's global, each time it is called")
         # Code may name any of these classes' attributes through ``self``.
         for cls in {*map(type, reachable)}:
-            self._follow(cls, self._words, set())
+            self._follow(cls, self.words, set())
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if self._unfollowed is not None:
@@ -120,7 +120,7 @@ class Reads:
 
     def _note_code(self, code: CodeType, scope: dict[str, Any]) -> None:
         used, words = names_in(code)
-        self._words |= words
+        self.words |= words
         seen: set[int] = set()
         for name in used & scope.keys():
             if is_library(scope):  # the user's own globals are among what the model can reach

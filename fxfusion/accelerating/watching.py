@@ -150,7 +150,7 @@ def _contents(item: Any) -> Any:
 class Watch:
     """``holds`` runs before every call, so its loops are in C."""
 
-    def __init__(self, readable: Reach, own: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(self, readable: Reach, own_tensors: Iterable[torch.Tensor] = ()) -> None:
         self._readable = readable  # keeps the objects, and with them their ids
         self.tensors = [*_tensors(readable.objects.values())]
         dicts: list[Any] = [vars(x) for x in self.tensors if _is_wrapper(x)]
@@ -183,7 +183,7 @@ class Watch:
         self._sequences = [item for item in self._sequences if id(item) not in empty]
         self._items = [*chain.from_iterable(self._sequences)]
         self._dense = [*filter(can_watch, self.tensors)]
-        self._weights = WeightWatch(self._dense, own)
+        self._weights = WeightWatch(self._dense, own_tensors)
         polls: list[tuple[Any, list[Any]]] = [
             (dict_version, self._dicts),
             (len, self._sequences),

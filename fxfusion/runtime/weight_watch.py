@@ -192,7 +192,7 @@ def storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # type: ignore[no-any-return]
 
 
-def _is_alone(tensor: torch.Tensor) -> bool:
+def _is_alone(tensor: Any) -> bool:
     if tensor._use_count() == 1:
         return True
     if not (tensor.requires_grad and tensor.is_leaf) or tensor.is_inference():
@@ -222,4 +222,6 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _digest(data: Any) -> bytes:
-    return hashlib.sha256(data.cpu().numpy() if torch.is_tensor(data) else data).digest()
+    if torch.is_tensor(data):
+        data = data.cpu().numpy().data
+    return hashlib.sha256(data).digest()

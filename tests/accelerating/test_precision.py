@@ -38,7 +38,7 @@ def test_a_blank_first_call_does_not_set_the_ranges_for_good():
     fast = fxfusion.accelerate(model, **INT8)
     for _ in range(2 * FIRST_CALLS):
         fast(torch.zeros(1, 32, 6, 6))
-    assert "The error on its first call" in str(report_of(fast))
+    assert len(report_of(fast).graphs) == 1
     assert all(1e-4 < error(fast, model, torch.randn(1, 32, 6, 6)) < 0.075 for _ in range(2 * FIRST_CALLS))
     assert len(report_of(fast).graphs) == 2 and "The error on its first 2 calls" in str(report_of(fast))
 

@@ -112,6 +112,14 @@ def test_reads_build_nothing_and_leave_the_weights_sealed_and_in_place():
     assert len(report_of(fast).graphs) == 1 and fast[0].weight.data_ptr() == address
 
 
+def test_weights_that_come_later_are_sealed_too():
+    fast, x = accelerate(layer()).double(), torch.randn(2, LARGE).double()
+    fast(x)
+    assert is_copy_on_write(fast[0].weight)
+    fast[0].weight.data.zero_()
+    assert_close(fast(x), fast[0].bias.expand_as(x))
+
+
 def test_a_write_by_another_process_to_shared_memory_takes_effect():
     fast, x = accelerate(layer()), torch.randn(2, LARGE)
     fast(x)
@@ -167,6 +175,15 @@ def test_a_tensor_that_cannot_be_watched_keeps_a_part_eager():
     for scale in (1, 2):
         assert_close(fast(x), x * scale)
         fast.links.values().mul_(2)
+
+
+def test_an_attribute_of_a_weight_is_read():
+    model = Fn(lambda m, x: x * m.w * getattr(m.w, "gain", 1), w=nn.Parameter(torch.ones(2)))
+    model.w.gain = 2
+    fast = accelerate(model)
+    for gain in (2, 3):
+        fast.w.gain = gain
+        assert fast(torch.ones(2)).tolist() == [gain, gain]
 
 
 def test_the_last_write_of_another_thread_is_seen():
