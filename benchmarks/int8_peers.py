@@ -13,7 +13,7 @@ from onnxruntime import quantization
 
 from benchmarks import peers
 from benchmarks.peers import Call, Inputs
-from fxfusion.targets.codegen.compiler import system_compiler
+from fxfusion.targets.codegen.runtime.compiler import system_compiler
 
 Prepared = Callable[[Inputs], Call]
 

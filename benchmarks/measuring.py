@@ -26,7 +26,7 @@ from fxfusion.support.comparison import largest_error
 from fxfusion.support.errors import first_line
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree, storage_id
-from fxfusion.targets.codegen.region import CodegenRegion
+from fxfusion.targets.codegen.runtime.region import CodegenRegion
 
 WARM_UP_CALLS = 2
 EXPORT, PEAK = "ONNX export", "FMA peak"

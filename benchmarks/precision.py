@@ -33,7 +33,7 @@ from benchmarks.peers import Inputs, export_onnx
 from benchmarks.workload_models import language_model
 from fxfusion.budget.error import error_of, squares_of
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
-from fxfusion.targets.codegen.compiler import system_compiler
+from fxfusion.targets.codegen.runtime.compiler import system_compiler
 
 SECONDS = 2.0
 FLOAT32, INT8, MATCHED = "float32", "int8", "int8, at the faster peer's error"

@@ -14,6 +14,8 @@ MOVED: dict[str, str | None] = {
     "engines": None,
     "engines.inductor": "targets.inductor.region",
     "engines.onnx_runtime": "targets.onnxruntime.region",
+    "targets.codegen.compiler": "targets.codegen.runtime.compiler",
+    "targets.codegen.region": "targets.codegen.runtime.region",
 }
 
 

@@ -50,7 +50,7 @@ def ops(module):
 
 def exact_passes():
     """The built-in ones, but for those that need a quantised model or lower a precision, as no random program does."""
-    inexact = (".precision", ".prequantized", ".dequantize")
+    inexact = (".precision.passes", ".prequantized", ".dequantize")
     known = registered_passes().items()
     return [name for name, info in known if info.builtin and not info.cls.__module__.endswith(inexact)]
 

@@ -11,7 +11,7 @@ import fxfusion
 from fxfusion import old_paths
 
 ROOT = Path(__file__).parent.parent
-(CONTRACT,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+CONTRACT, _ = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
 LAYERS = CONTRACT["layers"]
 
 

@@ -235,7 +235,9 @@ class PassRunner:
                         self._run_stage(stage, graph, own, dumper)
                 if target.name in engines:
                     session = Session(report[f"engine.{target.name}"], ledger)
-                    hand_over(graph, engines[target.name], session, partial(example_reader, captured))
+                    hand_over(
+                        graph, engines[target.name], session, partial(example_reader, captured), report.notes
+                    )
             if any(graph.calls("fused")):
                 why_unfused = self._compile_fused(captured, report, ledger)
         except BudgetSpent:
@@ -292,7 +294,14 @@ class PassRunner:
                 find_target(name).create(self._context(frozen=True)),
                 Session(report[key], ledger),
             )
-            hand_over(captured.graph, engine, session, partial(example_reader, captured), only_fused=True)
+            hand_over(
+                captured.graph,
+                engine,
+                session,
+                partial(example_reader, captured),
+                report.notes,
+                only_fused=True,
+            )
         reasons = {each.node: each.reason.rstrip(".") for each in report[key].rejections}
         # A region that fails to compile is refused at its last node.
         return lambda group: (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -36,7 +36,12 @@ Examples = Callable[[], Callable[[fx.Node, fx.Node], Any]]
 
 
 def hand_over(
-    graph: Graph, engine: Target, session: Session, examples: Examples, only_fused: bool = False
+    graph: Graph,
+    engine: Target,
+    session: Session,
+    examples: Examples,
+    notes: list[str],
+    only_fused: bool = False,
 ) -> None:
     if not graph.frozen or graph.inference is None:
         session.report.skipped = "only frozen graphs with example inputs are lowered"
@@ -44,7 +49,8 @@ def hand_over(
         started = time.perf_counter()
         try:
             refresh_strides(graph)
-            _HandOver(graph, engine, session, only_fused).run(examples)
+            (work := _HandOver(graph, engine, session, only_fused)).run(examples)
+            notes += work.notes()
         finally:
             graph.session = None
             session.report.seconds = time.perf_counter() - started
@@ -68,6 +74,15 @@ class _HandOver:
         self.size_sources = size_sources(graph.placeholders)
         self.returned_views = _returned_views(graph)
         self.originals: dict[fx.Node, fx.Node] = {}  # what each result of a region has replaced
+        self.groups_apart: dict[str, list[Any]] = defaultdict(list)  # by the pass that made them
+
+    def notes(self) -> list[str]:
+        return [
+            f"{maker} fused {len(groups)} of its matches that take several steps, such as "
+            + " and then ".join(dict.fromkeys(", ".join(ops) for ops in groups[0]))
+            + "."
+            for maker, groups in self.groups_apart.items()
+        ]
 
     def run(self, examples: Examples) -> None:
         graph = self.graph
@@ -204,7 +219,10 @@ class _HandOver:
             ]
 
         boundary.reads_since = boundary.members[0]  # an input that supplies a size may be written elsewhere
+        makers = {node.name: node.meta["made_by"][0] for node in boundary.members if "fused" in node.meta}
         self.originals.update(zip((new.node for new in self.session.rewrite(boundary, call)), olds))
+        for group, steps in getattr(compiled.compiled, "groups_apart", {}).items():
+            self.groups_apart[makers.get(group, "A pass")].append(steps)
 
 
 def _stretches(graph: Graph, regions: Sequence[Sequence[fx.Node]]) -> list[list[fx.Node]]:

@@ -5,7 +5,7 @@ from torch import nn
 import fxfusion
 from fxfusion import acceleration_report as report_of
 from fxfusion.accelerating.samples import FIRST_CALLS
-from fxfusion.targets.codegen import precision
+from fxfusion.targets.codegen.precision import passes as precision
 
 INT8 = {"target": "codegen", "precision": "int8", "progress": False}
 

@@ -83,7 +83,7 @@ builder.join()
 
 def test_while_another_thread_compiles_a_kernel(tmp_path):
     run(f"""
-from fxfusion.targets.codegen import compiler
+from fxfusion.targets.codegen.runtime import compiler
 
 os.environ["FXFUSION_CACHE_DIR"] = {str(tmp_path)!r}
 parent, forked, library = os.getpid(), threading.Event(), compiler.Compiler._library

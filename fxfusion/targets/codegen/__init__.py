@@ -1,7 +1,6 @@
 """``target="codegen"``: our own kernels and generated loops, compiled for this CPU by the system's C compiler."""
 
 # isort: off
-from fxfusion.targets.codegen import prequantized as prequantized
 from fxfusion.targets.codegen import precision as precision
 from fxfusion.targets.codegen import winograd_pass as winograd_pass
 from fxfusion.targets.codegen import fusions as fusions

@@ -7,8 +7,8 @@ from typing import Any
 from fxfusion import Graph, Reject, Value
 from fxfusion.ir import effects
 from fxfusion.support.errors import Refused
-from fxfusion.targets.codegen.blueprint import try_form
-from fxfusion.targets.codegen.compiler import system_compiler, working_compiler
+from fxfusion.targets.codegen.forms.calls import try_form
+from fxfusion.targets.codegen.runtime.compiler import working_compiler
 
 
 class CodegenPass:
@@ -30,7 +30,7 @@ def is_taken(call: Value) -> bool:
     if not (effects.is_pure(call.node) and "val" in call.node.meta and all(x.is_tensor for x in call.inputs)):
         return False
     try:
-        try_form(system_compiler().cpu, call)
+        try_form(call)
     except Refused:
         return False
     return True

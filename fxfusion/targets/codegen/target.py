@@ -10,9 +10,10 @@ from torch import fx
 
 from fxfusion import REG_TARGET, Reject, Target, TensorDesc, Value
 from fxfusion.support.errors import Refused
-from fxfusion.targets.codegen.blueprint import Blueprint, try_form
-from fxfusion.targets.codegen.compiler import Compiler, OneWarning, working_compiler
-from fxfusion.targets.codegen.region import Code, CodegenRegion
+from fxfusion.targets.codegen.blueprint import Blueprint
+from fxfusion.targets.codegen.forms.calls import try_form
+from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, working_compiler
+from fxfusion.targets.codegen.runtime.region import Code, CodegenRegion
 
 
 @REG_TARGET("codegen")
@@ -57,7 +58,7 @@ class Codegen(Target):
         if isinstance(self._compiler, Reject):
             return self._compiler
         try:
-            try_form(self._compiler.cpu, node)
+            try_form(node)
         except Refused as refusal:
             return Reject(str(refusal))
         return True

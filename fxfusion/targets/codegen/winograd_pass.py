@@ -6,18 +6,37 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Graph, Reject, Value
+from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Graph, Reject, Value, ops
 from fxfusion.builtin.calls import example_shape
 from fxfusion.ir.observers import rounding_is_observed
 from fxfusion.ir.windows import for_each_axis, total_padding
+from fxfusion.targets.codegen.schedule.winograd import POINTS
 from fxfusion.targets.codegen.support import CodegenPass, is_taken
-from fxfusion.targets.codegen.winograd import POINTS
 
 MAX_WEIGHT_GROWTH = 1.35  # of all weights, beyond their own bytes
 # The costs of the parts, in multiply-adds.
 WEIGHT_COST = 11  # of reading one from memory
 TRANSFORM_COST = 36  # of moving one number into or out of a plane
+
+
+@torch.library.custom_op("fxfusion::winograd_conv2d", mutates_args=())
+def winograd_conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], tile: int
+) -> Tensor:
+    """Saved modules refer to this op by its name. This body runs only if the call stays in torch."""
+    return F.conv2d(input, weight, bias, 1, padding).contiguous()
+
+
+@winograd_conv2d.register_fake
+def _(input: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], tile: int) -> Tensor:
+    sizes = [size + 2 * width - 2 for size, width in zip(input.shape[2:], padding)]
+    return input.new_empty((input.shape[0], weight.shape[0], *sizes))
+
+
+ops.declare(winograd_conv2d, ops.ANY_LAYOUT, ops.NO_GRADIENT, ops.KEEPS_NAN, ops.CONTINUOUS_AT_ZERO)
 
 
 def cost(conv: Value, tile: int) -> float:

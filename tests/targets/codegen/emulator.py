@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
-from fxfusion.targets.codegen import compiler, flags, libraries
-from fxfusion.targets.codegen.region import CodegenRegion
+from fxfusion.targets.codegen.runtime import compiler, flags, libraries
+from fxfusion.targets.codegen.runtime.region import CodegenRegion
 
 CC, QEMU, LIBRARIES = "aarch64-linux-gnu-gcc", "qemu-aarch64", "/usr/aarch64-linux-gnu"
 SCRATCH_BYTES, PAGE = 2 << 20, 4096

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from targets.codegen.together import case
 
-from fxfusion.targets.codegen.quantized_layers import our
+from fxfusion.targets.codegen.precision.layers import our
 
 KINDS = "tame", "wild", "bfloat16"
 

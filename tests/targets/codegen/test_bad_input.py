@@ -19,7 +19,7 @@ from torch import nn
 
 import fxfusion
 from fxfusion.support.comparison import difference
-from fxfusion.targets.codegen import libraries
+from fxfusion.targets.codegen.runtime import libraries
 
 CC = shlex.join(shlex.split(os.environ.get("CC", "cc")))
 

@@ -13,10 +13,12 @@ from targets.codegen.pass_cases import PASSES
 from targets.codegen.precision_cases import narrow_products
 from targets.codegen.together import Together, case
 
-from fxfusion.targets.codegen.compiler import KERNELS, Compiler, system_compiler
+from fxfusion.targets.codegen.runtime.compiler import KERNELS, Compiler, system_compiler
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+# Vectors that are wider than the CPU's are passed in another way, which matters only between libraries.
+NO_WARNINGS = "-Wall -Wextra -Werror -Wno-psabi"
 
 
 @pytest.fixture
@@ -51,19 +53,24 @@ def assert_all_agree(lanes):
 
 def test_the_geometry_of_avx512(monkeypatch):
     # Optimising vectors that are wider than the CPU's takes a minute.
-    monkeypatch.setenv("FXFUSION_CFLAGS", os.environ.get("FXFUSION_CFLAGS", "") + " -DAS_IF_AVX512 -O0")
+    monkeypatch.setenv(
+        "FXFUSION_CFLAGS", os.environ.get("FXFUSION_CFLAGS", "") + f" -DAS_IF_AVX512 -O0 {NO_WARNINGS}"
+    )
     assert_all_agree([16])
 
 
 @on_x86
 def test_without_avx(monkeypatch, all_builds):
-    monkeypatch.setenv("FXFUSION_CFLAGS", os.environ.get("FXFUSION_CFLAGS", "") + " -march=x86-64")
+    monkeypatch.setenv(
+        "FXFUSION_CFLAGS", os.environ.get("FXFUSION_CFLAGS", "") + f" -march=x86-64 {NO_WARNINGS}"
+    )
     assert_all_agree([4])
 
 
 @needs("clang")
 def test_clang(monkeypatch, all_builds):
     monkeypatch.setenv("CC", "clang")
+    monkeypatch.setenv("FXFUSION_CFLAGS", NO_WARNINGS)
     assert_all_agree([4, 8, 16])
 
 

@@ -11,7 +11,7 @@ from targets.codegen.together import Together, case, kernels_of
 from torch import nn
 
 import fxfusion
-from fxfusion.targets.codegen.quantized_layers import our
+from fxfusion.targets.codegen.precision.layers import our
 
 
 def errors(built):

@@ -5,7 +5,7 @@ import torch
 from targets.codegen.precision_cases import by_rows, narrow_products
 from targets.codegen.together import Together, steps_of
 
-from fxfusion.targets.codegen import rounding
+from fxfusion.targets.codegen.precision import rounding
 
 
 def test_the_kernels_agree_with_the_bodies_of_the_ops_also_after_loading():

@@ -11,7 +11,7 @@ from targets.codegen.together import steps_of
 from torch import nn
 
 import fxfusion
-from fxfusion.targets.codegen import precision
+from fxfusion.targets.codegen.precision import passes as precision
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from torch import nn
 
 import fxfusion
 from fxfusion.support.comparison import difference
-from fxfusion.targets.codegen.compiler import Compiler
+from fxfusion.targets.codegen.runtime.compiler import Compiler
 
 
 def network():

@@ -15,8 +15,8 @@ from strict_codegen import as_if_large
 from targets.codegen.together import regions_of
 
 import fxfusion
-from fxfusion.targets.codegen import flags
-from fxfusion.targets.codegen.compiler import system_compiler
+from fxfusion.targets.codegen.runtime import flags
+from fxfusion.targets.codegen.runtime.compiler import system_compiler
 
 CC = shlex.join(shlex.split(os.environ.get("CC", "cc")))
 CONDA = "-march=nocona -mtune=haswell -ftree-vectorize -fPIC -fstack-protector-strong -fno-plt -O2 -pipe"

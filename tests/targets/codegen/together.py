@@ -7,7 +7,7 @@ from torch import nn
 
 import fxfusion
 from fxfusion.support.comparison import difference
-from fxfusion.targets.codegen.region import CodegenRegion
+from fxfusion.targets.codegen.runtime.region import CodegenRegion
 
 
 def regions_of(module):

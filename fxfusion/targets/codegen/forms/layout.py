@@ -10,19 +10,20 @@ from typing import Any
 import torch
 
 from fxfusion.targets.codegen.forms.pointwise import apply, check_fits
-from fxfusion.targets.codegen.forms.table import ANY, INTEGERS, fixed, form, require
-from fxfusion.targets.codegen.lowering import Lowering
-from fxfusion.targets.codegen.scalars import Body, Scalar
-from fxfusion.targets.codegen.sizes import Index, Size, least, most, never_negative
-from fxfusion.targets.codegen.tensors import (
+from fxfusion.targets.codegen.forms.table import ANY, INTEGERS, Call, fixed, form, require
+from fxfusion.targets.codegen.ir.expressions import A, B, Op
+from fxfusion.targets.codegen.ir.sizes import Index, Size, least, most, never_negative
+from fxfusion.targets.codegen.ir.tensors import (
+    Joined,
+    LookedUp,
     Tensor,
-    concatenated,
-    derived,
     expanded,
     moved,
     padded,
     permuted,
+    reread,
     reshaped,
+    resized,
     shifted,
 )
 
@@ -33,34 +34,34 @@ def axis_of(x: Tensor, dim: Any) -> int:
 
 
 @form("reshape flatten unflatten squeeze unsqueeze reshape_as", ANY)
-def _reshape(k: Lowering, input: Tensor, **_: Any) -> Tensor:
-    k.equate([input.numel], [math.prod(k.shape)])
-    return reshaped(input, k.shape)
+def _reshape(call: Call, input: Tensor, **_: Any) -> Tensor:
+    call.equate([input.numel], [math.prod(call.shape)])
+    return reshaped(input, call.shape)
 
 
 @form("contiguous clone detach", ANY)
-def _same(k: Lowering, input: Tensor) -> Tensor:
+def _same(call: Call, input: Tensor) -> Tensor:
     return input
 
 
 @form("expand expand_as broadcast_to", ANY)
-def _expand(k: Lowering, input: Tensor, **_: Any) -> Tensor:
-    return expanded(input, k.shape)
+def _expand(call: Call, input: Tensor, **_: Any) -> Tensor:
+    return expanded(input, call.shape)
 
 
 @form("permute", ANY)
-def _permute(k: Lowering, input: Tensor, dims: Sequence[int]) -> Tensor:
+def _permute(call: Call, input: Tensor, dims: Sequence[int]) -> Tensor:
     return permuted(input, [axis_of(input, dim) for dim in dims])
 
 
 @form("transpose t mT", ANY)
-def _transpose(k: Lowering, input: Tensor, dim0: int = -2, dim1: int = -1) -> Tensor:
+def _transpose(call: Call, input: Tensor, dim0: int = -2, dim1: int = -1) -> Tensor:
     swapped = {axis_of(input, dim0): axis_of(input, dim1), axis_of(input, dim1): axis_of(input, dim0)}
     return permuted(input, [swapped.get(axis, axis) for axis in range(input.ndim)])
 
 
 @form("movedim", ANY)
-def _movedim(k: Lowering, input: Tensor, source: Any, destination: Any) -> Tensor:
+def _movedim(call: Call, input: Tensor, source: Any, destination: Any) -> Tensor:
     numbered = torch.empty([*range(2, input.ndim + 2)], device="meta").movedim(source, destination)
     return permuted(input, [size - 2 for size in numbered.shape])
 
@@ -72,53 +73,51 @@ def _from_start(place: Size, size: Size) -> Size:
 
 @form("slice narrow", ANY)
 def _slice(
-    k: Lowering, input: Tensor, dim: int, start: Size, end: Any = None, step: Size = 1, length: Any = None
+    call: Call, input: Tensor, dim: int, start: Size, end: Any = None, step: Size = 1, length: Any = None
 ) -> Tensor:
     require(not isinstance(start, Tensor), "its start is a tensor")
     axis = axis_of(input, dim)
     first = most(_from_start(start, input.shape[axis]), 0)
-    k.needs.append(input.shape[axis] - first - (k.shape[axis] - 1) * step)  # torch assumes sizes above 1
-    return shifted(input, axis, k.shape[axis], lambda i: first + i * step)
+    call.need(input.shape[axis] - first - (call.shape[axis] - 1) * step)  # torch assumes sizes above 1
+    return shifted(input, axis, call.shape[axis], lambda i: first + i * step)
 
 
 @form("select", ANY)
-def _select(k: Lowering, input: Tensor, dim: int, index: Size) -> Tensor:
+def _select(call: Call, input: Tensor, dim: int, index: Size) -> Tensor:
     axis = axis_of(input, dim)
     place = _from_start(index, input.shape[axis])
-    k.needs += [place + 1, input.shape[axis] - place]
-    return reshaped(shifted(input, axis, 1, lambda _: place), k.shape)
+    call.need(place + 1, input.shape[axis] - place)
+    return reshaped(shifted(input, axis, 1, lambda _: place), call.shape)
 
 
 @form("split chunk unbind", ANY)
-def _split(k: Lowering, input: Tensor, dim: int, split_size: Any = None, chunks: Any = None) -> list[Tensor]:
+def _split(call: Call, input: Tensor, dim: int, split_size: Any = None, chunks: Any = None) -> list[Tensor]:
     axis = axis_of(input, dim)
-    sizes = [shape[axis] if len(shape) == input.ndim else 1 for shape in k.shape]
-    k.equate([sum(sizes)], [input.shape[axis]])
-    k.shared(input)
+    sizes = [shape[axis] if len(shape) == input.ndim else 1 for shape in call.shape]
+    call.equate([sum(sizes)], [input.shape[axis]])
+    input = reread(input)
     return [
         reshaped(shifted(input, axis, size, lambda i, start=start: start + i), shape)  # type: ignore[misc]
-        for start, size, shape in zip(itertools.accumulate(sizes, initial=0), sizes, k.shape)
+        for start, size, shape in zip(itertools.accumulate(sizes, initial=0), sizes, call.shape)
     ]
 
 
 @form("cat", ANY)
-def _cat(k: Lowering, tensors: Sequence[Tensor], dim: int) -> Tensor:
-    pieces = [each if each.dtype == k.dtype else apply(k, "{}", each) for each in tensors]
-    return concatenated(pieces, dim % len(k.shape), k.shape[dim])
+def _cat(call: Call, tensors: Sequence[Tensor], dim: int, is_stack: bool = False) -> Tensor:
+    pieces = [each if each.dtype == call.dtype else apply(call, A, each) for each in tensors]
+    return Joined(call.shape, call.dtype, pieces, dim % len(call.shape), is_stack)
 
 
 @form("stack", ANY)
-def _stack(k: Lowering, tensors: Sequence[Tensor], dim: int) -> Tensor:
-    shape = [1 if axis == dim % len(k.shape) else size for axis, size in enumerate(k.shape)]
-    result = _cat(k, [reshaped(each, shape) for each in tensors], dim)
-    result.order = range(result.ndim)
-    return result
+def _stack(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    shape = resized(call.shape, dim % len(call.shape), 1)
+    return _cat(call, [reshaped(each, shape) for each in tensors], dim, is_stack=True)
 
 
 @form("pad constant_pad_nd", ANY)
-def _pad(k: Lowering, input: Tensor, pad: Index, mode: str = "constant", value: Any = None) -> Tensor:
+def _pad(call: Call, input: Tensor, pad: Index, mode: str = "constant", value: Any = None) -> Tensor:
     require(mode in ("constant", "replicate", "reflect"), f"its mode is {mode}")
-    check_fits(value or 0, k.dtype)
+    check_fits(value or 0, call.dtype)
     for axis, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2]):
         last = input.shape[axis] - 1
 
@@ -130,13 +129,13 @@ def _pad(k: Lowering, input: Tensor, pad: Index, mode: str = "constant", value: 
             input = padded(input, axis, before, after, 0 if value is None else value)
         else:
             require(never_negative(before) and never_negative(after), "it cuts as well")
-            k.needs += [last + 1 - before, last + 1 - after] if mode == "reflect" else []
-            input = shifted(input, axis, k.shape[axis], source)
+            call.need(*(last + 1 - width for width in (before, after) if mode == "reflect"))
+            input = shifted(input, axis, call.shape[axis], source)
     return input
 
 
 @form("flip", ANY)
-def _flip(k: Lowering, input: Tensor, dims: Sequence[int]) -> Tensor:
+def _flip(call: Call, input: Tensor, dims: Sequence[int]) -> Tensor:
     axes, shape = {axis_of(input, dim) for dim in dims}, input.shape
     return moved(
         input, shape, lambda index: [shape[a] - 1 - i if a in axes else i for a, i in enumerate(index)]
@@ -144,7 +143,7 @@ def _flip(k: Lowering, input: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 @form("roll", ANY)
-def _roll(k: Lowering, input: Tensor, shifts: Index, dims: Sequence[int]) -> Tensor:
+def _roll(call: Call, input: Tensor, shifts: Index, dims: Sequence[int]) -> Tensor:
     require(dims, "it rolls the flattened tensor")
     for shift, dim in zip(shifts, dims):
         size = input.shape[axis := axis_of(input, dim)]
@@ -153,16 +152,16 @@ def _roll(k: Lowering, input: Tensor, shifts: Index, dims: Sequence[int]) -> Ten
 
 
 @form("repeat", ANY)
-def _repeat(k: Lowering, input: Tensor, repeats: Index) -> Tensor:
+def _repeat(call: Call, input: Tensor, repeats: Index) -> Tensor:
     sizes = [1] * (len(repeats) - input.ndim) + input.shape
-    single = reshaped(k.shared(input), [each for size in sizes for each in (1, size)])
-    return reshaped(expanded(single, [each for pair in zip(repeats, sizes) for each in pair]), k.shape)
+    single = reshaped(reread(input), [each for size in sizes for each in (1, size)])
+    return reshaped(expanded(single, [each for pair in zip(repeats, sizes) for each in pair]), call.shape)
 
 
 @form("repeat_interleave", ANY)
-def _repeat_interleave(k: Lowering, input: Tensor, repeats: Any, dim: Any, output_size: Any) -> Tensor:
+def _repeat_interleave(call: Call, input: Tensor, repeats: Any, dim: Any, output_size: Any) -> Tensor:
     fixed(repeats)
-    return shifted(k.shared(input), axis_of(input, dim), k.shape[dim], lambda i: i // repeats)
+    return shifted(reread(input), axis_of(input, dim), call.shape[dim], lambda i: i // repeats)
 
 
 # torch finds the source in floating point, which is exact for these.
@@ -170,10 +169,10 @@ _EXACT_RATIOS = [ratio for power in range(24) for ratio in ((2**power, 1), (1, 2
 
 
 @form("upsample_nearest1d upsample_nearest2d")
-def _upsample(k: Lowering, input: Tensor, output_size: Any, scale_factors: Any) -> Tensor:
-    k.shared(input)
+def _upsample(call: Call, input: Tensor, output_size: Any, scale_factors: Any) -> Tensor:
+    input = reread(input)
     for place, axis in enumerate(range(2, input.ndim)):
-        old, new = input.shape[axis], k.shape[axis]
+        old, new = input.shape[axis], call.shape[axis]
         up, down = next(((a, b) for a, b in _EXACT_RATIOS if old * a == new * b), (0, 1))
         require(up, "its sizes are not in the ratio of a power of two")
         require(
@@ -184,57 +183,37 @@ def _upsample(k: Lowering, input: Tensor, output_size: Any, scale_factors: Any) 
 
 
 @form("glu")
-def _glu(k: Lowering, input: Tensor, dim: int) -> Tensor:
-    half = k.shape[dim]
-    return apply(k, "gated({}, {})", _slice(k, input, dim, 0), _slice(k, input, dim, half))
+def _glu(call: Call, input: Tensor, dim: int) -> Tensor:
+    half = call.shape[dim]
+    return apply(call, Op.GATED(A, B), _slice(call, input, dim, 0), _slice(call, input, dim, half))
 
 
-def _looked_up(
-    k: Lowering, x: Tensor, indices: dict[int, Tensor], places: Any, wraps: bool = False
-) -> Tensor:
-    """``places(index)`` gives the index into the index tensors, and that into x, but for the axes that they give."""
+def _looked_up(call: Call, x: Tensor, indices: dict[int, Tensor], places: Any, wraps: bool = False) -> Tensor:
     require(all(each.dtype in INTEGERS for each in indices.values()), "an index is a mask")
-    formula = "checked(frame, {0} < 0 ? {0} + {1} : {0}, {1})" if wraps else "checked(frame, {0}, {1})"
-    safe = {}
-    for (
-        axis,
-        each,
-    ) in indices.items():  # stored at once, so that an index is checked even if nothing reads its element
-        safe[axis] = k.copied(apply(k, formula, each, x.shape[axis], dtype=torch.int64), range(each.ndim))
-    if x.branches > 1:
-        k.stored(x)
-
-    def rule(body: Body, index: Index) -> Scalar:
-        where, source = places(list(index))
-        for axis, each in safe.items():
-            source[axis] = body.as_index(each.at(body, where[len(where) - each.ndim :]), x.shape[axis])
-        return x.at(body, source)
-
-    return derived([x, *safe.values()], k.shape, rule, 1)
+    return LookedUp(call.shape, x.dtype, x, indices, places, wraps)
 
 
 @form("embedding", ANY)
-def _embedding(k: Lowering, weight: Tensor, indices: Tensor, **_: Any) -> Tensor:
-    return _looked_up(k, weight, {0: indices}, lambda index: (index[:-1], [0, index[-1]]))
+def _embedding(call: Call, weight: Tensor, indices: Tensor, **_: Any) -> Tensor:
+    return _looked_up(call, weight, {0: indices}, lambda index: (index[:-1], [0, index[-1]]))
 
 
 @form("index_select", ANY)
-def _index_select(k: Lowering, input: Tensor, dim: int, index: Tensor) -> Tensor:
+def _index_select(call: Call, input: Tensor, dim: int, index: Tensor) -> Tensor:
     axis = axis_of(input, dim)
-    return _looked_up(k, input, {axis: index}, lambda i: ([i[axis]], i))
+    return _looked_up(call, input, {axis: index}, lambda i: ([i[axis]], i))
 
 
 @form("gather", ANY)
-def _gather(k: Lowering, input: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+def _gather(call: Call, input: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     require(index.ndim == input.ndim, "its index has another rank")
-    k.needs += [
-        a + 1 - b for axis, (a, b) in enumerate(zip(input.shape, index.shape)) if axis != dim % input.ndim
-    ]
-    return _looked_up(k, input, {axis_of(input, dim): index}, lambda i: (list(i), i))
+    sizes = enumerate(zip(input.shape, index.shape))
+    call.need(*(a + 1 - b for axis, (a, b) in sizes if axis != dim % input.ndim))
+    return _looked_up(call, input, {axis_of(input, dim): index}, lambda i: (list(i), i))
 
 
 @form("index", ANY)
-def _index(k: Lowering, input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(call: Call, input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     rank = max(each.ndim for each in given.values())
     start = min(given) if max(given) - min(given) == len(given) - 1 else 0  # apart, their axes come first
@@ -245,4 +224,4 @@ def _index(k: Lowering, input: Tensor, indices: Sequence[Tensor | None]) -> Tens
             0 if axis in given else next(others) for axis in range(input.ndim)
         ]
 
-    return _looked_up(k, input, given, places, wraps=True)
+    return _looked_up(call, input, given, places, wraps=True)

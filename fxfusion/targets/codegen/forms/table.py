@@ -1,14 +1,20 @@
-"""The allow-list: one form for each op. It takes the Lowering, and the call's arguments by their canonical names."""
+"""The allow-list: one form for each op. It takes the Call, and the call's arguments by their canonical names.
+
+A form only makes new tensors, so trying one costs little and changes nothing.
+"""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from fxfusion.support.errors import Refused
+from fxfusion.targets.codegen.ir.sizes import Index, Size, equal_sizes
+from fxfusion.targets.codegen.ir.tensors import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 FLOAT = (torch.float32,)
@@ -19,6 +25,21 @@ ANY = (*NUMBERS, torch.bool)
 PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy"})
 
 FORMS: dict[str, tuple[Callable[..., Any], inspect.Signature, tuple[torch.dtype, ...]]] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    """What inference says of a call's result, or of each of its results."""
+
+    shape: Any
+    dtype: torch.dtype
+    needs: list[Size]  # where one of these is not positive, torch must run, if only to raise
+
+    def need(self, *sizes: Size) -> None:
+        self.needs.extend(sizes)
+
+    def equate(self, shape: Index, other: Index) -> None:
+        self.need(*equal_sizes(shape, other))
 
 
 def form(names: str, dtypes: tuple[torch.dtype, ...] = FLOAT) -> Callable[[Function], Function]:
@@ -34,6 +55,12 @@ def form(names: str, dtypes: tuple[torch.dtype, ...] = FLOAT) -> Callable[[Funct
 def require(condition: Any, reason: str) -> None:
     if not condition:
         raise Refused(reason)
+
+
+def frozen(weight: Tensor) -> torch.Tensor:
+    if weight.constant is None:
+        raise Refused("its weight is not a frozen constant")
+    return weight.constant
 
 
 def fixed(*given: Any) -> None:

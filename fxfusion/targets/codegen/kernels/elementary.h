@@ -23,8 +23,8 @@ INLINE uint32_t bits_of(float x) { return (Float){.number = x}.bits; }
 INLINE float from_bits(uint32_t bits) { return (Float){.bits = bits}.number; }
 INLINE float at_least(float x, float low) { return x < low ? low : x; }
 INLINE float at_most(float x, float high) { return high < x ? high : x; }
-INLINE float maximum(float a, float b) { return (a > b) | (a != a) ? a : b; }
-INLINE float minimum(float a, float b) { return (a < b) | (a != a) ? a : b; }
+INLINE float maximum(float a, float b) { return ((a > b) | (a != a)) ? a : b; }
+INLINE float minimum(float a, float b) { return ((a < b) | (a != a)) ? a : b; }
 
 // GCC compiles a clamp to a known number as a comparison and a blend, and to a variable as a single
 // instruction.

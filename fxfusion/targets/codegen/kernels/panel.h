@@ -71,7 +71,7 @@ INLINE Strip panel_of(const Product *job, long place, long column) {
 INLINE void fetch_beyond(const char *line) {
   if (LANES < 16) return __builtin_prefetch(line + 2048);
   const uintptr_t at = (uintptr_t)line + 0x4000;
-  __builtin_prefetch((char *)(at & ~0x3fffL | (at & 0xc0) << 6 | (at & 0x3f00) >> 2));
+  __builtin_prefetch((char *)((at & ~0x3fffL) | (at & 0xc0) << 6 | (at & 0x3f00) >> 2));
 }
 
 typedef struct {

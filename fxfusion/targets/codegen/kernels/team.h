@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define SPARE __attribute__((unused))  // only some loops or some CPUs read it
 #define HELPED_NEIGHBOURS 3
 
 INLINE long least(long a, long b) { return a < b ? a : b; }

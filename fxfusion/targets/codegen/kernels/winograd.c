@@ -98,9 +98,9 @@ INLINE uint32_t check_tile(int tile, Frame *frame, const Product *conv, const Pl
 INLINE void transform_input(int tile, Frame *frame, const Product *conv, const Planes *planes, long index,
                             long row) {
   const int side = tile + 2;
-  const Product tiled = {conv->input,
-                         {planes->down, side, tile, 1, conv->y.padding},
-                         {planes->across, side, tile, 1, conv->x.padding}};
+  const Product tiled = {.input = conv->input,
+                         .y = {planes->down, side, tile, 1, conv->y.padding},
+                         .x = {planes->across, side, tile, 1, conv->x.padding}};
   const float *pixels[36];
   point_at_windows(&tiled, conv->input.data, index, 1, pixels);
   const long plane = planes->input_plane, depth = conv->depth;
@@ -191,7 +191,7 @@ static void multiply(const Product *conv, const Planes *planes, long rows, long 
 void winograd(Worker *worker, const Winograd *job) {
   const Product *conv = &job->conv;
   const long count = (job->tile + 2) * (job->tile + 2), panels = ceil_div(conv->columns, conv->weights.width);
-  Planes planes = {ceil_div(conv->x.size, job->tile), ceil_div(conv->y.size, job->tile)};
+  Planes planes = {.across = ceil_div(conv->x.size, job->tile), .down = ceil_div(conv->y.size, job->tile)};
   planes.tiles = conv->input.count * planes.down * planes.across;
   planes.depth = round_up(conv->depth, LANES), planes.columns = round_up(conv->columns, LANES);
   const long fitting = most(2, OWN_BYTES / 4 / count / (planes.depth + planes.columns) / ROWS) * ROWS;

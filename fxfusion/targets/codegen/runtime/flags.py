@@ -8,7 +8,7 @@ import platform
 import shlex
 from collections.abc import Iterator, Sequence
 
-_GENERAL = ["-O2", "-std=gnu11", "-fPIC", "-fvisibility=default", "-w"]
+_GENERAL = ["-O2", "-std=gnu11", "-fPIC", "-fvisibility=default"]
 _X86 = platform.machine() in ("x86_64", "AMD64")
 _THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
 _ARITHMETIC = ["-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-trapping-math", "-fno-math-errno"]

@@ -102,6 +102,10 @@ def counter(text: str, extent: Size, low: Size = 0, is_inner: bool = False) -> S
     return atom(text, low=low, high=extent - 1, is_index=True, is_inner=is_inner)
 
 
+def symbol(place: int, value: int) -> Size:
+    return atom(f"s[{place}]", example=value, low=1)
+
+
 def atoms_in(size: Size) -> Iterator[Atom]:
     return (each for atoms in terms_of(size) for each in atoms)
 
@@ -189,6 +193,11 @@ def least(a: Size, b: Size) -> Size:
 
 def most(a: Size, b: Size) -> Size:
     return a + b - least(a, b)
+
+
+def equal_sizes(shape: Index, other: Index) -> list[Size]:
+    """Positive only where the two agree. Equal sizes may be spelt differently, and may differ where a size is 1."""
+    return [gap for a, b in zip(shape, other) if a != b for gap in (a - b + 1, b - a + 1)]
 
 
 def dense_strides(shape: Index, order: Sequence[int] | None = None) -> list[Size]:

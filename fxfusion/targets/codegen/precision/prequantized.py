@@ -26,7 +26,7 @@ from fxfusion import (
     pattern,
 )
 from fxfusion.pipeline.target_registry import with_fallbacks
-from fxfusion.targets.codegen.quantized_layers import our, why_no_kernel, window_of
+from fxfusion.targets.codegen.precision.layers import our, why_no_kernel, window_of
 from fxfusion.targets.codegen.support import CodegenPass
 
 LATE = CustomPassStage.AFTER_GRAPH_OPTIMIZE

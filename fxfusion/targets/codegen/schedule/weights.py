@@ -13,20 +13,11 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
-from fxfusion.targets.codegen.compiler import Cpu
-from fxfusion.targets.codegen.program import Code
-from fxfusion.targets.codegen.rounding import MAX_LOAD, load_in_16_bits
-from fxfusion.targets.codegen.scalars import Address, Buffer
-from fxfusion.targets.codegen.sizes import Size
+from fxfusion.targets.codegen.formats import FORMATS, MAX_LOAD, format_of, is_finite, load_in_16_bits, missing
+from fxfusion.targets.codegen.ir.jobs import Cpu, Format, Panels
+from fxfusion.targets.codegen.ir.memory import held_at
+from fxfusion.targets.codegen.ir.sizes import Size
 
-_FORMATS = {
-    torch.float32: "FLOAT32",
-    torch.bfloat16: "BFLOAT16",
-    torch.float16: "FLOAT16",
-    torch.int8: "INT8",
-}
-_WORD_FORMATS = {torch.int8: "INT8_QUADS", torch.bfloat16: "BFLOAT16_PAIRS"}
-WORD_GROUP_BYTES = 16  # dots.c takes four words at a time
 _SAMPLE = 64
 _equal_weights: WeakValueDictionary[Any, torch.Tensor] = WeakValueDictionary()
 
@@ -38,43 +29,27 @@ def panel_width(cpu: Cpu, columns: Size) -> int:
     return math.ceil(columns / math.ceil(columns / cpu.widest) / cpu.lanes) * cpu.lanes
 
 
-@dataclass
-class Panels:
-    address: Address
-    width: int
-    dtype: torch.dtype = torch.float32
-    fields: dict[str, Any] = field(default_factory=dict)  # the other ones of its struct in jobs.h
-
-    @property
-    def job(self) -> dict[str, Any]:
-        return {
-            "data": self.address,
-            "width": self.width,
-            "format": Code(_FORMATS.get(self.dtype)),
-        } | self.fields
-
-
-def pack(matrices: torch.Tensor, width: int, dtype: torch.dtype = torch.float32) -> Panels:
+def pack(matrices: torch.Tensor, width: int, format: Format = Format.FLOAT32) -> Panels:
     """From [groups, columns, depth] to [groups, panels, depth, width]."""
-    groups, columns, depth = matrices.shape
+    (groups, columns, depth), dtype = matrices.shape, FORMATS[format].stored
     whole, panels = columns // width, math.ceil(columns / width)
     packed = matrices.new_empty((groups, panels, depth, width), dtype=dtype)
     packed[:, :whole] = matrices[:, : whole * width].unflatten(1, (whole, width)).mT
     if whole < panels:
         packed[:, whole] = F.pad(matrices[:, whole * width :].mT, (0, panels * width - columns))
-    return Panels(held_at(shared(packed.view(torch.int16) if dtype.itemsize == 2 else packed)), width, dtype)
+    return Panels(held_at(shared(packed.view(torch.int16) if dtype.itemsize == 2 else packed)), width, format)
 
 
-def held_at(data: torch.Tensor) -> Address:
-    return Address(Buffer(data.dtype, data=data))
+def _data_of(panels: Panels) -> torch.Tensor:
+    assert panels.data and panels.data.buffer.data is not None
+    return panels.data.buffer.data
 
 
 def _unpacked(panels: Panels, columns: int) -> torch.Tensor:
-    data: Any = panels.address.buffer.data
-    return data.view(panels.dtype).mT.flatten(1, 2)[:, :columns]  # type: ignore[no-any-return]
+    return _data_of(panels).view(FORMATS[panels.format].stored).mT.flatten(1, 2)[:, :columns]
 
 
-def _overflows(words: Any) -> torch.Tensor:
+def _overflows(words: torch.Tensor) -> torch.Tensor:
     """As in jobs.h, from the panels of int8 weights."""
     loads = load_in_16_bits(words.view(torch.int8).view(-1, 4 * words.shape[-1]), words=1)
     return (loads.amax(1) > MAX_LOAD).byte()
@@ -88,15 +63,12 @@ def shared(tensor: torch.Tensor) -> torch.Tensor:
     return other if other is tensor or torch.equal(other.view(-1).view(torch.uint8), bits) else tensor
 
 
-def narrowest_exact(weight: torch.Tensor) -> torch.dtype:
-    for dtype in (torch.bfloat16, torch.float16):
-        if all(torch.equal(part.to(dtype).float(), part) for part in (weight[..., :_SAMPLE, :], weight)):
-            return dtype if is_finite(weight) else torch.float32
-    return torch.float32
-
-
-def is_finite(weight: torch.Tensor) -> bool:
-    return all(map(math.isfinite, weight.aminmax()))
+def narrowest_exact(weight: torch.Tensor) -> Format:
+    for name, row in FORMATS.items():
+        parts = weight[..., :_SAMPLE, :], weight
+        if row.widened and all(torch.equal(part.to(row.weight).float(), part) for part in parts):
+            return name if is_finite(weight) else Format.FLOAT32
+    return Format.FLOAT32
 
 
 @dataclass(eq=False)
@@ -104,7 +76,6 @@ class Constant:
     """A frozen tensor. Its ``plain`` form is kept only if a loop reads that."""
 
     plain: torch.Tensor
-    is_trial: bool = False  # nothing is packed
     restore: Callable[[], torch.Tensor] | None = None
     packings: dict[Any, Panels] = field(default_factory=dict)
 
@@ -113,14 +84,14 @@ class Constant:
     ) -> Panels:
         """``axes`` orders the tensor as [groups * columns, *depth], or a stack as [groups, columns, depth]."""
         key = tuple(axes), groups, may_narrow, is_stack
-        if self.is_trial or key in self.packings:
-            return self.packings.get(key) or Panels(Address(Buffer(torch.float32)), cpu.widest)
+        if key in self.packings:
+            return self.packings[key]
         ordered = self.plain.permute(*axes)
         shape, columns = ordered.shape, ordered.shape[1] if is_stack else ordered.shape[0] // groups
         matrices = ordered.reshape(groups, columns, -1)
         own = self.plain.dtype
-        dtype = narrowest_exact(matrices) if may_narrow else own
-        panels = self.packings[key] = pack(matrices, panel_width(cpu, columns), dtype)
+        format = narrowest_exact(matrices) if may_narrow and own == torch.float32 else format_of(own)
+        panels = self.packings[key] = pack(matrices, panel_width(cpu, columns), format)
         self._restore_from(lambda: _unpacked(panels, columns).to(own).reshape(shape), axes)
         return panels
 
@@ -128,22 +99,21 @@ class Constant:
         back = [list(axes).index(axis) for axis in range(len(axes))]
         self.restore = lambda: ordered().permute(back).contiguous()
 
-    def in_words(self, cpu: Cpu, axes: Sequence[int], depth: int) -> Panels:
+    def in_words(self, cpu: Cpu, axes: Sequence[int], depth: int, input: torch.dtype) -> Panels:
         """For int8 and bfloat16. ``axes`` orders it as [columns, *taps, depth], and each tap is padded."""
         key = tuple(axes), depth
-        if self.is_trial or key in self.packings:
-            return self.packings.get(key) or Panels(Address(Buffer(torch.float32)), cpu.widest)
+        if key in self.packings:
+            return self.packings[key]
         ordered, dtype = self.plain.permute(*axes), self.plain.dtype
         shape, columns = ordered.shape, len(ordered)
-        taps = F.pad(ordered.reshape(columns, -1, depth), (0, -depth % (WORD_GROUP_BYTES // dtype.itemsize)))
+        taps = F.pad(ordered.reshape(columns, -1, depth), (0, missing(depth, dtype)))
         words, padded = taps.contiguous().view(1, columns, -1).view(torch.int32), taps.shape
-        panels = self.packings[key] = pack(words, panel_width(cpu, columns), torch.int32)
-        panels.fields["format"] = Code(_WORD_FORMATS[dtype])
+        panels = self.packings[key] = pack(words, panel_width(cpu, columns), format_of(dtype, input))
         if dtype == torch.int8:
             totals = F.pad(taps.sum((1, 2), dtype=torch.int32), (0, -columns % panels.width))
-            panels.fields["totals"] = held_at(totals)
+            panels.totals = held_at(totals)
             if cpu.int8_dot == 2 and load_in_16_bits(taps.flatten(1), words=4).max() > MAX_LOAD:
-                panels.fields["overflows"] = held_at(_overflows(panels.address.buffer.data))
+                panels.overflows = held_at(_overflows(_data_of(panels)))
         self._restore_from(
             lambda: (
                 _unpacked(panels, columns).contiguous().view(dtype).view(padded)[..., :depth].reshape(shape)
@@ -154,8 +124,8 @@ class Constant:
 
     def transformed(self, cpu: Cpu, key: Any, transform: Callable[[torch.Tensor], torch.Tensor]) -> Panels:
         """For matrices from which the tensor cannot be got back exactly."""
-        if self.is_trial or key in self.packings:
-            return self.packings.get(key) or Panels(Address(Buffer(torch.float32)), cpu.widest)
+        if key in self.packings:
+            return self.packings[key]
         matrices = transform(self.plain)
         return self.packings.setdefault(key, pack(matrices, panel_width(cpu, matrices.shape[1])))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from itertools import repeat
 from typing import NamedTuple
 
@@ -12,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfusion.support.randomness import own_draws
-from fxfusion.targets.codegen.quantized import SMALLEST_STEP
+from fxfusion.targets.codegen.formats import MAX_LOAD, SMALLEST_STEP, load_in_16_bits
 
 BLOCK = 16  # weights that are rounded together, which are four words to dots.c
-MAX_LOAD = 128  # 255 times this fits in 16 bits
 ROUNDING_ROOM = 4  # how much rounding can add to a load
 SAMPLE_ROWS = 1024
 DIRECTIONS = 64
@@ -26,14 +24,6 @@ ROWS_FOR_A_DIRECTION = 4  # with fewer, the weights would fit these very rows, w
 class Weights(NamedTuple):
     values: Tensor  # int8
     scales: Tensor  # of each row
-
-
-def load_in_16_bits(rows: Tensor, words: int) -> Tensor:
-    """The largest magnitude that inputs of 0 and 1 can give each 16-bit sum over so many words in dots.c."""
-    pairs = rows.view(len(rows), rows.shape[1] // (4 * words), words, 2, 2)
-    pairs = pairs if pairs.is_floating_point() else pairs.short()
-    sizes, signed = (reduce(torch.add, (x[..., 0] + x[..., 1]).unbind(2)) for x in (pairs.abs(), pairs))
-    return (sizes + signed.abs()).flatten(1) / 2
 
 
 def nearest(weight: Tensor) -> Weights:

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfusion import ops
-
-SMALLEST_STEP = 1e-30
+from fxfusion.targets.codegen.formats import SMALLEST_STEP
 
 
 def quantize(input: Tensor, factor: float, zero: int, low: int, high: int) -> Tensor:

@@ -11,12 +11,15 @@ import torch.nn.functional as F
 
 from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Reject, Value
 from fxfusion.builtin.calls import example_shape
-from fxfusion.targets.codegen import rounding, winograd, winograd_pass
-from fxfusion.targets.codegen.compiler import Cpu, system_compiler
-from fxfusion.targets.codegen.forms.windows import FEW_CHANNELS
-from fxfusion.targets.codegen.quantized_layers import our, why_no_kernel, window_of
+from fxfusion.targets.codegen import winograd_pass
+from fxfusion.targets.codegen.formats import FORMATS, WORD_GROUP_BYTES, format_of, is_finite
+from fxfusion.targets.codegen.ir.jobs import Cpu
+from fxfusion.targets.codegen.precision import rounding
+from fxfusion.targets.codegen.precision.layers import our, why_no_kernel, window_of
+from fxfusion.targets.codegen.runtime.compiler import system_compiler
+from fxfusion.targets.codegen.schedule.windows import FEW_CHANNELS
+from fxfusion.targets.codegen.schedule.winograd import POINTS
 from fxfusion.targets.codegen.support import CodegenPass, is_taken
-from fxfusion.targets.codegen.weights import WORD_GROUP_BYTES, is_finite
 
 lossy = partial(REG_DECOMPOSE_PASS, stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, tolerance=0.25)
 
@@ -64,14 +67,16 @@ class _LowerPrecision(CodegenPass, DecomposePass):
 
     def saving(self, layer: Value) -> Any:
         """In multiply-adds of float32, at the example's size."""
-        dot = self.cpu.int8_dot if self.precision == "int8" else self.cpu.bfloat16_dot
+        dot = FORMATS[format_of(None, torch.uint8 if self.precision == "int8" else torch.bfloat16)].dot(
+            self.cpu
+        )
         if not (speed_up := SPEED_UPS.get((self.precision, dot))):
             return Reject(f"this CPU has no instructions for {self.precision}, so float32 is faster")
         _, depth, *kernel = layer["weight"].shape
         results = math.prod(example_shape(layer))
         now = results * depth * math.prod(kernel)
         if kernel == [3, 3] and window_of(layer)[::2] == [[1, 1], [1, 1]]:
-            now = min(winograd_pass.cost(layer, tile) for tile in (0, *winograd.POINTS))
+            now = min(winograd_pass.cost(layer, tile) for tile in (0, *POINTS))
         run = depth * kernel.pop() if kernel and depth <= FEW_CHANNELS else depth
         padded = max(run, WORD_GROUP_BYTES) * math.prod(kernel)
         narrowing = NARROWING_COST * math.prod(example_shape(layer["input"]))

@@ -6,7 +6,7 @@ import torch
 
 from fxfusion import Reject, Value
 from fxfusion.ir.windows import for_each_axis, total_padding
-from fxfusion.targets.codegen import quantized as quantized
+from fxfusion.targets.codegen.precision import ops as ops
 
 our = torch.ops.fxfusion
 

@@ -12,16 +12,18 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fxfusion.support.errors import Refused
 from fxfusion.support.openmp import team_functions
-from fxfusion.targets.codegen import flags, libraries
-from fxfusion.targets.codegen.libraries import Warn
+from fxfusion.targets.codegen.ir.jobs import Cpu
+from fxfusion.targets.codegen.render.source import EMPTY_REGION
+from fxfusion.targets.codegen.runtime import flags, libraries
+from fxfusion.targets.codegen.runtime.libraries import Warn
 
-KERNELS = Path(__file__).parent / "kernels"
+KERNELS = Path(__file__).parent.parent / "kernels"
 _ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
 # The sources of each kernel's library, which is compiled when it is first needed. The order is that of jobs.h.
 LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
@@ -44,13 +46,6 @@ class OneWarning:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OneWarning, ()
-
-
-class Cpu(NamedTuple):
-    lanes: int
-    widest: int  # the most columns in a panel
-    int8_dot: int  # how many products one instruction adds up in a lane
-    bfloat16_dot: int
 
 
 class Compiler:
@@ -188,5 +183,5 @@ def _compiler_on(command: tuple[str, ...], path: str | None, process: int) -> Co
 def working_compiler(warn: Warn) -> Compiler:
     """The system's, once it has built and loaded an empty region."""
     compiler = system_compiler()
-    compiler.region('#include "region.h"\nREGION()\n', warn)
+    compiler.region(EMPTY_REGION, warn)
     return compiler

@@ -20,12 +20,15 @@ from fxfusion.runtime.addresses import PLAIN, address_of, extent, readable
 from fxfusion.runtime.pickling import check_loaded, self_contained
 from fxfusion.support.errors import Refused
 from fxfusion.support.torch_internals import is_traced, without_autocast, without_dispatch_modes
-from fxfusion.targets.codegen.blueprint import Blueprint, Program, is_apart
-from fxfusion.targets.codegen.compiler import Compiler, OneWarning, system_compiler
-from fxfusion.targets.codegen.libraries import Warn
-from fxfusion.targets.codegen.program import LINE, Kernel, Source
-from fxfusion.targets.codegen.sizes import FUNCTIONS
-from fxfusion.targets.codegen.weights import PlainWeights
+from fxfusion.targets.codegen.blueprint import Blueprint
+from fxfusion.targets.codegen.ir.sizes import FUNCTIONS
+from fxfusion.targets.codegen.ir.steps import Loops
+from fxfusion.targets.codegen.render.source import source_of
+from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, system_compiler
+from fxfusion.targets.codegen.runtime.libraries import Warn
+from fxfusion.targets.codegen.schedule.buffers import LINE
+from fxfusion.targets.codegen.schedule.program import Program, is_apart
+from fxfusion.targets.codegen.schedule.weights import PlainWeights
 
 MIN_SHARED_WORK = 1 << 16  # with fewer operations, waking another thread takes longer than the work
 MAX_PLANS = 256
@@ -85,22 +88,20 @@ class Code:
     ) -> None:
         with without_autocast():
             program = Program(compiler.cpu, blueprint, constants)
-        steps = program.lowering.steps
-        source = Source(steps, len(program.symbols))
-        names = {step.name for step in steps if isinstance(step, Kernel)}
-        kernels = compiler.kernels(names | {"multiply_dots"} if program.lowering.uses_dots else names, warn)
-        self.source = source.text
-        self._library = compiler.region(source.text, warn)  # which is unloaded with this
+        steps, kernels = program.steps, compiler.kernels(program.kernels, warn)
+        self.source = source_of(steps, program.buffers, len(program.symbols))
+        self._library = compiler.region(self.source, warn)  # which is unloaded with this
         self.run = self._library.run
         self.run.argtypes, self.run.restype = [*[_POINTER] * 5, _LONG, _LONG, _POINTER], _LONG
         self.kernels = kernels()
-        self.tensors: list[Any] = [buffer.data for buffer in source.constants]
+        self.tensors: list[Any] = [buffer.data for buffer in program.buffers.constants]
         self.constants = struct.pack(f"{len(self.tensors)}P", *(each.data_ptr() for each in self.tensors))
         self.plain_weights = PlainWeights(program.constants, set(map(id, self.tensors)))
         self.steps = [
             (step.name, [(op_name(call), blueprint.sources[call.name]) for call in step.calls if call])
             for step in steps
         ]
+        self.groups_apart = program.groups_apart
         self.readings = [program.readings[each] for each in program.symbols]
         self.dtypes = [port.dtype for port in (*program.inputs, *program.outputs)]
         self._ranks = [len(port.shape) for port in program.inputs]
@@ -108,12 +109,12 @@ class Code:
         formulas = (
             [port[:2] for port in program.inputs],
             [port.shape for port in program.outputs],
-            source.slots,
+            program.buffers.slots,
             [step.flops for step in steps],
-            [loop.rows * loop.work for step in steps for loop in getattr(step, "loops", ())],
+            [loop.rows * loop.work for step in steps if isinstance(step, Loops) for loop in step.loops],
         )
         # This text holds numbers, and the words of sizes.py.
-        self._needs = eval(f"lambda s: {list(dict.fromkeys(program.lowering.needs))}", dict(FUNCTIONS))
+        self._needs = eval(f"lambda s: {list(dict.fromkeys(program.needs))}", dict(FUNCTIONS))
         self._formulas = eval(f"lambda s: {formulas}", dict(FUNCTIONS))
         self.plan = lru_cache(MAX_PLANS)(self._plan)
 
@@ -166,6 +167,11 @@ class CodegenRegion(nn.Module):
         self.seconds: Any = None  # an array to which each call adds the time of each step
         self._parts = blueprint, code.plain_weights if code else constants.copy  # type: ignore[attr-defined]
         self._memory = _memory.setdefault(None, Memory())
+
+    @property
+    def groups_apart(self) -> dict[Any, list[list[str]]]:
+        """For the report."""
+        return self.code.groups_apart if self.code else {}
 
     def plan_for(self, inputs: Sequence[torch.Tensor]) -> Plan | None:
         if self.code is None or is_traced():

@@ -1,0 +1,77 @@
+"""One row for each way to store weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+
+from fxfusion.support.errors import Refused
+from fxfusion.targets.codegen.ir.expressions import Op
+from fxfusion.targets.codegen.ir.jobs import Cpu, Format
+
+WORD_GROUP_BYTES = 16  # dots.c takes four words at a time
+MAX_LOAD = 128  # 255 times this fits in 16 bits
+SMALLEST_STEP = 1e-30  # of an int8 range
+
+
+class Row(NamedTuple):
+    weight: torch.dtype
+    input: torch.dtype = torch.float32
+    widened: Op | None = None  # how a loop reads one, where float32 weights that fit exactly are stored so
+    kernel: str | None = None  # that multiplies it, beside the one that takes the job
+    dot: Callable[[Cpu], int] = lambda cpu: 1  # how many products one instruction adds up in a lane
+
+    @property
+    def is_in_words(self) -> bool:
+        """Its input is narrow too, and a depth counts words of 32 bits."""
+        return self.input != torch.float32
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.weight != torch.float32 and self.widened is None
+
+    @property
+    def stored(self) -> torch.dtype:
+        """An element of a panel."""
+        return torch.int32 if self.is_in_words else self.weight
+
+
+FORMATS = {
+    Format.FLOAT32: Row(torch.float32),
+    Format.BFLOAT16: Row(torch.bfloat16, widened=Op.FROM_BFLOAT16),
+    Format.FLOAT16: Row(torch.float16, widened=Op.FROM_FLOAT16),
+    Format.INT8: Row(torch.int8),
+    Format.INT8_QUADS: Row(torch.int8, torch.uint8, None, "multiply_dots", lambda cpu: cpu.int8_dot),
+    Format.BFLOAT16_PAIRS: Row(
+        torch.bfloat16, torch.bfloat16, None, "multiply_dots", lambda cpu: cpu.bfloat16_dot
+    ),
+}
+
+
+def format_of(weight: torch.dtype | None, input: torch.dtype = torch.float32) -> Format:
+    """Without ``weight``, the first that takes this input. Raises Refused if there is none."""
+    for name, row in FORMATS.items():
+        if row.input == input and weight in (None, row.weight):
+            return name
+    raise Refused("no kernel multiplies these two dtypes")
+
+
+def is_finite(weight: torch.Tensor) -> bool:
+    return all(map(math.isfinite, weight.aminmax()))
+
+
+def missing(count: int, dtype: torch.dtype) -> int:
+    """How many elements so many lack, to be whole groups of words."""
+    return -count % (WORD_GROUP_BYTES // dtype.itemsize)
+
+
+def load_in_16_bits(rows: torch.Tensor, words: int) -> torch.Tensor:
+    """The largest magnitude that inputs of 0 and 1 can give each 16-bit sum over so many words in dots.c."""
+    pairs = rows.view(len(rows), rows.shape[1] // (4 * words), words, 2, 2)
+    pairs = pairs if pairs.is_floating_point() else pairs.short()
+    sizes, signed = (reduce(torch.add, (x[..., 0] + x[..., 1]).unbind(2)) for x in (pairs.abs(), pairs))
+    return (sizes + signed.abs()).flatten(1) / 2

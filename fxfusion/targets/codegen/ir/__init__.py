@@ -1,0 +1,1 @@
+"""What a region computes and how, as typed data. Nothing here decides anything, or knows any C."""

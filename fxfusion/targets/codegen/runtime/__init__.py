@@ -1,0 +1,1 @@
+"""Builds and caches compiled code, and calls it."""

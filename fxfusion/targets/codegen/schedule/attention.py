@@ -1,0 +1,71 @@
+"""Schedules attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from fxfusion.targets.codegen.ir.expressions import A, Op
+from fxfusion.targets.codegen.ir.jobs import Attention, Heads
+from fxfusion.targets.codegen.ir.layers import Attended
+from fxfusion.targets.codegen.ir.memory import Address, Buffer
+from fxfusion.targets.codegen.ir.sizes import dense_strides
+from fxfusion.targets.codegen.ir.steps import Kernel
+from fxfusion.targets.codegen.ir.tensors import Joined, Tensor, pointwise, reshaped, transposed
+from fxfusion.targets.codegen.schedule.scheduler import Scheduler, schedules
+
+
+@schedules(Attended)
+def _attended(s: Scheduler, y: Attended) -> Tensor:
+    (batches, heads, queries, value_depth), depth = y.shape, y.query.shape[-1]
+    key_heads = _on_four_axes(y.key).shape[1]
+    keys, values = _runs(s, y.key), _runs(s, y.value)
+    if [run.shape[-2] for run in keys] != [run.shape[-2] for run in values]:
+        keys, values = [y.key], [y.value]
+    strides, result = dense_strides(y.shape, (0, 2, 1, 3)), Address(Buffer(torch.float32, y.numel))
+    mask = y.mask and _scores_to_add(s, y.mask)
+    job = Attention(
+        batches=batches,
+        heads=heads,
+        sharing=1 if key_heads == heads else heads // key_heads,
+        queries=queries,
+        lengths=[run.shape[-2] for run in keys],
+        depth=depth,
+        value_depth=value_depth,
+        query=_heads(s, y.query),
+        keys=[_heads(s, run) for run in keys],
+        values=[_heads(s, run) for run in values],
+        result=Heads(result, *strides[:3]),
+        mask=_heads(s, mask) if mask else None,
+        mask_varies=bool(mask and mask.shape[-1] != 1),
+        causal=y.is_causal,
+        scale=y.scale,
+    )
+    scores = batches * heads * queries * y.key.shape[-2]
+    s.launch(Kernel(job, (1 if y.is_causal else 2) * scores * (depth + value_depth)))
+    return s.written(result, y.shape, strides)
+
+
+def _on_four_axes(x: Tensor) -> Tensor:
+    return reshaped(x, [1] * (4 - x.ndim) + x.shape)
+
+
+def _heads(s: Scheduler, x: Tensor) -> Heads:
+    start, strides = s.locate(_on_four_axes(x))
+    return Heads(start, *strides[:3])
+
+
+def _runs(s: Scheduler, x: Tensor) -> Sequence[Tensor]:
+    """The two pieces of a cat along the sequence, which then is never made."""
+    cat = s[x].unstored
+    return cat.pieces if isinstance(cat, Joined) and len(cat.pieces) == 2 and cat.axis == x.ndim - 2 else [x]
+
+
+def _scores_to_add(s: Scheduler, mask: Tensor) -> Tensor:
+    """With a row for each key. Layers that share a mask share this too."""
+    added = mask
+    if not mask.dtype.is_floating_point:
+        added = pointwise(Op.SELECT(A, 0, -math.inf), mask, dtype=torch.float32, within=torch.bool)
+    return s.once(("mask", s[mask]), lambda: s.copied(transposed(_on_four_axes(added)), range(4)))

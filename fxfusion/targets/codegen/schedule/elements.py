@@ -1,0 +1,165 @@
+"""Schedules the tensors that loops compute."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import torch
+
+from fxfusion.targets.codegen.ir import tensors as ir
+from fxfusion.targets.codegen.ir.expressions import A, B, Op, Scalar, cost_of
+from fxfusion.targets.codegen.ir.memory import Address, Buffer
+from fxfusion.targets.codegen.ir.reductions import SUM, Reduced, Reduction, RunningSum
+from fxfusion.targets.codegen.ir.sizes import Index, atoms_in, counter, dense_strides, equal_sizes, example
+from fxfusion.targets.codegen.ir.tensors import Tensor, Use, pointwise, resized
+from fxfusion.targets.codegen.schedule import loops
+from fxfusion.targets.codegen.schedule.body import Body
+from fxfusion.targets.codegen.schedule.lazy import Lazy, derived, loaded
+from fxfusion.targets.codegen.schedule.scheduler import Scheduler, schedules
+
+DIVIDING_DEPTH = 10  # each quotient or bound in an index multiplies the length of the text inside it
+SHORT_SUM = 128  # float32 adds this many without losing digits that matter
+
+
+@schedules(ir.InMemory)
+def _in_memory(s: Scheduler, x: ir.InMemory) -> Lazy:
+    return loaded(x.address, x.shape, x.strides)
+
+
+@schedules(ir.Hinted)
+def _hinted(s: Scheduler, hint: ir.Hinted) -> Tensor:
+    if hint.use is Use.STORED_BY_ROWS:
+        return _reduced_axis(s, hint.x, hint.ndim - 1, SUM, hint.dtype)
+    (s.share if hint.use is Use.REREAD else s.store)(hint.x)
+    return hint.x
+
+
+@schedules(ir.Pointwise)
+def _pointwise(s: Scheduler, y: ir.Pointwise) -> Lazy:
+    """It is walked as its largest operand is. One that would be computed many times over is stored first."""
+    rank, shape, tensors = y.ndim, y.shape, [each for each in y.operands if isinstance(each, Tensor)]
+    sources = [s[each] for each in tensors]
+    lead = max(sources, key=lambda each: (example(each.numel), each.ndim, each.age), default=None)
+    order = [*range(rank - lead.ndim), *(axis + rank - lead.ndim for axis in lead.order)] if lead else []
+    inner = next((axis - rank for axis in reversed(order) if shape[axis] != 1), None)
+    for each in tensors:
+        s.needs += equal_sizes(
+            [b if a == 1 else a for a, b in zip(each.shape[::-1], shape[::-1])], shape[::-1]
+        )
+        is_hoisted = inner is None or each.ndim < -inner or each.shape[inner] == 1
+        if s[each].cost > 1 and not is_hoisted and 2 * example(each.numel) <= example(y.numel):
+            s.store(each)
+    operands = [s[each] if isinstance(each, Tensor) else each for each in y.operands]
+
+    def element(body: Body, index: Index, operand: Any, kind: torch.dtype) -> Scalar:
+        if not isinstance(operand, Lazy):
+            return body.number(operand, kind)
+        return body.cast(operand.at(body, index[rank - operand.ndim :]), kind)
+
+    def rule(body: Body, index: Index) -> Scalar:
+        return body.let(y.dtype, y.formula, *(element(body, index, *each) for each in zip(operands, y.kinds)))
+
+    return derived(y, sources, rule, cost_of(y.formula) + max(0, len(tensors) - 1), order)
+
+
+@schedules(ir.Moved)
+def _moved(s: Scheduler, y: ir.Moved) -> Lazy:
+    x = s[y.x]
+    result = derived(y, [x], lambda body, index: x.at(body, y.source(index)), order=y.order(x.order))
+    probe = y.source([counter(f"i{axis}", size) for axis, size in enumerate(y.shape)])
+    if any(each.is_index and each[0] != "i" for size in probe for each in atoms_in(size)):
+        result.depth += DIVIDING_DEPTH
+    return result
+
+
+@schedules(ir.Joined)
+def _joined(s: Scheduler, y: ir.Joined) -> Lazy:
+    pieces, axis = [s[each] for each in y.pieces], y.axis
+    starts = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+
+    def rule(body: Body, index: Index) -> Scalar:
+        low, high = 0, len(pieces)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if body.is_below(index[axis], starts[middle]) else (middle, high)
+        return pieces[low].at(body, resized(index, axis, index[axis] - starts[low]))
+
+    lead = max(pieces, key=lambda piece: (piece.age, example(piece.numel)))
+    s.needs += equal_sizes(resized(lead.shape, axis, y.shape[axis]), y.shape)
+    result = derived(y, pieces, rule, order=None if y.is_stack else lead.order)
+    result.cost = 2 + max(piece.cost for piece in pieces)
+    result.branches = sum(piece.branches for piece in pieces)
+    return result
+
+
+@schedules(ir.Padded)
+def _padded(s: Scheduler, y: ir.Padded) -> Lazy:
+    x = s[y.x]
+
+    def rule(body: Body, index: Index) -> Scalar:
+        i = index[y.axis] - y.before
+        if body.is_below(i, 0) or not body.is_below(i, x.shape[y.axis]):
+            return body.number(y.number, x.dtype)
+        return x.at(body, resized(index, y.axis, i))
+
+    result = derived(y, [x], rule, 1, x.order)
+    result.branches += 2
+    return result
+
+
+@schedules(ir.Filled)
+def _filled(s: Scheduler, y: ir.Filled) -> Lazy:
+    return derived(y, [], lambda body, index: body.number(y.number, y.dtype))
+
+
+@schedules(ir.Counting)
+def _counting(s: Scheduler, y: ir.Counting) -> Lazy:
+    return derived(y, [], lambda body, index: body.number(y.number(index), y.dtype), 1)
+
+
+@schedules(ir.LookedUp)
+def _looked_up(s: Scheduler, y: ir.LookedUp) -> Lazy:
+    """The indices are stored at once, so that each is checked even if nothing reads its element."""
+    formula = Op.CHECKED_INDEX(Op.SELECT(A < 0, A + B, A) if y.wraps else A, B)
+    safe = {
+        axis: s[s.copied(pointwise(formula, each, y.x.shape[axis], dtype=torch.int64), range(each.ndim))]
+        for axis, each in y.indices.items()
+    }
+    if (x := s[y.x]).branches > 1:
+        s.store(y.x)
+
+    def rule(body: Body, index: Index) -> Scalar:
+        where, source = y.places(list(index))
+        for axis, each in safe.items():
+            source[axis] = body.as_index(each.at(body, where[len(where) - each.ndim :]), x.shape[axis])
+        return x.at(body, source)
+
+    return derived(y, [x, *safe.values()], rule, 1)
+
+
+@schedules(Reduced)
+def _reduced(s: Scheduler, y: Reduced) -> Tensor:
+    """One axis at a time, innermost first."""
+    s.absorb(x := y.x)
+    for axis in [axis for axis in reversed(s[x].order) if axis in y.axes and x.shape[axis] != 1]:
+        is_long = type(x.shape[axis]) is not int or x.shape[axis] > SHORT_SUM
+        is_wide = y.how is SUM and y.dtype.is_floating_point and is_long
+        x = _reduced_axis(s, x, axis, y.how, torch.float64 if is_wide else y.dtype)
+    return x if x.dtype == y.dtype else pointwise(A, x, dtype=y.dtype)
+
+
+def _reduced_axis(s: Scheduler, x: Tensor, axis: int, how: Reduction, dtype: torch.dtype) -> Tensor:
+    shape, order = resized(x.shape, axis, 1), s[x].order
+    buffer = Buffer(dtype, math.prod(shape))
+    s.run(loops.reducing(s[x], axis, how, buffer), own=True)
+    return s.written(Address(buffer), shape, dense_strides(shape, order), order)
+
+
+@schedules(RunningSum)
+def _running_sum(s: Scheduler, y: RunningSum) -> Tensor:
+    buffer = Buffer(y.dtype, y.numel)
+    s.run(loops.scanning(s[y.x], y.axis, buffer), own=True)
+    order = sorted(range(y.ndim), key=lambda each: each == y.axis)
+    return s.written(Address(buffer), y.shape, dense_strides(y.shape, order))

@@ -1,0 +1,178 @@
+"""Turns tensors into steps. It decides which are stored, and which kernel takes an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from fxfusion.targets.codegen.ir.jobs import Cpu, Result
+from fxfusion.targets.codegen.ir.loops import Loop
+from fxfusion.targets.codegen.ir.memory import Address, Buffer
+from fxfusion.targets.codegen.ir.sizes import Index, Size, dense_strides
+from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Step
+from fxfusion.targets.codegen.ir.tensors import InMemory, Order, Tensor
+from fxfusion.targets.codegen.schedule import loops
+from fxfusion.targets.codegen.schedule.buffers import stays_in_rows
+from fxfusion.targets.codegen.schedule.epilogues import Fresh
+from fxfusion.targets.codegen.schedule.lazy import Lazy, loaded
+from fxfusion.targets.codegen.schedule.weights import Constant
+
+MAX_DEPTH = 40
+MAX_BRANCHES = 64
+MAX_COST = 200
+RECOMPUTED_COST = 1  # of a tensor that several calls read
+RECOMPUTED_COST_IN_GROUP = 12
+
+Handler = TypeVar("Handler", bound=Callable[..., Lazy | Tensor])
+_HANDLERS: dict[type[Tensor], Callable[..., Lazy | Tensor]] = {}
+
+
+def schedules(kind: type[Tensor]) -> Callable[[Handler], Handler]:
+    """The function takes the scheduler and a tensor, and gives its Lazy or another tensor that is equal to it."""
+    return lambda handler: _HANDLERS.setdefault(kind, handler)  # type: ignore[return-value]
+
+
+class Scheduler:
+    """``scheduler[x]`` is the Lazy of a tensor, which is scheduled when it is first asked for."""
+
+    def __init__(self, cpu: Cpu, groups: dict[fx.Node, Any]) -> None:
+        self.cpu, self.groups = cpu, groups
+        self.steps: list[Step] = []
+        self.needs: list[Size] = []  # where one of these is not positive, torch must run, if only to raise
+        self.call: Any = None  # the one in hand
+        self.fresh: Fresh | None = None
+        self._constants: dict[Tensor, Constant] = {}
+        self._lazy: dict[Tensor, Lazy] = {}
+        self._once: dict[Any, Any] = {}
+
+    def __getitem__(self, x: Tensor) -> Lazy:
+        if x not in self._lazy:
+            self._add([x])
+        return self._lazy[x]
+
+    def _add(self, tensors: Iterable[Tensor]) -> None:
+        new = {x for x in tensors if x not in self._lazy}
+        pending = list(new)
+        while pending:
+            sources = {x for x in pending.pop().sources if x not in self._lazy} - new
+            new |= sources
+            pending += sources
+        for x in sorted(new, key=lambda x: x.serial):
+            made = _HANDLERS[type(x)](self, x)
+            self._lazy[x] = made if isinstance(made, Lazy) else self[made]
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """For what several calls need, such as the mask that layers share."""
+        if key not in self._once:
+            self._once[key] = make()
+        return self._once[key]
+
+    def constant(self, x: Tensor) -> Constant:
+        assert x.constant is not None
+        return self._constants.setdefault(x, Constant(x.constant))
+
+    def schedule(self, call: fx.Node, made: Tensor | list[Tensor]) -> None:
+        """Takes what a form has made of the next call."""
+        self.call = call
+        if self.fresh and not self.is_grouped_with(self.fresh.call):
+            self.fresh = None
+        self._add(made if isinstance(made, list) else [made])
+        is_heir = self.fresh is not None and self.fresh.inherits(call)
+        if isinstance(made, Tensor):
+            self._settle(made, is_heir)
+
+    def is_grouped_with(self, other: Any) -> bool:
+        return self.call in self.groups and self.groups[self.call] == self.groups.get(other)
+
+    def _settle(self, result: Tensor, is_heir: bool) -> None:
+        """Stores the result of the call in hand, unless its readers had better compute it themselves."""
+        x = self[result]
+        x.call = x.call or self.call
+        if x.depth > MAX_DEPTH or x.branches > MAX_BRANCHES or x.cost > MAX_COST:
+            self.store(result)
+        elif self.call in self.groups and not all(map(self.is_grouped_with, self.call.users)):
+            if is_heir or x.cost > RECOMPUTED_COST:
+                self.store(result)
+        elif len(self.call.users) > 1 and not is_heir:
+            self.share(result)
+
+    def share(self, x: Tensor) -> None:
+        """For a tensor that is read more than once. One number for each row is computed outside the inner loop."""
+        limit = RECOMPUTED_COST_IN_GROUP if self.is_grouped_with(self[x].call) else RECOMPUTED_COST
+        if self[x].cost > limit and x.shape[-1:] != [1]:
+            self.store(x)
+
+    def store(self, x: Tensor) -> None:
+        lazy = self[x]
+        if not lazy.depth or self.absorb(x):
+            return
+        if found := lazy.located():  # a view needs no copy, and forgets the rules that it went through
+            lazy.become(loaded(found[0], x.shape, found[1], lazy.age, lazy.order))
+        else:
+            lazy.become(self[self.copied(x, lazy.order)])
+
+    def absorb(self, x: Tensor) -> bool:
+        """Has the fresh kernel compute x in place of its own result, if it can."""
+        lazy, fresh = self[x], self.fresh
+        if not fresh or not (found := fresh.take(lazy)):
+            return False
+        self.steps.remove(fresh.step)
+        self.steps.append(fresh.step)  # after whatever the epilogue reads
+        lazy.become(loaded(found[0], x.shape, found[1], len(self.steps)))
+        return True
+
+    def written(self, address: Address, shape: Index, strides: Index, order: Order | None = None) -> Tensor:
+        """What the last step has left in memory."""
+        x = InMemory(list(shape), address.buffer.dtype, address, strides)
+        self._lazy[x] = loaded(address, shape, strides, len(self.steps), order)
+        return x
+
+    def copied(self, x: Tensor, order: Order, buffer: Buffer | None = None) -> Tensor:
+        buffer = buffer or Buffer(x.dtype, x.numel)
+        self.run(loops.storing(self[x], buffer, order))
+        return self.written(Address(buffer), x.shape, dense_strides(x.shape, order))
+
+    def run(self, loop: Loop, own: bool = False) -> None:
+        loop.calls |= {self.call: None} if own or not loop.calls else {}
+        if self.fresh and self.fresh.address.buffer in loop.operands:
+            self.fresh = None
+        if self.steps and isinstance(last := self.steps[-1], Loops) and _can_join(last, loop):
+            last.loops.append(loop)
+        else:
+            self.steps.append(Loops([loop]))
+
+    def locate(self, x: Tensor, order: Order | None = None) -> tuple[Address, list[Size]]:
+        """Where a kernel finds x, with the last axis of ``order`` dense. It is copied to that order if need be."""
+        order = range(x.ndim) if order is None else order
+        self.absorb(x)
+        found = self[x].located()
+        if not found or (found[1][order[-1]] != 1 and x.shape[order[-1]] != 1):
+            copy = self[self.copied(x, order)]
+            if x.constant is None:
+                self[x].become(copy)
+            found = copy.located()
+        assert found
+        return found
+
+    def address(self, x: Tensor | None) -> Address | None:
+        return None if x is None else self.locate(x)[0]
+
+    def launch(self, step: Kernel, rows: Size = None) -> None:
+        """With the ``rows`` of its result, the calls that follow in the same group may become its epilogue."""
+        step.calls[self.call] = None
+        self.steps.append(step)
+        self.fresh = None if rows is None else Fresh(step, rows, self.call)
+
+
+def new_result(rows: Size, columns: Size, bias: Address | None) -> Result:
+    return Result(Address(Buffer(torch.float32, rows * columns)), columns, bias)
+
+
+def _can_join(step: Loops, new: Loop) -> bool:
+    writers = [loop for loop in step.loops if loop.written in new.operands]
+    return new.rows == step.loops[0].rows and (
+        new.rows == 1 or all(stays_in_rows(each, new) for each in writers)
+    )
