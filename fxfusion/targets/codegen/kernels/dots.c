@@ -110,8 +110,9 @@ INLINE void add_word(int rows, int vectors, uint32_t bits, const float **inputs,
 }
 #endif
 
-INLINE void add_words(int rows, int vectors, Format format, SPARE bool is_tame, const uint8_t *overflows,
-                      const float **inputs, long k, const Words *weights, long step, Words sums[][VECTORS]) {
+INLINE void add_words(int rows, int vectors, Format format, SPARE bool is_tame,
+                      SPARE const uint8_t *overflows, const float **inputs, long k, const Words *weights,
+                      long step, Words sums[][VECTORS]) {
 #if INT8_DOT == 2
   if (format == INT8_QUADS && is_tame) return add_tame_words(rows, vectors, inputs, k, weights, step, sums);
 #endif
