@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from fxfusion.support.patching import Patches
 from fxfusion.support.torch_internals import FakeImplCtx, prims
 
 
-class _Respelling(TorchFunctionMode):
+class Respelling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.masked_select or func is torch.Tensor.masked_select:
@@ -39,7 +37,7 @@ def _min(*args: Any, **kwargs: Any) -> Any:
     return min(*args, **kwargs)
 
 
-_PATCHES = Patches(
+CORRECTIONS = Patches(
     {
         # Ops such as torchvision's nms declare their result's size by an old call, which takes it for 2 or more.
         (FakeImplCtx, "create_unbacked_symint"): FakeImplCtx.new_dynamic_size,
@@ -47,13 +45,6 @@ _PATCHES = Patches(
         (prims, "min"): _min,
     }
 )
-
-
-@contextmanager
-def corrections() -> Iterator[None]:
-    """Goes around an export."""
-    with _PATCHES, _Respelling():
-        yield
 
 
 def without_vmap(program: ExportedProgram, has_gradients: bool) -> ExportedProgram:
@@ -69,7 +60,7 @@ def without_vmap(program: ExportedProgram, has_gradients: bool) -> ExportedProgr
     )
     if "_vmap_increment_nesting" not in called or stops_gradients:
         return program
-    with TRACING_LOCK, torch.inference_mode(False), quietly(), corrections():
+    with TRACING_LOCK, torch.inference_mode(False), quietly(), CORRECTIONS, Respelling():
         plain = program.run_decompositions({})
     only_results = all(spec.kind == OutputKind.USER_OUTPUT for spec in plain.graph_signature.output_specs)
     return plain if only_results else program

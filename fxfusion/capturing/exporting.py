@@ -12,10 +12,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
 
 from fxfusion.capturing import failures
 from fxfusion.capturing.built import BuiltModule
-from fxfusion.capturing.corrections import corrections, without_vmap
+from fxfusion.capturing.corrections import CORRECTIONS, Respelling, without_vmap
 from fxfusion.capturing.encoders import settle_in_no_grad_regions, zero_padded_positions
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
@@ -24,6 +25,7 @@ from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.recurrent import restore_recurrent
 from fxfusion.capturing.rehearsal import Findings, Rehearsal, in_mode
+from fxfusion.capturing.shortcuts import shortcuts
 from fxfusion.capturing.size_one import NotForOne, declared_inputs, squeezed_sizes
 from fxfusion.capturing.source_lines import OWN_SOURCE_LINES
 from fxfusion.capturing.stand_ins import StandIns
@@ -61,12 +63,17 @@ def export_module(
     return program
 
 
-def trace_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool) -> Trace:
-    """Traces with gradients, unless the model does something else in the state that autograd has now."""
+def trace_module(
+    model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool, *watchers: TorchFunctionMode
+) -> Trace:
+    """Traces with gradients, unless the model does something else in the state that autograd has now.
+
+    ``watchers`` see the calls that the model makes.
+    """
     now = Autograd.now(pytree.tree_leaves((args, kwargs)))
     with interrupts_deferred():
         for autograd in (None, now):
-            trace = _trace(model, args, kwargs, dynamic_shapes, frozen, autograd)
+            trace = _trace(model, args, kwargs, dynamic_shapes, frozen, autograd, *watchers)
             if now not in trace.findings.terms.refused:
                 return trace
     raise CaptureError(
@@ -75,7 +82,13 @@ def trace_module(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, 
 
 
 def _trace(
-    model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, frozen: bool, autograd: Autograd | None
+    model: nn.Module,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    frozen: bool,
+    autograd: Autograd | None,
+    *watchers: TorchFunctionMode,
 ) -> Trace:
     is_pure = isinstance(model, InferenceOnly)
     name = type(model).__name__
@@ -96,9 +109,10 @@ def _trace(
             twin.__class__ = type(name, (nn.Module,), members)
         _hide_annotations(twin)
         zero_padded_positions(twin)
-        lost_writes = LostWrites(twin)
+        lost_writes = LostWrites()
         stand_ins.watch(twin)
-        rehearsal = Rehearsal(copy, stand_ins, autograd, frozen, is_pure)
+        modes = (*watchers, Respelling(), stand_ins, lost_writes)
+        rehearsal = Rehearsal(copy, stand_ins, modes, autograd, frozen, is_pure)
         try:
             with (
                 torch_put_back(),
@@ -107,9 +121,8 @@ def _trace(
                 in_mode(autograd),
                 quietly(),
                 OWN_SOURCE_LINES,
-                corrections(),
-                stand_ins,
-                lost_writes,
+                CORRECTIONS,
+                shortcuts(),
             ):
                 program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         except Exception as error:

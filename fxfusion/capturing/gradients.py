@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -26,41 +24,29 @@ def _forwards(base: Any) -> dict[CodeType, str]:
     return found
 
 
-class _FunctionFinder(TorchFunctionMode):
-    """Collects the autograd.Functions from whose forward an op is called."""
+class OwnGradients(TorchFunctionMode):
+    """Collects backward hooks, and autograd.Functions whose forward calls an op. A frozen model may lose them."""
 
-    def __init__(self) -> None:
-        self.forwards = _forwards(torch.autograd.Function)
-        self.found: list[str] = []
+    def __init__(self, model: nn.Module, frozen: bool) -> None:
+        self._frozen, self._forwards = frozen, _forwards(torch.autograd.Function)
+        self.dropped = [
+            f"the backward hook on {path or type(model).__name__}"
+            for path, module in model.named_modules()
+            if module._backward_hooks or module._backward_pre_hooks
+        ]
+        self.check()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame = None if self.found or torch.is_grad_enabled() else inspect.currentframe()
+        frame = None if self.dropped or torch.is_grad_enabled() else inspect.currentframe()
         while frame:
-            if frame.f_code in self.forwards:
-                self.found.append(self.forwards[frame.f_code])
+            if frame.f_code in self._forwards:
+                self.dropped.append(f"the backward of the autograd.Function {self._forwards[frame.f_code]}")
             frame = frame.f_back
         return func(*args, **(kwargs or {}))
 
-
-def _refusal(what: str) -> CaptureError:
-    return CaptureError(
-        f"torch.export drops {what}, so gradients would be wrong. To train, use "
-        "torch.compile(model, backend='fxfusion'). For inference, pass freeze=True."
-    )
-
-
-@contextmanager
-def own_gradients(model: nn.Module, frozen: bool) -> Iterator[list[str]]:
-    """Goes around an export, after which the list says what was dropped. Only a frozen model may lose any."""
-    dropped = [
-        f"the backward hook on {path or type(model).__name__}"
-        for path, module in model.named_modules()
-        if module._backward_hooks or module._backward_pre_hooks
-    ]
-    if dropped and not frozen:
-        raise _refusal(dropped[0])
-    with _FunctionFinder() as finder:
-        yield dropped
-    dropped += [f"the backward of the autograd.Function {name}" for name in finder.found]
-    if dropped and not frozen:
-        raise _refusal(dropped[0])
+    def check(self) -> None:
+        if self.dropped and not self._frozen:
+            raise CaptureError(
+                f"torch.export drops {self.dropped[0]}, so gradients would be wrong. To train, use "
+                "torch.compile(model, backend='fxfusion'). For inference, pass freeze=True."
+            )

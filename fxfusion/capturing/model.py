@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from fxfusion.capturing import exporting, guards, inputs, recomposing, size_one
 from fxfusion.capturing.built import BuiltModule
 from fxfusion.capturing.effect_analysis import seal
-from fxfusion.capturing.gradients import own_gradients
+from fxfusion.capturing.gradients import OwnGradients
 from fxfusion.capturing.input_checks import input_checks
 from fxfusion.capturing.inputs import UNKNOWN, Leaf
 from fxfusion.capturing.interface import Argument, Interface
@@ -134,10 +134,11 @@ def capture_model(
 def _from_module(
     model: nn.Module, args: Any, kwargs: Any, dims: Any, frozen: bool, traced_args: Any, traced_kwargs: Any
 ) -> Captured:
-    with own_gradients(model, frozen) as dropped:
-        program, findings = exporting.trace_module(model, traced_args, traced_kwargs, dims, frozen)
+    gradients = OwnGradients(model, frozen)
+    program, findings = exporting.trace_module(model, traced_args, traced_kwargs, dims, frozen, gradients)
+    gradients.check()
     captured = _from_program(program, model, args, kwargs, dims, frozen, findings)
-    captured.has_gradients, captured.terms = not dropped, findings.terms
+    captured.has_gradients, captured.terms = not gradients.dropped, findings.terms
     findings.terms.check(pytree.tree_leaves((args, kwargs)))
     captured.python_state = partial(PythonState, model, findings.words, findings.written)
     return captured

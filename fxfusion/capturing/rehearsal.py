@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
 
 from fxfusion.capturing.failures import USE_THE_BACKEND
 from fxfusion.capturing.lost_state import SecondCall, state_refusal
@@ -26,7 +27,13 @@ from fxfusion.support.module_copies import Copy
 from fxfusion.support.object_parts import Variable
 from fxfusion.support.reach import names_in
 from fxfusion.support.signatures import signature_of
-from fxfusion.support.torch_internals import DisableTorchFunction, HigherOrderOperator, pytree
+from fxfusion.support.torch_internals import (
+    DisableTorchFunction,
+    HigherOrderOperator,
+    function_modes,
+    modes_inserted,
+    pytree,
+)
 
 _ASKING_AUTOGRAD = frozenset({"is_grad_enabled", "is_inference_mode_enabled"})
 
@@ -53,12 +60,16 @@ def in_mode(autograd: Autograd | None) -> Iterator[None]:
 
 
 class Rehearsal:
-    """Goes around the call that export makes of ``copy``, hooks included. A pure model neither trains nor stores."""
+    """Goes around the call that export makes of ``copy``, hooks included. A pure model neither trains nor stores.
+
+    ``modes`` lie beneath export's own, and only for that call: export itself reads tensors' attributes far more often.
+    """
 
     def __init__(
         self,
         copy: Copy[nn.Module],
         stand_ins: StandIns,
+        modes: Sequence[TorchFunctionMode],
         autograd: Autograd | None,
         frozen: bool,
         is_pure: bool,
@@ -67,6 +78,7 @@ class Rehearsal:
         self.refusal: CaptureError | None = None
         self._copy, self._stand_ins, self._autograd = copy, stand_ins, autograd
         self._frozen, self._is_pure = frozen, is_pure
+        self._modes, self._depth = modes, len(function_modes())
         self._model = copy.module
         self._name, self._call = type(copy.module).__name__, copy.module._call_impl
         vars(copy.module)["_call_impl"] = self._traced
@@ -90,7 +102,12 @@ class Rehearsal:
         transcript.code = None if self._frozen else set()
         self._sizes, draws = SizeReads(inputs, transcript), PythonDraws(self._copy)
         try:
-            with transcript, self._sizes.recording(), draws.watching():
+            with (
+                modes_inserted(self._modes, self._depth),
+                transcript,
+                self._sizes.recording(),
+                draws.watching(),
+            ):
                 result = self._call(*args, **kwargs)
             if writes.changed_arrays():
                 raise state_refusal(self._name, ["a NumPy array"])

@@ -18,7 +18,15 @@ from torch import nn
 from fxfusion.support import object_parts
 from fxfusion.support.errors import CaptureError
 from fxfusion.support.forks import awaited_by_forks
-from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
+from fxfusion.support.object_parts import (
+    CONTAINERS,
+    NOTHING,
+    Parts,
+    Variable,
+    is_made_whole,
+    kind_of,
+    parts_of,
+)
 from fxfusion.support.reach import Reach, home_of, is_library
 
 M = TypeVar("M", bound=nn.Module)
@@ -44,6 +52,8 @@ class Copy(Generic[M]):
                 self._twins[key] = twin
         # A list or dict that only a hook holds is the caller's log. The tensors in it are no reason to copy it.
         self.copied = self._with_holders(self._owned(), ()) | self._with_holders(self._twins, CONTAINERS)
+        empty = {key for key in self.copied if reach.parts.get(key) is NOTHING}  # most of a module's tables
+        self._twins.update({key: type(reach.objects[key])() for key in empty})
         self._filled = {
             key: parts.map(self.twin)
             for key, parts in reach.parts.items()
@@ -66,9 +76,13 @@ class Copy(Generic[M]):
         seen = set(pending)
         while pending:
             for part in parts[pending.pop()].all():
-                if id(part) in parts and id(part) not in seen and not callable(part) and _can_copy(part):
-                    seen.add(id(part))
-                    pending.append(id(part))
+                if (key := id(part)) not in parts or key in seen:
+                    continue
+                if parts[key] is NOTHING:
+                    seen.add(key)
+                elif not callable(part) and _can_copy(part):
+                    seen.add(key)
+                    pending.append(key)
         return {key for key in seen if not is_made_whole(objects[key])}
 
     def _with_holders(self, keys: Iterable[int], stops: tuple[type, ...]) -> set[int]:

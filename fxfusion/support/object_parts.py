@@ -7,6 +7,7 @@ import collections
 import enum
 import functools
 import itertools
+import operator
 import sys
 import types
 import weakref
@@ -25,6 +26,7 @@ _MADE_WHOLE = (
     tuple, frozenset, types.FunctionType, functools.partial, weakref.ref, *weakref.ProxyTypes, *_METHODS,
     *_DESCRIPTORS,
 )  # fmt: skip
+_WHOLE_KINDS = frozenset(_MADE_WHOLE)
 _RECORDS = (argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 _TORCH_RECORDS = ("torch.nn.", "torch.distributions.", "torch.ao.")
 # It keeps classes alive, and each GraphModule has its own. Every trace pays for each subclass of Module that lives.
@@ -51,7 +53,7 @@ class Parts(NamedTuple):
         return [*self.attributes.values(), *self.items]
 
     def map(self, function: Callable[[Any], Any]) -> Parts:
-        if self is _NOTHING:
+        if self is NOTHING:
             return self
         return Parts({k: function(v) for k, v in self.attributes.items()}, [*map(function, self.items)])
 
@@ -59,12 +61,12 @@ class Parts(NamedTuple):
         return (
             self.attributes.keys() == other.attributes.keys()
             and len(self.items) == len(other.items)
-            and all(held is other.attributes[name] for name, held in self.attributes.items())
-            and all(a is b for a, b in zip(self.items, other.items))
+            and all(map(operator.is_, self.attributes.values(), map(other.attributes.get, self.attributes)))
+            and all(map(operator.is_, self.items, other.items))
         )
 
 
-_NOTHING = Parts({}, [])
+NOTHING = Parts({}, [])
 
 
 @_per_class
@@ -89,7 +91,7 @@ def kind_of(cls: type) -> Any:
 
 
 def is_made_whole(item: Any) -> bool:
-    return kind_of(type(item)) in _MADE_WHOLE
+    return kind_of(type(item)) in _WHOLE_KINDS
 
 
 @_per_class
@@ -113,7 +115,7 @@ def _instance_dict(item: Any) -> dict[str, Any]:
 def parts_of(item: Any) -> Parts:
     """Runs no code of the item's class."""
     if type(item) in (dict, collections.OrderedDict, set) and not item:  # most of a module's tables
-        return _NOTHING
+        return NOTHING
     kind = kind_of(type(item))
     if kind is Variable:
         return Parts({item.name: item.namespace[item.name]} if item.name in item.namespace else {}, [])

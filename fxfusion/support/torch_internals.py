@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 import torch._prims as prims
+import torch.fx._lazy_graph_module as lazy_graph_module
 import torch.fx.experimental._config as shape_config
 import torch.nn.modules.module as nn_module
 import torch.utils._pytree as pytree
@@ -29,6 +30,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDepen
 from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
 from torch.fx.graph_module import _forward_from_src as forward_from_source
 from torch.fx.node import _side_effectful_functions as side_effectful_functions
+from torch.fx.passes.shape_prop import _extract_tensor_metadata as extract_tensor_metadata
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._sympy.functions import FloorDiv
@@ -65,8 +67,11 @@ __all__ = [
     "dict_version",
     "dispatcher_op_names",
     "enable_python_dispatcher",
+    "extract_tensor_metadata",
     "flatten_dense_tensors",
     "forward_from_source",
+    "function_modes",
+    "graph_module_class",
     "has_global_hooks",
     "is_copy_on_write",
     "is_default_generator",
@@ -77,6 +82,8 @@ __all__ = [
     "is_jit_tracing",
     "is_observed",
     "is_traced",
+    "lazy_graph_module",
+    "modes_inserted",
     "new_guards",
     "nn_module",
     "prims",
@@ -102,6 +109,8 @@ is_copy_on_write: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 copy_on_write = torch._lazy_clone
 dict_version: Any = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+function_modes = torch.overrides._get_current_function_mode_stack
+graph_module_class = lazy_graph_module._get_graph_module_cls
 dispatcher_op_names = torch._C._dispatch_get_all_op_names
 takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
 
@@ -171,6 +180,24 @@ class QuietMode(TorchDispatchMode):
 
     def __exit__(self, *error: object) -> None:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def modes_inserted(modes: Sequence[Any], depth: int) -> Iterator[None]:
+    """Puts function modes where they would be had they been entered when the stack was ``depth`` deep."""
+    stack = function_modes()
+    try:
+        _restack([*stack[:depth], *modes, *stack[depth:]])
+        yield
+    finally:
+        _restack([mode for mode in function_modes() if mode not in modes])
+
+
+def _restack(modes: Sequence[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def is_traced() -> bool:
