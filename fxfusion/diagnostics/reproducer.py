@@ -35,7 +35,7 @@ def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -
     functions = [script.function("before", trial.old), script.function("after", trial.new)]
     lines = [
         *(f"import {module}" for module in sorted(script.modules)),
-        "from fxfusion.support.comparison import difference",
+        "from fxfusion.support.comparison import difference, drift",
         *functions,
         "",
         "",
@@ -47,6 +47,7 @@ def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -
         f"actual = after({', '.join(new_inputs)})",
         f"problem = difference(expected, actual, {trial.tolerance!r}, {trial.steps})",
         "assert problem is None, problem",
+        f"assert max(map(drift, expected, actual)) <= {trial.allowed_drift()!r}, 'the error in the L2 norm'",
     ]
     return "\n".join(lines) + "\n"
 

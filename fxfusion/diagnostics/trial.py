@@ -26,11 +26,12 @@ from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.comparison import are_alike, difference, largest_error, tolerance_for
+from fxfusion.support.comparison import are_alike, difference, drift, largest_error, tolerance_for
 from fxfusion.support.errors import first_line
 
 _MAX_UPSTREAM = 64
 _ROUNDING_STEPS = 4  # how many times the effect of the inputs' last bit is put down to rounding
+_DRIFT_STEPS = 2  # the same in the L2 norm, for results in 16 bits
 _ANOTHER_PLACE = 1e-2  # a share of each value
 # No pass can know anything about the values that these give.
 _ARBITRARY = ("conv", "linear", "matmul", "addmm", "baddbmm", "einsum", "embedding", "_norm", "attention")
@@ -53,6 +54,7 @@ class Trial:
         gradients: bool = False,
     ) -> None:
         self.steps, self._alone, self._gradients = steps, alone, gradients
+        self._declared = tolerance or 0.0
         self._results = [old for old, _ in rewrite.pairs]
         graph, members = rewrite.graph, rewrite.boundary.members
         self.names = [old.name for old, _ in rewrite.pairs]
@@ -84,19 +86,33 @@ class Trial:
             return f"the replacement raises {type(error).__name__}: {first_line(error)}"
         nearby: list[list[Any]] = []
         for index, (name, old, new) in enumerate(zip(self.names, expected, actual)):
-            if (problem := difference(old, new, self.tolerance, self.steps)) is None:
+            if (problem := self._problem(old, new)) is None:
                 continue
             nearby = nearby or [
                 self._reference(each, real=True)[1] for each in zip(*map(random.nudged, values))
             ]
-            if self._is_rounding(old, new, [results[index] for results in nearby]):
+            others = [results[index] for results in nearby]
+            if self._is_rounding(old, new, others):
                 continue
             with ExactOps():
                 exact = self._reference(values, real=True)[1][index]
-            if difference(exact, new, self.tolerance, self.steps):
+            if not self._is_rounding(old, new, [*others, exact]):
                 return f"the replacement for `{name}` differs: {problem}"
         # Real values may lie right on a kink, where the two sides are free to differ.
         return self._gradient_difference(operands, random) if self._gradients and not real else None
+
+    def allowed_drift(self) -> float:
+        vals = leaves([node.meta.get("val") for node in (*self._read, *self.old.nodes)])
+        dtypes = {torch.float16, *self.old.autocast.values(), *(x.dtype for x in vals if torch.is_tensor(x))}
+        steps = (torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+        return max(self._declared, _DRIFT_STEPS * max(steps))
+
+    def _problem(self, old: Any, new: Any) -> str | None:
+        if problem := difference(old, new, self.tolerance, self.steps):
+            return problem
+        if (moved := drift(old, new)) and moved > (allowed := self.allowed_drift()):
+            return f"the error is {moved:.3g} of the reference in the L2 norm; the tolerance is {allowed:.3g}"
+        return None
 
     def _reference(self, values: Sequence[Any], real: bool) -> tuple[list[Any], list[Any]]:
         try:
@@ -115,6 +131,8 @@ class Trial:
         if not tolerance_for(old.dtype):
             flips = sum(int((old != other).sum()) for other in nearby)
             return int((old != new).sum()) <= _ROUNDING_STEPS * flips
+        if drift(old, new) > self.allowed_drift() + _DRIFT_STEPS * max(drift(old, x) for x in (old, *nearby)):
+            return False
         moved, scale = max((largest_error(old, other) for other in nearby), default=(0.0, 0.0))
         return bool(scale) and not difference(old, new, max(self.tolerance, _ROUNDING_STEPS * moved / scale))
 

@@ -50,6 +50,19 @@ def largest_error(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, 
     return _peak(errors), _peak(expected[finite])
 
 
+def drift(expected: Any, actual: Any) -> float:
+    """For results in 16 bits, the L2 norm of the error over that of the reference. For any others, 0.
+
+    Their largest error may be so many roundings that a dropped bias passes. Roundings do not add up in this norm.
+    """
+    if not are_alike(expected, actual) or expected.dtype not in (torch.float16, torch.bfloat16):
+        return 0.0
+    reference, result = _widened(expected), _widened(actual)
+    finite = reference.isfinite() & result.isfinite()
+    floor = torch.finfo(expected.dtype).tiny * max(1, expected.numel()) ** 0.5
+    return float((result - reference)[finite].norm() / reference[finite].norm().clamp(min=floor))
+
+
 def are_alike(expected: Any, actual: Any) -> bool:
     """True for two tensors that can differ only in their values."""
     return (

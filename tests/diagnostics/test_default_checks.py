@@ -1,5 +1,6 @@
 """What verify=None catches, what it passes over, and that it leaves no trace."""
 
+import contextlib
 import copy
 import io
 import math
@@ -321,3 +322,16 @@ def test_a_result_that_is_more_accurate_than_eager_is_no_alarm(verify):
     wide = make_pass(lambda self, a, b: a @ b, lambda self, m: (m["a"].double() @ m["b"].double()).float())
     fast = fxfusion.optimize(model, x, passes=[wide], verify=verify)
     assert_close(fast(x), (x.double() @ ones.double()).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("gain", "keeps_bias"), [(1, True), (1.04, True), (1, False)])
+def test_in_16_bits_rounding_passes_and_a_small_mistake_does_not(dtype, gain, keeps_bias):
+    rewritten = make_pass(
+        lambda self, x, w, b: F.linear(x, w, b),
+        lambda self, m: m["x"] @ m["w"].T * gain + m["b"] * keeps_bias,
+    )
+    model, x = nn.Linear(256, 64).eval().to(dtype), torch.randn(32, 256).to(dtype)
+    is_right = gain == 1 and keeps_bias
+    with contextlib.nullcontext() if is_right else pytest.raises(PassError, match="verify failed"):
+        assert "Checked 1 of the 1" in notes(model, x, passes=[rewritten])
