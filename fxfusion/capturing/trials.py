@@ -11,14 +11,13 @@ from torch.export import ExportedProgram
 
 from fxfusion.support.module_copies import isolated_copy
 from fxfusion.support.randomness import own_draws
-from fxfusion.support.torch_internals import FakeTensor, OpOverload, TorchDispatchMode, pytree, storage_id
-
-
-class _WritesWeights(BaseException):
-    """No handler in the model may catch it."""
+from fxfusion.support.read_only import WritesSharedMemory, refuse_write
+from fxfusion.support.torch_internals import FakeTensor, TorchDispatchMode, pytree, storage_id
 
 
 class _ReadOnly(TorchDispatchMode):
+    """Not a QuietMode, so that the accelerated and compiled parts of a model run their plain ops under it."""
+
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -26,15 +25,8 @@ class _ReadOnly(TorchDispatchMode):
         self.storages: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if isinstance(func, OpOverload) and (schema := func._schema).is_mutable:
-            given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
-            written = [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-            if any(
-                torch.is_tensor(x) and storage_id(x) in self.storages for x in pytree.tree_leaves(written)
-            ):
-                raise _WritesWeights
-        return func(*args, **kwargs)
+        refuse_write(self.storages, func, args, kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 def can_run(model: nn.Module, program: ExportedProgram) -> bool:
@@ -54,7 +46,7 @@ def answers(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> list[list[An
     """The flat outputs of one copy of the module, for each pair of args and kwargs in turn."""
     try:
         return _answers(module, calls, shares_weights=True)
-    except _WritesWeights:
+    except WritesSharedMemory:
         return _answers(module, calls, shares_weights=False)
 
 

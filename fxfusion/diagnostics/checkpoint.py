@@ -47,6 +47,7 @@ class Checkpoint:
 
     @contextmanager
     def _restored(self) -> Iterator[None]:
+        # An opaque function may draw from these, and both sides of a comparison must get the same numbers.
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
             yield

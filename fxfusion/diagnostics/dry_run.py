@@ -10,18 +10,14 @@ import torch
 from fxfusion.diagnostics.build_time import MustNotRun
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.effects import reaches_outside
-from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.support.randomness import OwnDraws
-from fxfusion.support.torch_internals import OpOverload, storage_id
+from fxfusion.support.read_only import refuse_write
+from fxfusion.support.torch_internals import OpOverload
 
 _aten = torch.ops.aten
 _UNINITIALISED = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.empty_permuted}
 _UNINITIALISED |= {_aten.new_empty, _aten.new_empty_strided}
-
-
-class WritesSharedMemory(BaseException):
-    """No handler in the model may catch it."""
 
 
 class DryRun(OwnDraws):
@@ -39,14 +35,7 @@ class DryRun(OwnDraws):
             return super().__torch_dispatch__(func, types, args, kwargs)
         if self.alone and reaches_outside(func):
             raise MustNotRun(target_name(func))
-        if self._read_only and func._schema.is_mutable:
-            schema = func._schema.arguments
-            given = dict(zip((each.name for each in schema), args)) | (kwargs or {})
-            written = [
-                given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write
-            ]
-            if any(torch.is_tensor(x) and storage_id(x) in self._read_only for x in leaves(written)):
-                raise WritesSharedMemory
+        refuse_write(self._read_only, func, args, kwargs)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.overloadpacket in _UNINITIALISED and has_data(result):
             result.fill_(torch.nan if result.is_floating_point() else 0)

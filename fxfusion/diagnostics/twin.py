@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fxfusion.diagnostics.dry_run import DryRun, WritesSharedMemory
+from fxfusion.diagnostics.dry_run import DryRun
 from fxfusion.diagnostics.observation import Call, Stage
 from fxfusion.ir.constants import has_data
 from fxfusion.support.module_copies import isolated_copy
+from fxfusion.support.read_only import WritesSharedMemory
 from fxfusion.support.torch_internals import autocast_kept, pytree, storage_id
 
 T = TypeVar("T")

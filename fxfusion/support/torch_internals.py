@@ -68,7 +68,6 @@ __all__ = [
     "dispatcher_op_names",
     "enable_python_dispatcher",
     "extract_tensor_metadata",
-    "flatten_dense_tensors",
     "forward_from_source",
     "function_modes",
     "graph_module_class",
@@ -103,7 +102,6 @@ DisableTorchFunction: Any = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass: Any = torch._C.DisableTorchFunctionSubclass
 without_autocast: Any = torch._C._DisableAutocast
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-flatten_dense_tensors = torch._C._nn.flatten_dense_tensors
 is_jit_tracing = torch._C._is_tracing
 is_copy_on_write: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 copy_on_write = torch._lazy_clone
@@ -150,7 +148,7 @@ def is_defined_in_python(op: OpOverload) -> bool:
 
 
 def is_default_generator(generator: torch.Generator) -> bool:
-    return generator._cdata == torch.default_generator._cdata
+    return generator._cdata == torch.default_generator._cdata  # type: ignore[attr-defined]
 
 
 def call_kernel(op: OpOverload, tensors: Sequence[torch.Tensor], args: Any, kwargs: Any) -> Any:

@@ -401,3 +401,13 @@ def test_no_target_makes_verify_run_it(target):
         module = PassRunner(verify=True, target=target).run(Fn(lambda s, x: send(x.sin()).cos()), KEPT).module
     assert not CALLS
     torch.testing.assert_close(module(KEPT), KEPT.sin().cos())
+
+
+@fx.wrap
+def jitter(x):
+    return x + random.random()
+
+
+def test_an_opaque_call_draws_the_same_python_numbers_on_both_sides():
+    model = fx.symbolic_trace(Fn(lambda self, x: jitter(x).relu()))
+    assert "was allowed" not in summary(verified(model.eval(), torch.ones(3)))

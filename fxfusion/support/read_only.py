@@ -1,0 +1,24 @@
+"""Lets a throwaway copy of a module share the module's large tensors, by stopping it before it writes to one."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+
+from fxfusion.support.torch_internals import OpOverload, pytree, storage_id
+
+
+class WritesSharedMemory(BaseException):
+    """No handler in the model may catch it."""
+
+
+def refuse_write(storages: Container[int], op: Any, args: Any, kwargs: Any) -> None:
+    """For a dispatch mode to call before each op."""
+    if storages and isinstance(op, OpOverload) and op._schema.is_mutable:
+        schema = op._schema.arguments
+        given = dict(zip((each.name for each in schema), args)) | (kwargs or {})
+        written = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
+        if any(torch.is_tensor(x) and storage_id(x) in storages for x in pytree.tree_leaves(written)):
+            raise WritesSharedMemory
