@@ -35,7 +35,7 @@ def accelerate(model: M, *, progress: bool = True, **settings: Any) -> M:
     runner.check_installed()
     _check_model(model)
     with torch.inference_mode(False), torch.no_grad():
-        twin = structural_copy(model, Snapshot())
+        twin = structural_copy(model, Snapshot(model))
     unwrap(twin)
     shared = Shared({name: x for name, x in settings.items() if name != "calibration"}, runner, progress)
     for path, module in twin.named_modules():

@@ -15,7 +15,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,13 @@ _EFFECTS = {
     **dict.fromkeys(("builtins.input", "numpy.fromfile", "torch.from_file"), _FILES),
     **dict.fromkeys(("time", "datetime.now", "datetime.utcnow", "datetime.today"), _CLOCK),
     **dict.fromkeys(("posix.fspath", "posix.getpid", "nt.fspath", "nt.getpid")),
-    "_random": _RANDOM,
+    **dict.fromkeys(("_random", "posix.urandom", "nt.urandom"), _RANDOM),
     "builtins.print": "prints",
 }
 # Imports and warnings happen once in eager mode too. Under our own dispatch modes run ops, which a graph runs too.
 _NOT_FOLLOWED = ("importlib", "_frozen_importlib", "warnings", "_py_warnings", "fxfusion")
+# Also in eager mode, these hand the model's functions to Dynamo, whose use of files and clocks is not the model's.
+_COMPILING = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
 _ENVIRONMENT: Any = type(os.environ)
 _NUMPY_DRAWS = {id(each) for each in vars(np.random).values() if callable(each)}
 _ABSENT = object()
@@ -56,6 +58,7 @@ class Reads:
         self.probes: set[Probe] = set()
         self.words: set[str] = set()  # that the code may use as names of attributes
         self._codes: set[CodeType] = set()
+        self._unrun: set[CodeType] = set()
         self._found: list[tuple[str, Any, Parts]] = []  # variables and their objects, as the run found them
         self._unfollowed: FrameType | None = None
         self._names_numpy_draw = False
@@ -104,6 +107,10 @@ class Reads:
             # An accelerated model that this one calls hands the call on to its own code.
             if code.co_name == "__torch_dispatch__" or _package(scope) != "fxfusion":
                 self._unfollowed = frame
+        elif str(scope.get("__name__")).startswith(_COMPILING):
+            self._unfollowed = frame
+            for held in frame.f_locals.values():
+                self._note_function(held)
         elif code is _ENVIRONMENT.__getitem__.__code__:
             self.probes.add((os.getenv, (frame.f_locals[code.co_varnames[1]],)))
         elif code is _ENVIRONMENT.__iter__.__code__:
@@ -117,6 +124,21 @@ class Reads:
             self._codes.add(code)
             if _is_model_code(scope):
                 self._note_code(code, scope)
+
+    def _note_function(self, function: Any) -> None:
+        """For one whose run cannot be followed: it, and those that it names."""
+        function = function.__func__ if type(function) is MethodType else function
+        if type(function) is not FunctionType or function.__code__ in self._unrun:
+            return
+        code, scope = function.__code__, function.__globals__
+        self._unrun.add(code)
+        if _is_model_code(scope):
+            self._note_code(code, scope)
+            used, words = names_in(code)
+            named = [*map(scope.get, used)]
+            modules = [vars(each) for each in named if type(each) is ModuleType]
+            for held in (*named, *(each.get(word) for each in modules for word in words)):
+                self._note_function(held)
 
     def _note_code(self, code: CodeType, scope: dict[str, Any]) -> None:
         used, words = names_in(code)

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fxfusion.accelerating.snapshot import may_resize
 from fxfusion.accelerating.wrapping import is_own
 from fxfusion.runtime.weight_watch import WeightWatch, can_watch
 from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
@@ -79,9 +80,10 @@ class Readable(Reach):
         return next(("tensor that is not dense" for _ in odd), None)
 
     def own_tensors(self) -> Iterator[torch.Tensor]:
-        """Those of the module and its layers. What its code finds elsewhere may be the caller's."""
+        """Those of the module and its layers, except buffers that may grow. Any other may be the caller's."""
         tables = (x for each in self._root.modules() for x in (each._parameters, each._buffers, vars(each)))
-        return _tensors(held for table in tables for held in table.values())
+        tensors = _tensors(held for table in tables for held in table.values())
+        return (x for x in tensors if isinstance(x, nn.Parameter)) if may_resize(self) else tensors
 
     def change_from(self, earlier: Readable) -> str:
         """Names something that differs, for a message."""

@@ -58,6 +58,7 @@ class _Copy(bytearray):
 
 
 _SEALS: weakref.WeakKeyDictionary[torch.UntypedStorage, _Seal] = weakref.WeakKeyDictionary()
+_GROWING: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 _COPIES: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()  # all watches share equal ones
 
 
@@ -70,10 +71,19 @@ def can_watch(tensor: torch.Tensor) -> bool:
     )
 
 
+def leave_unsealed(tensor: torch.Tensor) -> None:
+    """For a tensor that may be resized."""
+    _GROWING.add(tensor.untyped_storage())
+
+
+def _may_seal(storage: torch.UntypedStorage) -> bool:
+    return storage.nbytes() > MAX_UNSEALED_BYTES and storage not in _GROWING
+
+
 def seal(tensor: torch.Tensor) -> bool:
     """For memory that nobody holds a pointer to. False if it has to be compared instead."""
     storage = tensor.untyped_storage()
-    if storage.nbytes() <= MAX_UNSEALED_BYTES:
+    if not _may_seal(storage):
         return False
     with _LOCK:
         for watch in _SEALS[storage].watches if storage in _SEALS else ():
@@ -120,7 +130,7 @@ class WeightWatch:
         first, storage = tensors[group[0]], self._storages[group[0]]
         if storage in _SEALS and is_copy_on_write(first):
             return _SEALS[storage]
-        if storage.nbytes() <= MAX_UNSEALED_BYTES:
+        if not _may_seal(storage):
             return None
         if not _are_alone(tensors, group):
             self._lent.append(group)

@@ -141,3 +141,14 @@ def test_a_profiler_goes_on_after_a_build():
     fast = accelerate(Fn(lambda m, x: x + 1))
     assert calls_made(lambda: (fast(X), [abs(n) for n in range(1_000_000)])) > 1_000_000
     assert report_of(fast).graphs
+
+
+def test_what_torch_does_to_run_a_cond_is_not_the_model_s(library):
+    exec("def scaled(x):\n    return x * GAIN", vars(library))
+    scaled = library.scaled
+    exec("def branch(x):\n    return scaled(x)", vars(library))
+    model = Fn(lambda m, x: torch.cond(x.sum() > 0, library.branch, torch.cos, (x,))).eval()
+    fast = accelerate(model)
+    for library.GAIN in (1.0, 2.0):
+        assert_close(fast(X), scaled(X))
+    assert len(report_of(fast).graphs) == 2 and not report_of(fast)[""].eager

@@ -195,3 +195,19 @@ def test_the_last_write_of_another_thread_is_seen():
         while writer.is_alive():
             watch = watch if watch.holds(tensors) else WeightWatch(tensors, own=tensors)
         assert not watch.holds(tensors) or watch.contents == WeightWatch([tensors[0].clone()]).contents
+
+
+@pytest.mark.parametrize("assigned_later", [False, True])
+def test_a_large_buffer_that_forward_grows(assigned_later):
+    def forward(m, x):
+        if len(m.table) < len(x):
+            m.table.resize_(len(x)).fill_(2)
+        return x + m.table[: len(x)]
+
+    model = Fn(forward)
+    model.register_buffer("table", torch.ones(LARGE**2))
+    fast = accelerate(model)
+    if assigned_later:
+        fast.table = torch.ones(LARGE**2)
+    for size, expected in [(4, 1), (2 * LARGE**2, 2), (4 * LARGE**2, 2), (4, 2)]:
+        assert_close(fast(torch.zeros(size)), torch.full((size,), float(expected)))
