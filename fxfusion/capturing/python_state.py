@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from types import CellType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxfusion.capturing.interface import same_literal
 from fxfusion.support.errors import InputError
@@ -17,6 +18,10 @@ from fxfusion.support.reach import ATOMS, Reach, names_in
 
 _TABLES = frozenset({"_parameters", "_buffers", "_modules"})
 _NOT_IN_A_CALL = ("__init__", "__setstate__", "extra_repr", "reset_parameters", "_load_from_state_dict")
+_BUILT_IN: WeakKeyDictionary[nn.Module, set[bool]] = (
+    WeakKeyDictionary()
+)  # the modes that a layer has results for
+_MODE, _REQUIRES_GRAD = operator.attrgetter("training"), operator.attrgetter("requires_grad")
 
 
 def class_words(modules: Iterable[nn.Module]) -> set[str]:
@@ -46,18 +51,32 @@ class _Read(Reach):
 
 
 class PythonState:
-    """``check`` runs before each call, so its common case is a few loops in C."""
+    """``check`` runs before each call, so its common case is a few loops in C.
+
+    Of each group of weights in ``trained``, the model has asked whether any requires a gradient.
+    """
 
     def __init__(
-        self, model: nn.Module, words: Collection[str], written: Collection[tuple[int, Any]]
+        self,
+        model: nn.Module,
+        words: Collection[str],
+        written: Collection[tuple[int, Any]],
+        trained: Iterable[Sequence[Tensor]] = (),
     ) -> None:
         reach = _Read(model, words, written)
+        self.has_own_mode = False  # train() or eval() has been called on the result
+        self._trained = [(group, any(map(_REQUIRES_GRAD, group))) for group in trained]
+        layers: dict[int, nn.Module] = {}  # the owner of a method replaces the module that stands for it
         self._entries: list[tuple[Any, Any, Any]] = []
         self._others: list[tuple[Any, str, Parts]] = []
         self._sized: list[Any] = []
         for key, parts in reach.parts.items():
             item = reach.objects[key]
             kind = kind_of(type(item))
+            if isinstance(item, nn.Module) and "training" in parts.attributes:
+                parts = Parts({k: v for k, v in parts.attributes.items() if k != "training"}, parts.items)
+                layers[id(item._modules)] = item
+                _BUILT_IN.setdefault(item, set()).add(item.training)
             if kind in CONTAINERS and (key, None) not in written:
                 self._sized.append(item)
                 if issubclass(kind, dict):
@@ -79,6 +98,8 @@ class PythonState:
                 name = "a variable of a closure" if kind is CellType else ", ".join(parts.attributes)
                 self._others.append((item, name, Parts(parts.attributes, [])))
         self._columns = [[entry[column] for entry in self._entries] for column in range(3)]
+        self._layers = [*layers.values()]
+        self._modes = [*map(_MODE, self._layers)]
         self._lengths = [*map(len, self._sized)]
         self._arrays = [(x, x.tobytes()) for x in reach.objects.values() if type(x) is np.ndarray]
 
@@ -89,12 +110,27 @@ class PythonState:
                 "Change it back, or optimise the model again. A number that changes belongs in a buffer."
             )
 
+        if (modes := [*map(_MODE, self._layers)]) != self._modes and not self._is_meant(modes):
+            raise InputError(
+                "The training mode of the model has changed since this module was built, and its graph holds the old "
+                "one. Change it back, or optimise the model in this mode too. To keep this module in its mode while "
+                "the whole model is switched, call train() or eval() on it."
+            )
+
+    def _is_meant(self, modes: list[bool]) -> bool:
+        """Whether the caller knows that this result stays as it is while the whole model goes to or from eval mode."""
+        if any(modes) and any(self._modes):
+            return False
+        return self.has_own_mode or all(layer.training in _BUILT_IN[layer] for layer in self._layers)
+
     def _change(self) -> str | None:
+        if any(any(map(_REQUIRES_GRAD, group)) != answer for group, answer in self._trained):
+            return "The requires_grad of a weight"
         tables, keys, values = self._columns
         if not all(map(operator.is_, map(dict.get, tables, keys), values)):
             for table, key, value in self._entries:
                 if not _same(dict.get(table, key), value):
-                    return "The training mode" if key == "training" else f"The attribute or item {key!r}"
+                    return f"The attribute or item {key!r}"
         if [*map(len, self._sized)] != self._lengths:
             return "A list, a dict or a hook"
         for item, name, (attributes, items) in self._others:

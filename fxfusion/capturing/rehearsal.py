@@ -22,9 +22,11 @@ from fxfusion.capturing.size_reads import SizeReads, SmallSizes, shape_of
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.capturing.terms import EVERY_AUTOGRAD, Autograd, Terms
 from fxfusion.capturing.transcript import Diverged, Replay, Transcript
+from fxfusion.ir import effects, ops
 from fxfusion.support.errors import CaptureError
 from fxfusion.support.module_copies import Copy
 from fxfusion.support.object_parts import Variable
+from fxfusion.support.patching import Patches
 from fxfusion.support.reach import names_in
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import (
@@ -36,6 +38,8 @@ from fxfusion.support.torch_internals import (
 )
 
 _ASKING_AUTOGRAD = frozenset({"is_grad_enabled", "is_inference_mode_enabled"})
+_ASKING_EXPORT = frozenset({"is_compiling", "is_exporting"})
+_AS_IN_EAGER = Patches({(torch.compiler, f"_{name}_flag"): False for name in _ASKING_EXPORT})
 
 
 @dataclass
@@ -50,6 +54,10 @@ class Findings:
     doubtful_state: list[str] = field(
         default_factory=list
     )  # what it changes, if a second call goes another way
+    drops_hooks: bool = False  # on the gradients of tensors
+    trained: list[list[torch.Tensor]] = field(
+        default_factory=list
+    )  # it asks if any of each requires a gradient
 
 
 @contextmanager
@@ -100,13 +108,13 @@ class Rehearsal:
             [*filter(torch.is_tensor, inputs)], weights, self._autograd
         )
         transcript.code = None if self._frozen else set()
-        self._sizes, draws = SizeReads(inputs, transcript), PythonDraws(self._copy)
+        self._sizes, self._draws = SizeReads(inputs, transcript), PythonDraws(self._copy)
         try:
             with (
                 modes_inserted(self._modes, self._depth),
                 transcript,
                 self._sizes.recording(),
-                draws.watching(),
+                self._draws.watching(),
             ):
                 result = self._call(*args, **kwargs)
             if writes.changed_arrays():
@@ -116,12 +124,17 @@ class Rehearsal:
                     f"{self._name} reads a tensor's .grad in its forward, which a graph cannot do. Pass the "
                     f"gradient in as an input, or use {USE_THE_BACKEND}."
                 )
+            if transcript.hooks_gradients and not self._frozen:
+                raise CaptureError(
+                    f"torch.export drops the register_hook or retain_grad that {self._name} calls on a tensor. To "
+                    f"train, use {USE_THE_BACKEND}. For inference, pass freeze=True."
+                )
             stores = [] if self._is_pure else writes.stores(self._is_stored, shares=not self._frozen)
             outputs = (writes.marked(result), [content for _, content in stores]) if stores else result
             self._outcome = self._outcome_of(result)
             # The replays start from the state before the call, and so change what it has returned.
             outputs = pytree.tree_map(lambda x: x, outputs)
-            self.findings = self._findings(draws)
+            self.findings = self._findings()
             self.findings.terms.stores = [store for store, _ in stores]
         except CaptureError as refusal:
             self.refusal = refusal
@@ -142,10 +155,11 @@ class Rehearsal:
         flat, spec = pytree.tree_flatten((self._writes.marked(result), [content for _, content in stores]))
         return flat, spec, [(store.place, store.removed) for store, _ in stores], self._writes.buffers()
 
-    def _findings(self, draws: PythonDraws) -> Findings:
+    def _findings(self) -> Findings:
         transcript, found = self._transcript, Findings()
         graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
-        targets = {node.target for node in graph.nodes if node.op == "call_function"}
+        self._nodes = [node for node in graph.nodes if node.op == "call_function"]
+        targets = {node.target for node in self._nodes}
         found.words = self._copy.reach.words.union(*(names_in(code)[1] for code in transcript.code or ()))
         changes = [pair for pair in self._writes.changes() if not self._writes.is_given(pair[0])]
         found.written = {
@@ -155,14 +169,15 @@ class Rehearsal:
         }
         # Dynamo traces the branches of a torch.cond, and cannot be replayed.
         self._can_replay = not any(isinstance(target, HigherOrderOperator) for target in targets)
-        if changes and not self._is_pure:
-            again = partial(self._divergence, self._autograd)
-            found.doubtful_state = SecondCall(self._name, self._writes, transcript, changes).doubts(again)
-        divergence = self._divergence(self._autograd) if draws.have_changed else None
-        if draws.are_the_models(lambda: self._divergence(self._autograd)):
+        again = partial(self._divergence, self._autograd)
+        if self._draws.are_used(again) or (
+            not self._can_replay and self._draws.have_changed and "random" in found.words
+        ):
             raise self._draws_refusal()
+        if changes and not self._is_pure:
+            found.doubtful_state = SecondCall(self._name, self._writes, transcript, changes).doubts(again)
         verdicts = self._autograd_verdicts()
-        if not any(verdicts.values()) and (divergence := divergence or self._divergence(self._autograd)):
+        if not any(verdicts.values()) and (divergence := again()):
             if divergence.in_a_number:
                 raise self._draws_refusal()
             self._can_replay = False
@@ -189,11 +204,23 @@ class Rehearsal:
             and any(self._divergence(self._autograd, contiguous=answer) for answer in (False, True))
         )
         found.sizes = self._sizes.small_sizes(
-            lambda sizes: not self._divergence(self._autograd, sizes=sizes),
+            self._size_check(found.words),
             clamps=not targets.isdisjoint((torch.sym_max, torch.sym_min)),
             reads_layout=found.reads_layout,
         )
+        found.drops_hooks, found.trained = transcript.hooks_gradients, transcript.weights_asked_about()
         return found
+
+    def _size_check(self, words: set[str]) -> Callable[[Mapping[Any, int]], bool]:
+        """A model may keep a test of its sizes from export. Where it can be replayed as in eager, it is."""
+
+        def replay(as_in_eager: bool, **settings: Any) -> Diverged | None:
+            with _AS_IN_EAGER if as_in_eager else nullcontext():
+                return self._divergence(self._autograd, **settings)
+
+        asks = self._sizes.are_dynamic and _ASKING_EXPORT & (words | class_words(self._model.modules()))
+        as_in_eager = bool(asks) and self._sizes.learn(lambda answering: replay(True, answering=answering))
+        return lambda sizes: not replay(as_in_eager, sizes=sizes)
 
     def _merged_inputs(self) -> dict[int, torch.Tensor]:
         """For each argument that could be the very same tensor as an earlier one, that one. Export keeps them apart."""
@@ -233,13 +260,29 @@ class Rehearsal:
             return True
         if not self._can_replay:
             return "training" not in self._copy.reach.words | class_words(self._model.modules())
-        return not self._divergence(self._autograd, before=lambda: self._model.train(mode))
+        replay = partial(self._divergence, self._autograd, before=partial(self._train, mode))
+        with self._draws.watching():
+            divergence = replay()
+        return not (self._draws.are_used(replay) or divergence)
+
+    def _train(self, mode: bool) -> None:
+        try:
+            self._model.train(mode)
+        except (
+            NotImplementedError
+        ):  # the module of an ExportedProgram, which shows its mode only in its calls' flags
+            calls = map(ops.arguments, filter(effects.is_aten, self._nodes))
+            if any(given.get("train", given.get("training")) is (not mode) for given in calls):
+                raise
+            for part in self._model.modules():
+                part.training = mode
 
     def _divergence(
         self,
         autograd: Autograd | None,
         before: Callable[[], Any] = lambda: None,
         sizes: Mapping[Any, int] | None = None,
+        answering: AbstractContextManager[None] | None = None,
         **answers: Any,
     ) -> Diverged | None:
         """Calls the model again, from the state that it had. None if it does what it did in the trace."""
@@ -248,10 +291,17 @@ class Rehearsal:
         self._writes.undo()
         keywords = dict(self._keywords)
         is_traced_mode = autograd is None or autograd.mode == self._traced_mode
-        replay = Replay(self._transcript, autograd, is_traced_mode, sizes=sizes, **answers)
+        replay = Replay(
+            self._transcript, autograd, is_traced_mode, sizes=sizes, drops_hooks=self._frozen, **answers
+        )
         mode: AbstractContextManager[Any] = nullcontext() if is_traced_mode else in_mode(autograd)
         try:
-            with replay.alone(), self._sizes.replaying(sizes or {}), mode:
+            with (
+                replay.alone(),
+                answering or self._sizes.replaying(sizes or {}),
+                self._draws.withheld(),
+                mode,
+            ):
                 before()
                 merged = answers.get("merged", {})
                 result = self._call(

@@ -57,6 +57,7 @@ class SizeReads:
             sizes = leaves([list(x.shape) if torch.is_tensor(x) else x for x in inputs])
         self._sizes: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
         self._env: Any = self._sizes[0].node.shape_env if self._sizes else None
+        self.are_dynamic = bool(self._sizes)
         self._transcript = transcript
         self._asks_in_a_branch = False
         self._answers: dict[sympy.Basic, Any] = {}
@@ -98,6 +99,23 @@ class SizeReads:
             return answer
 
         return self._answering(evaluate)
+
+    def learn(self, replay: Callable[[AbstractContextManager[None]], Diverged | None]) -> bool:
+        """Adds the questions of a replay at the example's sizes, if it takes the traced path."""
+        heard: dict[sympy.Basic, Any] = {}
+
+        def evaluate(env: ShapeEnv, node: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_asked_by_the_model(sys._getframe(2)):
+                with env.suppress_guards():
+                    return _EVALUATE(env, node, *args, **kwargs)
+            if node.hint is None:
+                raise Diverged
+            return heard.setdefault(node.expr, sympy.sympify(node.hint))
+
+        if replay(self._answering(evaluate)):
+            return False
+        self._answers |= heard
+        return True
 
     def _current_answers(self) -> dict[sympy.Basic, Any]:
         """Sizes that were apart when the model asked may have turned out equal."""

@@ -8,6 +8,7 @@ even a shape. If every call is found there with the very same operands, the trac
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import CodeType
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from fxfusion.capturing.terms import Autograd
 from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves, map_leaves
@@ -31,6 +33,7 @@ _STRIDE_QUESTIONS = frozenset({"stride", "storage_offset", "dim_order"})
 _QUESTIONS = SHAPE_QUESTIONS | {"is_floating_point", "is_complex", "element_size", "type", "get_device"}
 _TENSOR_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _AUTOGRAD_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
+_HOOKS = frozenset({"register_hook", "register_post_accumulate_grad_hook", "retain_grad"})
 _RESHAPES = frozenset({"expand", "expand_as", "broadcast_to", "view", "reshape", "contiguous"})
 _STOP_GRADIENTS = ("detach", "data", "new_", "zeros_like", "ones_like", "full_like", "empty_like", "rand")
 _PLAIN_MODULE_CALLS = Patches({(nn.Module, "__call__"): nn.Module._wrapped_call_impl})
@@ -44,7 +47,7 @@ _RUNS_MODELS = (
     "torch._dynamo.variables.tensor",
     "torch._dynamo.symbolic_convert",
 )  # Dynamo, in a torch.cond
-INPUTS, TRAINED = 1, 2  # what a tensor is computed from
+INPUTS = 1  # a bit among those that say what a tensor is computed from. Each weight has a higher one.
 
 
 class Diverged(BaseException):
@@ -107,25 +110,41 @@ class Transcript(TorchFunctionMode):
         self.calls: list[Call] = []
         self.shapes_read: list[tuple[torch.Tensor, str]] = []
         self.asks_contiguity = self.reads_strides = self.asks_autograd = self.is_inside_torch = False
-        self.reads_grad = False
+        self.reads_grad = self.hooks_gradients = False
         self.code: set[CodeType] | None = None  # if set, it collects the functions that make calls
         self._caller = sys._getframe(1).f_code
         self.autograd, self.weights = autograd, weights
         self._inputs = {*map(id, inputs)}
         self._sources = dict.fromkeys(self._inputs, INPUTS)
-        self._gradients = self._sources | {key: TRAINED for key, x in weights.items() if x.requires_grad}
+        self._bits = {key: 2 << index for index, key in enumerate(weights)}
+        self._gradients = self._sources | self._bits
+        self._trained = sum(bit for key, bit in self._bits.items() if weights[key].requires_grad)
+        self._asked: set[int] = set()  # the bits of each tensor that autograd was asked about
 
     def is_from_inputs(self, tensor: torch.Tensor) -> bool:
         return bool(self._sources.get(id(tensor)))
 
     def is_from_trained_weights(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) not in self.weights and bool(self._gradients.get(id(tensor), 0) & TRAINED)
+        return id(tensor) not in self.weights and bool(self._gradients.get(id(tensor), 0) & self._trained)
+
+    def weights_asked_about(self) -> list[list[torch.Tensor]]:
+        """For each question about autograd, the weights of which it takes one to give that tensor a gradient."""
+        return [
+            [self.weights[key] for key, bit in self._bits.items() if bit & asked] for asked in self._asked
+        ]
+
+    def drop_hook(self, name: str) -> RemovableHandle | None:
+        """A graph holds no hook, and a fake may refuse one although ``answer`` has said that it takes a gradient."""
+        self.hooks_gradients = True
+        return None if name == "retain_grad" else RemovableHandle(OrderedDict())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         name, asks = _name(func)
+        if name in _HOOKS:
+            return self.drop_hook(name)
         if is_question := _is_question(name, asks, args, kwargs):
             if name not in SHAPE_QUESTIONS and not is_asked_by_the_model(sys._getframe(1)):
                 return func(*args, **kwargs)
@@ -184,14 +203,15 @@ class Transcript(TorchFunctionMode):
             return traced
         tensor = args[0]
         self.asks_autograd |= id(tensor) not in self.weights
+        self._asked.add(sources := self._gradients.get(id(tensor), 0))
         if autograd is None:
             is_weight = name == "requires_grad" and id(tensor) in self.weights
-            return bool(self._gradients.get(id(tensor), 0) & TRAINED) if is_weight else traced
-        wanted = TRAINED | (INPUTS if autograd.inputs_require_grad else 0)
+            return bool(sources & self._trained) if is_weight else traced
+        wanted = self._trained | (INPUTS if autograd.inputs_require_grad else 0)
         is_leaf = id(tensor) in self._inputs or id(tensor) in self.weights
         with DisableTorchFunction():
             is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        required = is_inexact and bool(self._gradients.get(id(tensor), 0) & wanted)
+        required = is_inexact and bool(sources & wanted)
         required = required and (is_leaf or autograd.mode == "grad")
         if name == "requires_grad":
             return required
@@ -224,10 +244,11 @@ class Replay(TorchFunctionMode):
         sizes: Mapping[Any, int] | None = None,
         seen: Callable[[Any], None] | None = None,
         merged: Mapping[int, torch.Tensor] | None = None,
+        drops_hooks: bool = False,
     ) -> None:
         super().__init__()
         self._transcript, self._autograd, self._contiguous = transcript, autograd, contiguous
-        self._sizes, self._seen = sizes or {}, seen
+        self._sizes, self._seen, self._drops_hooks = sizes or {}, seen, drops_hooks
         self._next = 0
         self._equal = self._repeated_results(merged) if merged else self._unchanged_views()
         self._compares_gradients = compares_gradients
@@ -251,6 +272,8 @@ class Replay(TorchFunctionMode):
         name, asks = _name(func)
         if name == "_set_grad_enabled":
             return func(*args, **kwargs)
+        if name in _HOOKS and self._drops_hooks:
+            return transcript.drop_hook(name)
         if self._seen:
             self._seen((args, kwargs))
         if _is_question(name, asks, args, kwargs):
@@ -274,7 +297,16 @@ class Replay(TorchFunctionMode):
                 break
         if name == "contiguous" and self._contiguous is False:
             return args[0]  # it changes no value, and the result lays its inputs out as the graph needs them
+        if self._keeps_requires_grad(func, args, kwargs):
+            return args[0] if name == "requires_grad_" else None
         raise Diverged(in_a_number)
+
+    def _keeps_requires_grad(self, func: Any, args: Any, kwargs: Any) -> bool:
+        """A model's own ``train`` often freezes again what is frozen already."""
+        if func not in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+            return False
+        weight, wanted = self._transcript.weights.get(id(args[0])), (*args[1:], *kwargs.values(), True)[0]
+        return weight is not None and weight.requires_grad == wanted
 
     def _as_numbers(self, answer: Any) -> Any:
         if isinstance(answer, torch.Size):

@@ -120,6 +120,8 @@ class OptimizedModule(BuiltModule):
     def train(self, mode: bool = True) -> OptimizedModule:
         """A parent switches all its children, perhaps only for a moment. So it is a call that is refused, not this."""
         self.mode_that_fits = mode if mode in self._train_modes else None
+        if self._python_state is not None:
+            self._python_state.has_own_mode = True
         return super().train(mode)
 
     def check_state(self) -> None:
