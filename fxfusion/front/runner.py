@@ -120,7 +120,8 @@ class PassRunner:
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:
         subject = as_module(model), example_inputs, example_kwargs, dynamic_shapes
-        self.check(subject, built := self.build(subject))
+        with without_full_collections():
+            self.check(subject, built := self.build(subject))
         module = built.module
         if not hasattr(module, "report"):  # the model may have a layer of that name
             # Each GraphModule has a class of its own. There the report is neither saved nor copied with it.
