@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from fxfusion.ir.read_only import WritesSharedMemory, refuse_write
 from fxfusion.support.module_copies import isolated_copy
 from fxfusion.support.randomness import own_draws
-from fxfusion.support.read_only import WritesSharedMemory, refuse_write
 from fxfusion.support.torch_internals import FakeTensor, TorchDispatchMode, pytree, storage_id
 
 

@@ -11,8 +11,8 @@ from fxfusion.diagnostics.build_time import MustNotRun
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.effects import reaches_outside
 from fxfusion.ir.ops import target_name
+from fxfusion.ir.read_only import refuse_write
 from fxfusion.support.randomness import OwnDraws
-from fxfusion.support.read_only import refuse_write
 from fxfusion.support.torch_internals import OpOverload
 
 _aten = torch.ops.aten

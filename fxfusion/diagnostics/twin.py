@@ -13,12 +13,12 @@ from torch import nn
 from fxfusion.diagnostics.dry_run import DryRun
 from fxfusion.diagnostics.observation import Call, Stage
 from fxfusion.ir.constants import has_data
+from fxfusion.ir.read_only import WritesSharedMemory
 from fxfusion.support.module_copies import isolated_copy
-from fxfusion.support.read_only import WritesSharedMemory
 from fxfusion.support.torch_internals import autocast_kept, pytree, storage_id
 
 T = TypeVar("T")
-_SMALL = 1 << 16  # bytes. Batch norm writes to its statistics without saying so, so those must be copies.
+_SMALL = 1 << 16  # bytes. Counters and statistics are cheaper to copy than to find out about by a first try.
 # Which tensors are copied. Each rule is tried once the one before it has left out a tensor that gets written.
 _COPIED: tuple[Callable[[torch.Tensor], bool], ...] = (
     lambda x: not isinstance(x, nn.Parameter) and x.untyped_storage().nbytes() <= _SMALL,

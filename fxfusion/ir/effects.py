@@ -26,13 +26,17 @@ _UNDECLARED_VIEWS = {
     "sum_to_size", "cartesian_prod", "conj_physical", "unsafe_chunk", "unsafe_split", "to_dense", "diff",
     "unsafe_split_with_sizes", "flatten_dense_tensors", "unflatten_dense_tensors", "lift", "data",
 }  # fmt: skip
-# These update running statistics, although their schemas do not say so.
+# These update running statistics, although their schemas do not say so. Some have a switch for it.
 _UNDECLARED_WRITES = {
     "batch_norm": "training",
     "native_batch_norm": "training",
     "cudnn_batch_norm": "training",
+    "miopen_batch_norm": "training",
     "_batch_norm_impl_index": "training",
     "instance_norm": "use_input_stats",
+    "batch_norm_update_stats": "",
+    "batch_norm_gather_stats": "",
+    "batch_norm_gather_stats_with_counts": "",
 }
 _CONVS = ops.CONV | ops.CONV_TRANSPOSE | Family("convolution", "convolution")
 _STORAGE_READERS = frozenset({
@@ -114,10 +118,26 @@ def written_operands(node: fx.Node) -> list[fx.Node]:
         return []
     if target.namespace == "c10d":
         return node.all_input_nodes
-    switch = _UNDECLARED_WRITES.get(target_name(target))
-    if switch is not None and (bound := arguments(node))[switch] is not False:
-        return nodes_in([bound["running_mean"], bound["running_var"]])
+    if target_name(target) in _UNDECLARED_WRITES and (updated := _statistics(target, arguments(node))):
+        return nodes_in(updated)
     return _flagged(node, "written")
+
+
+def written_values(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    """The same for a call that is about to run."""
+    if not op._schema.is_mutable and target_name(op) not in _UNDECLARED_WRITES:
+        return []
+    schema = op._schema.arguments
+    given = dict(zip((each.name for each in schema), args)) | (kwargs or {})
+    declared = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
+    return leaves([declared, _statistics(op, given)])
+
+
+def _statistics(op: OpOverload, given: dict[str, Any]) -> list[Any]:
+    switch = _UNDECLARED_WRITES.get(target_name(op))
+    if switch is None or given.get(switch) is False:
+        return []
+    return [given.get("running_mean"), given.get("running_var")]
 
 
 def has_side_effect(node: fx.Node) -> bool:

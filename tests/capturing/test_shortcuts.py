@@ -26,13 +26,15 @@ class Seen(TorchFunctionMode):
 
 
 def test_another_thread_traces_as_ever():
-    def trace():
-        module = proxy_tensor.make_fx(lambda x: x.sin())(torch.ones(2))
-        return isinstance(module, fx._lazy_graph_module._LazyGraphModule), next(iter(module.graph.nodes)).meta
-
-    with shortcuts(), ThreadPoolExecutor(1) as pool:
-        is_lazy, meta = pool.submit(trace).result()
-    assert not is_lazy and meta["tensor_meta"].shape == (2,)
+    # The roles are swapped, since torch 2.11 crashes once a thread that made the first fake tensor has ended.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit((exporting_elsewhere := shortcuts()).__enter__).result()
+        try:
+            module = proxy_tensor.make_fx(lambda x: x.sin())(torch.ones(2))
+        finally:
+            pool.submit(exporting_elsewhere.__exit__, None, None, None).result()
+    assert not isinstance(module, fx._lazy_graph_module._LazyGraphModule)
+    assert next(iter(module.graph.nodes)).meta["tensor_meta"].shape == (2,)
 
 
 def test_the_work_of_our_modes_does_not_grow_with_unused_weights():

@@ -335,3 +335,23 @@ def test_in_16_bits_rounding_passes_and_a_small_mistake_does_not(dtype, gain, ke
     is_right = gain == 1 and keeps_bias
     with contextlib.nullcontext() if is_right else pytest.raises(PassError, match="verify failed"):
         assert "Checked 1 of the 1" in notes(model, x, passes=[rewritten])
+
+
+UPDATES = {
+    "batch_norm": lambda m, x: F.batch_norm(x, m.mean, m.var, training=True),
+    "instance_norm": lambda m, x: F.instance_norm(x, m.mean, m.var),
+    "update_stats": lambda m, x: torch.batch_norm_update_stats(x, m.mean, m.var, 0.1)[0],
+}
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("channels", [4, 20000])
+@pytest.mark.parametrize("update", UPDATES)
+def test_statistics_that_are_parameters_or_large_are_left_alone(update, channels, mode):
+    held = {"mean": torch.zeros(channels), "var": torch.ones(channels)}
+    if channels == 4:
+        held = {name: nn.Parameter(tensor, False) for name, tensor in held.items()}
+    model, x = Fn(UPDATES[update], **held), torch.arange(6.0).view(2, 1, 3).repeat(1, channels, 1)
+    with mode():
+        assert "Compared the finished module" in notes(model, x)
+    assert not model.mean.any() and (model.var == 1).all()

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fxfusion.support.torch_internals import OpOverload, pytree, storage_id
+from fxfusion.ir.effects import written_values
+from fxfusion.support.torch_internals import OpOverload, storage_id
 
 
 class WritesSharedMemory(BaseException):
@@ -16,9 +17,7 @@ class WritesSharedMemory(BaseException):
 
 def refuse_write(storages: Container[int], op: Any, args: Any, kwargs: Any) -> None:
     """For a dispatch mode to call before each op."""
-    if storages and isinstance(op, OpOverload) and op._schema.is_mutable:
-        schema = op._schema.arguments
-        given = dict(zip((each.name for each in schema), args)) | (kwargs or {})
-        written = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
-        if any(torch.is_tensor(x) and storage_id(x) in storages for x in pytree.tree_leaves(written)):
+    if storages and isinstance(op, OpOverload):
+        written = written_values(op, args, kwargs)
+        if any(torch.is_tensor(x) and storage_id(x) in storages for x in written):
             raise WritesSharedMemory
