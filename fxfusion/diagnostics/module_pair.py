@@ -134,13 +134,9 @@ class ModulePair:
             random = [name for name in differing if difference(wanted[name], redrawn.get(name))]
             self.random_results |= dict.fromkeys(random)
             differing = {name: problem for name, problem in differing.items() if name not in random}
-        if differing:
-            exact = _results(self._observe(self._model, call, len(expected.outputs), ExactOps), list(state))
-            differing = {
-                name: problem
-                for name, problem in differing.items()
-                if difference(exact.get(name), found.get(name), self._tolerance, self._steps)
-            }
+        if not differing:
+            return None
+        exact = _results(self._observe(self._model, call, len(expected.outputs), ExactOps), list(state))
         noisy: dict[float, list[dict[str, Any]]] = {}
         for name, problem in differing.items():
             if not are_alike(wanted[name], found.get(name)):
@@ -152,7 +148,10 @@ class ModulePair:
             if least not in noisy:
                 noisy[least] = [_results(seen, list(state)) for seen in self._noisy(call, expected, least)]
             runs = [run[name] for run in noisy[least] if are_alike(wanted[name], run.get(name))]
-            if not self._is_rounding(wanted[name], found[name], runs):
+            # The exact run takes eager's own path, which the noisy ones may leave.
+            pairs = [(runs[0], other) for other in runs[1:]]
+            pairs += [(wanted[name], exact[name])] if are_alike(wanted[name], exact.get(name)) else []
+            if not self._is_rounding(wanted[name], found[name], pairs):
                 return f"{name}: {problem}"
         return None
 
@@ -176,11 +175,14 @@ class ModulePair:
                     self._model, call, len(expected.outputs), partial(Noise, seed, least, True)
                 )
 
-    def _is_rounding(self, wanted: torch.Tensor, found: torch.Tensor, runs: list[torch.Tensor]) -> bool:
+    def _is_rounding(
+        self, wanted: torch.Tensor, found: torch.Tensor, pairs: list[tuple[torch.Tensor, torch.Tensor]]
+    ) -> bool:
+        """Only rounding sets the two of each pair apart."""
         if not tolerance_for(wanted.dtype):
-            flips = max((int((runs[0] != other).sum()) for other in runs[1:]), default=0)
+            flips = max((int((one != other).sum()) for one, other in pairs), default=0)
             return int((wanted != found).sum()) <= MARGIN * flips
-        errors = [largest_error(runs[0], other) for other in runs[1:]]
+        errors = [largest_error(*pair) for pair in pairs]
         if errors and not any(scale for _, scale in errors):  # all terms cancel, and only rounding is left
             return found.isfinite().all() and largest_error(wanted, found)[0] <= MARGIN * max(errors)[0]  # type: ignore[return-value]
         share = MARGIN * max((error / scale for error, scale in errors if scale), default=0.0)

@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fxfusion.ir.constants import has_data
+from fxfusion.ir.effects import written_values
 from fxfusion.support.torch_internals import OpOverload, QuietMode, pytree, storage_id
 
 RUNS = 3
@@ -53,7 +54,7 @@ class ExactOps(QuietMode):
         if (
             not is_aten
             or func.is_view
-            or func._schema.is_mutable
+            or any(map(torch.is_tensor, written_values(func, args, kwargs)))
             or torch.Tag.nondeterministic_seeded in func.tags
         ):
             return result
