@@ -138,9 +138,9 @@ def _from_module(
     program, findings = exporting.trace_module(model, traced_args, traced_kwargs, dims, frozen, gradients)
     gradients.check()
     captured = _from_program(program, model, args, kwargs, dims, frozen, findings)
-    captured.has_gradients, captured.terms = not gradients.dropped, findings.terms
+    captured.has_gradients, captured.terms = not (gradients.dropped or findings.drops_hooks), findings.terms
     findings.terms.check(pytree.tree_leaves((args, kwargs)))
-    captured.python_state = partial(PythonState, model, findings.words, findings.written)
+    captured.python_state = partial(PythonState, model, findings.words, findings.written, findings.questions)
     return captured
 
 

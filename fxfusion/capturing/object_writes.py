@@ -149,7 +149,7 @@ class ObjectWrites:
                     found.append((Store(kind, self._given[id(item)], removed), self._checked(item, content)))
             elif is_sequence:
                 if self.holds(new, is_wanted):
-                    raise self._refusal(item, None, "a list would grow with each call")
+                    raise self._refusal(item, None, "a graph cannot keep a list from call to call")
             elif wanted := {key: value for key, value in new.items() if self.holds(value, is_wanted)}:
                 original, path = self.original(item), self._paths.get(id(item))
                 if original is item:  # it is no part of the model, but the caller's own
@@ -162,8 +162,17 @@ class ObjectWrites:
                         )
                 else:
                     store = Store(kind, path, live=original if shares else None)
+                wanted = {self._key(key): value for key, value in wanted.items()}
                 found.append((store, self._checked(item, self.marked(wanted))))
         return found
+
+    def _key(self, key: Any) -> Any:
+        """The caller looks for its own layer, or that layer's id, and not for the copy's."""
+        if type(key) is tuple:
+            return tuple(self._key(part) for part in key)
+        if type(key) is int:
+            return id(self._originals[key]) if key in self._originals else key
+        return self._originals.get(id(key), key)
 
     def marked(self, tree: Any, tensors_too: bool = False) -> Any:
         """With a ``Given`` in place of each container among the inputs, so that the caller gets that very object."""

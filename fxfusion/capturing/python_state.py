@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+import os
+import string
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from types import CellType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from fxfusion.capturing.interface import same_literal
 from fxfusion.support.errors import InputError
@@ -21,7 +25,8 @@ _NOT_IN_A_CALL = ("__init__", "__setstate__", "extra_repr", "reset_parameters", 
 _BUILT_IN: WeakKeyDictionary[nn.Module, set[bool]] = (
     WeakKeyDictionary()
 )  # the modes that a layer has results for
-_MODE, _REQUIRES_GRAD = operator.attrgetter("training"), operator.attrgetter("requires_grad")
+_MODE = operator.attrgetter("training")
+Question = tuple[str, Callable[[], Any]]  # what it is about, and how to ask it again
 
 
 def class_words(modules: Iterable[nn.Module]) -> set[str]:
@@ -33,40 +38,55 @@ def class_words(modules: Iterable[nn.Module]) -> set[str]:
     }
 
 
+def _is_named(words: Collection[str], name: Any) -> bool:
+    """Code may also number its attributes, as in ``getattr(self, f"scale{level}")``."""
+    return name in words or ("getattr" in words and str(name).rstrip(string.digits) in words)
+
+
 class _Read(Reach):
     """Follows only the attributes that the traced code names and does not itself write."""
 
     def __init__(
         self, model: nn.Module, words: Collection[str], written: Collection[tuple[int, Any]]
     ) -> None:
-        self._named, self._written = {*words, *_TABLES, "cell_contents"}, written
+        self.named, self._written = {*words, *_TABLES, "cell_contents", "forward"}, written
         super().__init__(model, through_code=True)
 
     def _parts_of(self, item: Any) -> Parts:
         attributes, items = parts_of(item)
         # A Variable is made anew each time, so it goes by its scope.
         owner = id(item.scope) if type(item) is Variable else id(item)
-        read = {k: v for k, v in attributes.items() if k in self._named and (owner, k) not in self._written}
+        read = {
+            k: v
+            for k, v in attributes.items()
+            if _is_named(self.named, k) and (owner, k) not in self._written
+        }
         return Parts(read, [] if (owner, None) in self._written else items)
 
 
 class PythonState:
-    """``check`` runs before each call, so its common case is a few loops in C.
-
-    Of each group of weights in ``trained``, the model has asked whether any requires a gradient.
-    """
+    """``check`` runs before each call, so its common case is a few loops in C."""
 
     def __init__(
         self,
         model: nn.Module,
         words: Collection[str],
         written: Collection[tuple[int, Any]],
-        trained: Iterable[Sequence[Tensor]] = (),
+        questions: Iterable[Question] = (),
     ) -> None:
         reach = _Read(model, words, written)
         self.has_own_mode = False  # train() or eval() has been called on the result
-        self._trained = [(group, any(map(_REQUIRES_GRAD, group))) for group in trained]
+        names = filter(str.isupper, words) if "environ" in words or "getenv" in words else ()
+        variables = [(f"The environment variable {name}", partial(os.getenv, name)) for name in names]
+        self._answers = [(what, ask, ask()) for what, ask in (*questions, *variables)]
+        self._is_read = partial(_is_named, reach.named)
+        self._open: list[
+            tuple[dict[str, Any], set[str]]
+        ] = []  # objects' attributes, and the names that may be there
         layers: dict[int, nn.Module] = {}  # the owner of a method replaces the module that stands for it
+        writes = defaultdict(list)
+        for owner, name in written:
+            writes[owner].append(name)
         self._entries: list[tuple[Any, Any, Any]] = []
         self._others: list[tuple[Any, str, Parts]] = []
         self._sized: list[Any] = []
@@ -83,7 +103,11 @@ class PythonState:
                     self._entries += [(item, k, v) for k, v in zip(parts.items[::2], parts.items[1::2])]
                 elif parts.items:
                     self._others.append((item, f"a {kind.__name__}", Parts({}, parts.items)))
-            if is_made_whole(item) or not parts.attributes:
+            if is_made_whole(item):
+                continue
+            if kind is not Variable and type(own := getattr(item, "__dict__", None)) is dict:
+                self._open.append((own, {*own, *writes[key]}))
+            if not parts.attributes:
                 continue
             table = (
                 item.scope
@@ -100,6 +124,8 @@ class PythonState:
         self._columns = [[entry[column] for entry in self._entries] for column in range(3)]
         self._layers = [*layers.values()]
         self._modes = [*map(_MODE, self._layers)]
+        self._tables = [table for table, _ in self._open]
+        self._counts = [*map(len, self._tables)]
         self._lengths = [*map(len, self._sized)]
         self._arrays = [(x, x.tobytes()) for x in reach.objects.values() if type(x) is np.ndarray]
 
@@ -124,8 +150,15 @@ class PythonState:
         return self.has_own_mode or all(layer.training in _BUILT_IN[layer] for layer in self._layers)
 
     def _change(self) -> str | None:
-        if any(any(map(_REQUIRES_GRAD, group)) != answer for group, answer in self._trained):
-            return "The requires_grad of a weight"
+        for what, ask, answer in self._answers:
+            if ask() != answer:
+                return what
+        if (counts := [*map(len, self._tables)]) != self._counts:
+            # A new attribute hides the class's, or the default of a getattr.
+            for table, known in self._open:
+                for name in filter(self._is_read, table.keys() - known):
+                    return f"The attribute {name!r}"
+            self._counts = counts
         tables, keys, values = self._columns
         if not all(map(operator.is_, map(dict.get, tables, keys), values)):
             for table, key, value in self._entries:

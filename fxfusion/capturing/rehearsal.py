@@ -17,7 +17,8 @@ from fxfusion.capturing.failures import USE_THE_BACKEND
 from fxfusion.capturing.lost_state import SecondCall, state_refusal
 from fxfusion.capturing.object_writes import ObjectWrites
 from fxfusion.capturing.python_draws import PythonDraws
-from fxfusion.capturing.python_state import class_words
+from fxfusion.capturing.python_state import Question, class_words
+from fxfusion.capturing.seeding import Seeding
 from fxfusion.capturing.size_reads import SizeReads, SmallSizes, shape_of
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.capturing.terms import EVERY_AUTOGRAD, Autograd, Terms
@@ -55,9 +56,7 @@ class Findings:
         default_factory=list
     )  # what it changes, if a second call goes another way
     drops_hooks: bool = False  # on the gradients of tensors
-    trained: list[list[torch.Tensor]] = field(
-        default_factory=list
-    )  # it asks if any of each requires a gradient
+    questions: list[Question] = field(default_factory=list)
 
 
 @contextmanager
@@ -109,12 +108,14 @@ class Rehearsal:
         )
         transcript.code = None if self._frozen else set()
         self._sizes, self._draws = SizeReads(inputs, transcript), PythonDraws(self._copy)
+        self._seeding = Seeding()
         try:
             with (
                 modes_inserted(self._modes, self._depth),
                 transcript,
                 self._sizes.recording(),
                 self._draws.watching(),
+                self._seeding.ignored(),
             ):
                 result = self._call(*args, **kwargs)
             if writes.changed_arrays():
@@ -174,6 +175,11 @@ class Rehearsal:
             not self._can_replay and self._draws.have_changed and "random" in found.words
         ):
             raise self._draws_refusal()
+        if self._seeding.decides_draws(self._nodes, transcript.calls, again):
+            raise CaptureError(
+                f"{self._name} seeds torch's random numbers in its forward, which a graph cannot do. Keep what it "
+                "draws in a buffer, seed before the call, or use fxfusion.accelerate."
+            )
         if changes and not self._is_pure:
             found.doubtful_state = SecondCall(self._name, self._writes, transcript, changes).doubts(again)
         verdicts = self._autograd_verdicts()
@@ -208,7 +214,7 @@ class Rehearsal:
             clamps=not targets.isdisjoint((torch.sym_max, torch.sym_min)),
             reads_layout=found.reads_layout,
         )
-        found.drops_hooks, found.trained = transcript.hooks_gradients, transcript.weights_asked_about()
+        found.drops_hooks, found.questions = transcript.hooks_gradients, transcript.questions()
         return found
 
     def _size_check(self, words: set[str]) -> Callable[[Mapping[Any, int]], bool]:
@@ -300,6 +306,7 @@ class Rehearsal:
                 replay.alone(),
                 answering or self._sizes.replaying(sizes or {}),
                 self._draws.withheld(),
+                self._seeding.ignored(),
                 mode,
             ):
                 before()

@@ -11,6 +11,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from fxfusion.capturing.python_state import Question
 from fxfusion.capturing.terms import Autograd
 from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves, map_leaves
 from fxfusion.support.interrupts import interruption_point
@@ -34,11 +36,21 @@ _QUESTIONS = SHAPE_QUESTIONS | {"is_floating_point", "is_complex", "element_size
 _TENSOR_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _AUTOGRAD_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
 _HOOKS = frozenset({"register_hook", "register_post_accumulate_grad_hook", "retain_grad"})
+_READS_VALUES = frozenset({"item", "tolist", "__bool__", "__int__", "__index__", "__float__", "__complex__"})
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+_DROPOUTS = frozenset({"dropout", "dropout_", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"})
+_LIFT = torch.ops.aten.lift_fresh_copy.default
+_FAKING = (
+    _LIFT,
+    torch.ops.aten.detach.default,
+    torch.empty_strided,
+    torch.device,
+)  # export's part in torch.from_numpy
 _RESHAPES = frozenset({"expand", "expand_as", "broadcast_to", "view", "reshape", "contiguous"})
 _STOP_GRADIENTS = ("detach", "data", "new_", "zeros_like", "ones_like", "full_like", "empty_like", "rand")
 _PLAIN_MODULE_CALLS = Patches({(nn.Module, "__call__"): nn.Module._wrapped_call_impl})
 _PLUMBING = frozenset({
-    "torch", "torch._tensor", "torch.overrides", "torch.utils._device", "torch._export.non_strict_utils",
+    "torch", "torch._ops", "torch._tensor", "torch.overrides", "torch.utils._device", "torch._export.non_strict_utils",
     "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording",
 })  # fmt: skip
 _RUNS_MODELS = (
@@ -114,6 +126,10 @@ class Transcript(TorchFunctionMode):
         self.code: set[CodeType] | None = None  # if set, it collects the functions that make calls
         self._caller = sys._getframe(1).f_code
         self.autograd, self.weights = autograd, weights
+        self.literals: dict[
+            int, torch.Tensor
+        ] = {}  # the real tensor for the id of a fake, as from torch.from_numpy
+        self._kept: list[Any] = []  # so that no other object gets their ids
         self._inputs = {*map(id, inputs)}
         self._sources = dict.fromkeys(self._inputs, INPUTS)
         self._bits = {key: 2 << index for index, key in enumerate(weights)}
@@ -127,10 +143,15 @@ class Transcript(TorchFunctionMode):
     def is_from_trained_weights(self, tensor: torch.Tensor) -> bool:
         return id(tensor) not in self.weights and bool(self._gradients.get(id(tensor), 0) & self._trained)
 
-    def weights_asked_about(self) -> list[list[torch.Tensor]]:
-        """For each question about autograd, the weights of which it takes one to give that tensor a gradient."""
-        return [
+    def questions(self) -> list[Question]:
+        """What the model's Python has asked of tensors that outlive the call."""
+        groups = [
             [self.weights[key] for key, bit in self._bits.items() if bit & asked] for asked in self._asked
+        ]
+        read = [call.operands[0][0] for call in self.calls if call.name in _READS_VALUES]
+        return [
+            *(("The requires_grad of a weight", partial(_any_requires_grad, group)) for group in groups),
+            *(("A tensor that is read as a number", partial(_values, x)) for x in read if not is_fake(x)),
         ]
 
     def drop_hook(self, name: str) -> RemovableHandle | None:
@@ -161,7 +182,10 @@ class Transcript(TorchFunctionMode):
             self.is_inside_torch = was_inside
         if is_question:
             return self.answer(name, args, result, self.autograd)
-        if name != "_set_grad_enabled":
+        if func in _FAKING and not is_asked_by_the_model(sys._getframe(1)):
+            self.literals |= {id(result): args[0]} if func is _LIFT else {}
+            self._kept.append(result)
+        elif name != "_set_grad_enabled":
             call = Call(func, name, operands, map_leaves(result, lambda x: x), torch.is_grad_enabled())
             self.calls.append(call._replace(result=result) if isinstance(result, tuple) else call)
             self._follow(call)
@@ -224,6 +248,8 @@ class Transcript(TorchFunctionMode):
             return fake
         if id(fake) in self.weights:
             return self.weights[id(fake)].detach()
+        if id(fake) in self.literals:
+            return self.literals[id(fake)]
         for call in self.calls if not self.is_from_inputs(fake) else ():
             for index, result in enumerate(leaves(call.result)):
                 if result is fake and not call.has_effect:
@@ -261,6 +287,7 @@ class Replay(TorchFunctionMode):
             for _ in torch.overrides._get_current_function_mode_stack():
                 stack.enter_context(torch.overrides._pop_mode_temporarily())
             stack.enter_context(disable_proxy_modes_tracing())
+            stack.enter_context(without_dispatch_modes())  # so that torch.from_numpy keeps its numbers
             stack.enter_context(_PLAIN_MODULE_CALLS)
             stack.callback(hooks.update, dict(hooks))
             hooks.clear()
@@ -292,7 +319,7 @@ class Replay(TorchFunctionMode):
                 if self.same(self._plain(name, *call.operands), self._plain(name, args, kwargs)):
                     self._next = index + 1
                     return list(call.result) if type(call.result) is list else call.result
-                in_a_number |= index == self._next and _same_fakes(call.operands, (args, kwargs))
+                in_a_number |= index == self._next and self._same_fakes(call.operands, (args, kwargs))
             if call.has_effect:
                 break
         if name == "contiguous" and self._contiguous is False:
@@ -340,8 +367,15 @@ class Replay(TorchFunctionMode):
 
     def _plain(self, name: str, args: Any, kwargs: Any) -> Any:
         """Without the flags that change nothing: the mode of a dropout of 0, and causal attention to one position."""
-        if "training" in kwargs and kwargs.get("p") == 0:
+        rate = args[10] if name == "multi_head_attention_forward" else kwargs.get("p")
+        if "training" in kwargs and rate == 0:
             return args, kwargs | {"training": False}
+        if name in _DROPOUTS and len(args) == 3 and args[1] == 0:
+            return args[:2], kwargs
+        if name in _RECURRENT and len(args) == 9:
+            at = 6 if type(args[3]) is bool else 7  # a packed sequence has one more operand
+            layers, rate = args[at - 2 : at]
+            return (args[:at] + args[at + 1 :] if rate == 0 or layers == 1 else args), kwargs
         if name == "scaled_dot_product_attention" and self._sizes and len(args) > 1:
             with DisableTorchFunction():
                 if self._at_sizes(args[1].shape[-2]) == 1:
@@ -397,9 +431,16 @@ class Replay(TorchFunctionMode):
             except (LookupError, RuntimeError, TypeError):
                 return False
 
+    def _same_fakes(self, traced: Any, given: Any) -> bool:
+        first, second = (
+            [id(x) for x in leaves(tree) if torch.is_tensor(x) and is_fake(x)] for tree in (traced, given)
+        )
+        return [key for key in first if key not in self._transcript.literals] == second
 
-def _same_fakes(traced: Any, given: Any) -> bool:
-    first, second = (
-        [id(x) for x in leaves(tree) if torch.is_tensor(x) and is_fake(x)] for tree in (traced, given)
-    )
-    return first == second
+
+def _any_requires_grad(weights: list[torch.Tensor]) -> bool:
+    return any(weight.requires_grad for weight in weights)
+
+
+def _values(tensor: torch.Tensor) -> str:
+    return repr(tensor.tolist())

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import random
 import threading
 
@@ -282,6 +283,7 @@ DRAWS = {
     "a rare branch": lambda m, x: -x if random.random() < 1e-9 else x * 2,
     "numpy": lambda m, x: x + torch.from_numpy(np.random.rand(4)),
     "a generator of its own": lambda m, x: -x if OWN.random() < 1e-9 else x * 2,
+    "an array from a fresh generator": lambda m, x: x + torch.from_numpy(np.random.default_rng().random(4)),
     "a fresh generator": lambda m, x: x * np.random.default_rng().random(),
 }
 
@@ -317,20 +319,30 @@ CHANGES = {
     "rate": lambda m: setattr(m.drop, "p", 0.1),
     "layer": lambda m: setattr(m, "a", nn.Linear(4, 4)),
     "global": lambda m: globals().update(GAIN=3.0),
+    "new attribute": lambda m: setattr(m, "boost", 3.0),
+    "numbered attribute": lambda m: setattr(m, "level1", 3.0),
+    "forward of a layer": lambda m: setattr(m.drop, "forward", torch.tanh),
+    "tensor read as a number": lambda m: m.factor.fill_(3),
+    "environment": lambda m: os.environ.update(MODEL_GAIN="3"),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_an_unfrozen_result_notices_changed_python_state(name, monkeypatch):
     def forward(m, x):
+        x = x * getattr(m, "boost", 1) * getattr(m, f"level{x.ndim}") * float(m.factor)
+        x = x * int(os.environ["MODEL_GAIN"])
         return m.drop(m.a(x)) * m.scale * GAIN + sum(m.shifts) + torch.from_numpy(m.table)
 
     monkeypatch.setitem(globals(), "GAIN", 2.0)
     state = {"scale": 2.0, "shifts": [0.5], "table": np.ones(4, "float32"), "epoch": 0, "losses": []}
+    monkeypatch.setenv("MODEL_GAIN", "2")
     model, x = Fn(forward, a=nn.Linear(4, 4), drop=nn.Dropout(), **state).train(), torch.randn(4)
+    model.level1, model.factor = 1.0, torch.tensor(1.0)
     live = optimize(model, x)
     model.epoch, model.scale = 1, float("2")  # the trace did not read the one, and the other is equal
     model.losses.append(0.1)
+    model.best_loss = 0.1
     live(x)
     CHANGES[name](model)
     with pytest.raises(InputError, match="has changed since"):
@@ -348,3 +360,198 @@ def test_an_encoder_gives_zeros_for_padding_where_eager_does(inside_no_grad):
         for given in ((x, padding), (x[:1], padding[:1]), (x, padding.flip(1))):
             with mode():
                 assert_close(fast(*given), model(*given), atol=1e-5, rtol=0)
+
+
+def test_one_result_for_each_mode():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(1.0)), torch.randn(3, 4)
+    trainer = optimize(model.train(), x)
+    evaluator = optimize(model.eval(), x, freeze=False)
+    for mode in (False, True):
+        model.train(mode)
+        assert_close([trainer(x), evaluator(x)], [x * 0, model[0](x)])
+    model[1].eval()
+    with pytest.raises(InputError, match="training mode"):
+        trainer.train()(x)
+
+
+@pytest.mark.parametrize("method", [False, True])
+def test_a_result_that_is_told_its_mode_keeps_it_when_the_model_is_switched(method):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(1.0)), torch.randn(3, 4)
+    trainer = optimize(model.forward if method else model, x)
+    model.eval()
+    with pytest.raises(InputError, match="training mode"):
+        trainer(x)
+    assert_close(trainer.train()(x), x * 0)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("mode", [False, True])
+def test_the_module_of_a_program_is_in_the_mode_that_it_was_exported_in(mode, nested):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(1.0)).train(mode), torch.randn(3, 4)
+    module = export(model, (x,)).module()
+    fast = optimize(nn.Sequential(module) if nested else module, x)
+    assert_close(fast.train(mode)(x), model(x))
+    if mode:
+        with pytest.raises(InputError, match="another mode"):
+            fast.eval()(x)
+
+
+def test_a_train_method_that_freezes_a_layer_again():
+    class FrozenStem(nn.Sequential):
+        def train(self, mode=True):
+            stem = super().train(mode)[0].eval()
+            stem.weight.requires_grad = False
+            stem.bias.requires_grad_(False)
+            return self
+
+    model, x = FrozenStem(nn.BatchNorm1d(4), nn.Linear(4, 4)).train(), torch.randn(3, 4)
+    assert_close(optimize(model, x).train()(x), model(x))
+
+
+def layer_drop(draw, rate):
+    return Fn(lambda m, x: x * 2 if ((number := draw()), not m.training)[1] or number > rate else x + 0)
+
+
+@pytest.mark.parametrize("draw", [lambda: np.random.random(), lambda: random.uniform(0, 1)])
+def test_a_draw_that_decides_nothing(draw):
+    x, before = torch.randn(4), (random.getstate(), np.random.get_state()[2])
+    fast = optimize(layer_drop(draw, 1e-9).eval(), x)
+    assert_close([fast(x), optimize(layer_drop(draw, 0.0).train(), x)(x)], [x * 2] * 2)
+    with pytest.raises(InputError, match="another mode"):
+        fast.train()(x)
+    with pytest.raises(CaptureError, match="Draw with torch"):
+        optimize(layer_drop(draw, 1e-9).train(), x)
+    assert before == (random.getstate(), np.random.get_state()[2])
+
+
+@pytest.mark.parametrize("draw", [lambda: random.random(), random.random, OWN.random])
+def test_a_draw_that_only_training_makes(draw):
+    fast = optimize(
+        Fn(lambda m, x: -x if m.training and draw() < 1e-9 else x * 2).eval(), x := torch.randn(4)
+    )
+    with pytest.raises(InputError, match="another mode"):
+        fast.train()(x)
+
+
+def test_draws_after_a_seed_are_constants():
+    model, x = Fn(lambda m, x: x * (random.seed(3), random.random())[1]), torch.randn(4)
+    assert_close(optimize(model, x)(x), model(x))
+
+
+@pytest.mark.parametrize("flag", ["is_compiling", "is_exporting"])
+def test_a_test_of_sizes_that_export_does_not_get_to(flag):
+    is_traced = {"is_compiling": torch.compiler.is_compiling, "is_exporting": torch.compiler.is_exporting}[
+        flag
+    ]
+
+    def forward(m, x):
+        is_eager = not (is_traced() and torch.compiler.is_compiling())
+        if is_eager and x.shape[1] == 1:
+            assert x.ndim == 2
+        return x + 0 if is_eager and x.shape[0] in (1, 7) else x - x.mean(0)
+
+    model, x = Fn(forward).eval(), torch.randn(7, 3)
+    fast = optimize(model, x[:4], ({0: Dim.AUTO, 1: Dim.AUTO},))
+    assert_close(fast(x[:3, :1]), model(x[:3, :1]))
+    for rows in (1, 7):
+        with pytest.raises(InputError):
+            fast(x[:rows])
+
+
+def hooking(hook):
+    def forward(m, x):
+        if (y := m.a(x)).requires_grad:
+            hook(y)
+        return y.relu()
+
+    return Fn(forward, a=nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("hook", [lambda y: y.register_hook(lambda grad: -grad), lambda y: y.retain_grad()])
+def test_a_hook_on_an_activation_is_dropped_only_for_inference(hook):
+    model, x = hooking(hook), torch.randn(3, 4)
+    with pytest.raises(CaptureError, match="register_hook or retain_grad"):
+        optimize(model.train(), x)
+    fast = optimize(model.eval(), x)
+    for mode in MODES.values():
+        with mode():
+            assert_close(fast(x), model(x))
+    with pytest.raises(InputError, match="gradient"):
+        fast(x.requires_grad_())
+
+
+@pytest.mark.parametrize("ask", [lambda m, y: m.a.weight.requires_grad, lambda m, y: y.requires_grad])
+def test_a_weight_that_the_model_asked_about_is_unfrozen(ask):
+    def forward(m, x):
+        return m.b(y if ask(m, y := m.a(x)) else y.detach())
+
+    model, x = Fn(forward, a=nn.Linear(4, 4).requires_grad_(False), b=nn.Linear(4, 4)), torch.randn(4)
+    live = optimize(model.train(), x)
+    model.b.requires_grad_(False)
+    assert_close(live(x), model(x))
+    model.a.requires_grad_(True)
+    with pytest.raises(InputError, match="requires_grad of a weight"):
+        live(x)
+
+
+HAS_DROPOUT = {
+    "lstm": lambda p: nn.LSTM(4, 4, 2, dropout=p),
+    "gru": lambda p: nn.GRU(4, 4, 2, dropout=p),
+    "rnn": lambda p: nn.RNN(4, 4, 2, dropout=p),
+    "attention": lambda p: Fn(lambda m, x: m.a(x, x, x), a=nn.MultiheadAttention(4, 2, p)),
+    "encoder layer": lambda p: nn.TransformerEncoderLayer(4, 2, 4, p, batch_first=True),
+    "op": lambda p: Fn(lambda m, x: torch.dropout(x, p, m.training)),
+}
+
+
+@pytest.mark.parametrize("name", HAS_DROPOUT)
+def test_a_dropout_of_zero_is_the_same_in_both_modes(name):
+    model, x = HAS_DROPOUT[name](0.0).train(), torch.randn(2, 3, 4)
+    assert_close(optimize(model, x).eval()(x), model.eval()(x))
+    with pytest.raises(InputError, match="another mode"):
+        optimize(HAS_DROPOUT[name](0.5).train(), x).eval()(x)
+
+
+def test_an_array_that_is_the_same_in_each_call_hides_no_branch():
+    model = Fn(
+        lambda m, x: (x + torch.from_numpy(np.arange(3))) * (2 if x.shape[0] > 1 and m.training else 3)
+    )
+    assert_close(optimize(model.eval(), torch.randn(4, 3), BATCH)(x := torch.randn(1, 3)), model(x))
+
+
+def with_a_forked_seed(m, x):
+    with torch.random.fork_rng():
+        torch.manual_seed(5)
+        return x + torch.randn(4)
+
+
+SEEDS = {
+    "forked": with_a_forked_seed,
+    "global": lambda m, x: (torch.manual_seed(5), torch.rand_like(x))[1],
+    "its own": lambda m, x: x + torch.randn(4, generator=m.generator.manual_seed(5)),
+}
+
+
+@pytest.mark.parametrize("name", SEEDS)
+def test_a_model_that_seeds_its_draws_is_refused(name):
+    x, before = torch.randn(4), torch.get_rng_state()
+    with pytest.raises(CaptureError, match="seeds torch's random numbers"):
+        optimize(Fn(SEEDS[name], generator=torch.Generator()), x)
+    assert torch.get_rng_state().equal(before)
+
+
+def test_a_generator_that_the_model_only_draws_from():
+    model = Fn(lambda m, x: x + torch.randn(4, generator=m.source), source=torch.Generator().manual_seed(1))
+    assert_close(
+        optimize(model, x := torch.zeros(4))(x), torch.randn(4, generator=torch.Generator().manual_seed(1))
+    )
+
+
+@pytest.mark.parametrize("key", [lambda layer: layer, id, lambda layer: (layer, "output")])
+def test_a_hook_that_stores_under_its_layer(key):
+    model, x, features = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval(), torch.randn(4), {}
+    model[0].register_forward_hook(lambda layer, _, output: features.update({key(layer): output}))
+    fast = optimize(model, x)
+    fast(x)
+    assert [*features] == [key(model[0])]
+    assert_close(features[key(model[0])], model[0].forward(x))
