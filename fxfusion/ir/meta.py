@@ -78,6 +78,7 @@ class InEditor(TypedDict, total=False):
     inside: Any  # the containers that it was traced in
     kept_whole: str  # why a layer was not traced
     is_size: bool
+    guards: dict[Any, None]  # the checks that a value must pass, as an ordered set
 
 
 class NodeMeta(Source, Type, Constness, Effects, Emitting, History, InPatterns, InDataflow, InEditor):
