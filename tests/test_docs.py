@@ -13,7 +13,7 @@ from fxfusion.cli import main
 
 ROOT = Path(__file__).parent.parent
 # The recipes name downloads. tests/accelerating/test_recipes.py runs them.
-PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").rglob("*.md")} - {ROOT / "docs/recipes.md"})]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted({*(ROOT / "docs").rglob("*.md")} - {ROOT / "docs/recipes.md"})]
 EXTRAS = {"torchvision", "timm", "transformers", "onnx", "onnxruntime", "onnxscript"}
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
