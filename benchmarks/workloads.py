@@ -101,7 +101,10 @@ def smollm2(target: str) -> Figures:
     same = [torch.equal(fast.generate(**x, **answer), model.generate(**x, **answer)) for x in others]
     yield Figure("other lengths and padded batches: eager's tokens", all(same))
     yield Figure("graphs built for them", _graphs(fast) - built, most=0)
-    yield Figure("memory added / weights", (_resident_bytes() - before) / weights, most=1.2)
+    del model
+    yield Figure(
+        "memory added / weights, without the original", (_resident_bytes() - before) / weights, most=1.2
+    )
 
 
 def _sentences(eager: Callable[..., Any], fast: Callable[..., Any]) -> Figures:

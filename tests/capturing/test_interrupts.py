@@ -17,6 +17,14 @@ MODEL = Fn(lambda m, x: m.a(x) * math.sqrt(2), a=nn.Linear(2, 2))
 HELD = MODEL.a
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell has its background jobs ignore the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def patched():
     return (
         nn.Module.__call__,
