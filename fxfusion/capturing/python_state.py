@@ -8,20 +8,24 @@ import string
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxfusion.capturing.interface import same_literal
 from fxfusion.support.errors import InputError
+from fxfusion.support.module_copies import Copy
 from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
+from fxfusion.support.patching import Patches
 from fxfusion.support.reach import ATOMS, Reach, names_in
 
 _TABLES = frozenset({"_parameters", "_buffers", "_modules"})
 _NOT_IN_A_CALL = ("__init__", "__setstate__", "extra_repr", "reset_parameters", "_load_from_state_dict")
+_OF_TENSORS = ("dtype", "device")
+_HEAP_TYPE = 1 << 9  # the flag of a class that was written in Python
 _BUILT_IN: WeakKeyDictionary[nn.Module, set[bool]] = (
     WeakKeyDictionary()
 )  # the modes that a layer has results for
@@ -36,6 +40,37 @@ def class_words(modules: Iterable[nn.Module]) -> set[str]:
     return {
         word for method in methods if hasattr(method, "__code__") for word in names_in(method.__code__)[1]
     }
+
+
+class Namesakes:
+    """Nearly all code names ``dtype`` and ``device``, so the name does not show that a configuration's is read.
+
+    Saving a Hugging Face model sets its ``dtype``. While ``listening``, the reads of such attributes are noted.
+    """
+
+    def __init__(self, copy: Copy[nn.Module] | None) -> None:
+        objects = (copy.reach.objects[key] for key in copy.reach.parts) if copy else ()
+        self._unread = {
+            (id(copy.twin(item)), name): item
+            for item in objects
+            if copy and type(item).__flags__ & _HEAP_TYPE and not isinstance(item, (nn.Module, Tensor))
+            for name in _OF_TENSORS
+            if name in getattr(item, "__dict__", ())
+        }
+        classes = {type(item) for item in self._unread.values()}
+        self.listening = Patches(
+            {(cls, "__getattribute__"): self._noting(cls.__getattribute__) for cls in classes}
+        )
+
+    def _noting(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def read(item: Any, name: str) -> Any:
+            self._unread.pop((id(item), name), None)
+            return original(item, name)
+
+        return read
+
+    def unread(self) -> set[tuple[int, str]]:
+        return {(id(item), name) for (_, name), item in self._unread.items()}
 
 
 def _is_named(words: Collection[str], name: Any) -> bool:
@@ -77,7 +112,9 @@ class PythonState:
         reach = _Read(model, words, written)
         self.has_own_mode = False  # train() or eval() has been called on the result
         names = filter(str.isupper, words) if "environ" in words or "getenv" in words else ()
-        variables = [(f"The environment variable {name}", partial(os.getenv, name)) for name in names]
+        variables: list[Question] = [
+            (f"The environment variable {name}", partial(os.getenv, name)) for name in names
+        ]
         self._answers = [(what, ask, ask()) for what, ask in (*questions, *variables)]
         self._is_read = partial(_is_named, reach.named)
         self._open: list[
@@ -105,7 +142,10 @@ class PythonState:
                     self._others.append((item, f"a {kind.__name__}", Parts({}, parts.items)))
             if is_made_whole(item):
                 continue
-            if kind is not Variable and type(own := getattr(item, "__dict__", None)) is dict:
+            if (
+                kind not in (Variable, FunctionType, *CONTAINERS)
+                and type(own := getattr(item, "__dict__", None)) is dict
+            ):
                 self._open.append((own, {*own, *writes[key]}))
             if not parts.attributes:
                 continue

@@ -17,7 +17,7 @@ from fxfusion.capturing.failures import USE_THE_BACKEND
 from fxfusion.capturing.lost_state import SecondCall, state_refusal
 from fxfusion.capturing.object_writes import ObjectWrites
 from fxfusion.capturing.python_draws import PythonDraws
-from fxfusion.capturing.python_state import Question, class_words
+from fxfusion.capturing.python_state import Namesakes, Question, class_words
 from fxfusion.capturing.seeding import Seeding
 from fxfusion.capturing.size_reads import SizeReads, SmallSizes, shape_of
 from fxfusion.capturing.stand_ins import StandIns
@@ -51,7 +51,7 @@ class Findings:
     words: set[str] = field(default_factory=set)  # the names that the traced code uses
     written: set[tuple[int, Any]] = field(
         default_factory=set
-    )  # the model's objects by id, with a key or None
+    )  # or else not to be watched: the model's objects by id, with a key or None
     doubtful_state: list[str] = field(
         default_factory=list
     )  # what it changes, if a second call goes another way
@@ -108,7 +108,7 @@ class Rehearsal:
         )
         transcript.code = None if self._frozen else set()
         self._sizes, self._draws = SizeReads(inputs, transcript), PythonDraws(self._copy)
-        self._seeding = Seeding()
+        self._seeding, namesakes = Seeding(), Namesakes(None if self._frozen else self._copy)
         try:
             with (
                 modes_inserted(self._modes, self._depth),
@@ -116,6 +116,7 @@ class Rehearsal:
                 self._sizes.recording(),
                 self._draws.watching(),
                 self._seeding.ignored(),
+                namesakes.listening,
             ):
                 result = self._call(*args, **kwargs)
             if writes.changed_arrays():
@@ -135,7 +136,9 @@ class Rehearsal:
             self._outcome = self._outcome_of(result)
             # The replays start from the state before the call, and so change what it has returned.
             outputs = pytree.tree_map(lambda x: x, outputs)
-            self.findings = self._findings()
+            with namesakes.listening:
+                self.findings = self._findings()
+            self.findings.written |= namesakes.unread()
             self.findings.terms.stores = [store for store, _ in stores]
         except CaptureError as refusal:
             self.refusal = refusal

@@ -528,8 +528,10 @@ def with_a_forked_seed(m, x):
 SEEDS = {
     "forked": with_a_forked_seed,
     "global": lambda m, x: (torch.manual_seed(5), torch.rand_like(x))[1],
-    "its own": lambda m, x: x + torch.randn(4, generator=m.generator.manual_seed(5)),
 }
+EXPORTS_GENERATORS = torch.__version__ >= "2.14"
+if EXPORTS_GENERATORS:
+    SEEDS["its own"] = lambda m, x: x + torch.randn(4, generator=m.generator.manual_seed(5))
 
 
 @pytest.mark.parametrize("name", SEEDS)
@@ -540,6 +542,7 @@ def test_a_model_that_seeds_its_draws_is_refused(name):
     assert torch.get_rng_state().equal(before)
 
 
+@pytest.mark.skipif(not EXPORTS_GENERATORS, reason="torch.export takes no generator")
 def test_a_generator_that_the_model_only_draws_from():
     model = Fn(lambda m, x: x + torch.randn(4, generator=m.source), source=torch.Generator().manual_seed(1))
     assert_close(
@@ -555,3 +558,19 @@ def test_a_hook_that_stores_under_its_layer(key):
     fast(x)
     assert [*features] == [key(model[0])]
     assert_close(features[key(model[0])], model[0].forward(x))
+
+
+class Config:
+    dtype = None
+
+
+def test_the_dtype_of_a_configuration_counts_only_if_it_is_read():
+    model, x = Fn(lambda m, x: (x.to(x.dtype) * bool(m.saved)).to(m.read.dtype)).train(), torch.randn(4)
+    model.saved, model.read = Config(), Config()
+    model.saved.dtype = model.read.dtype = torch.float64
+    live = optimize(model, x)
+    model.saved.dtype = "float64"
+    assert_close(live(x), model(x))
+    model.read.dtype = torch.float32
+    with pytest.raises(InputError, match="'dtype'"):
+        live(x)
