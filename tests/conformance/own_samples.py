@@ -32,6 +32,9 @@ def _self_attention(x, q, k, v, mask=None):
 
 def _recurrent(function, gates):
     def layer(x, weight, bias):
+        # With weights that do not fit the width, torch's kernel reads beyond them. These views raise first.
+        width = x.shape[-1]
+        weight, bias = weight.view(gates * width, width), bias.view(gates * width)
         hidden, params = x[:1].tanh(), [weight / 16, weight.flip(0) / 16, bias, bias / 2]
         return function(
             x, [hidden, x[-1:]] if gates == 4 else hidden, params, True, 1, 0.0, False, False, False
