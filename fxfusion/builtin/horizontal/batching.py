@@ -29,6 +29,7 @@ from fxfusion.pipeline.target_registry import traits_of
 MAX_WEIGHT_ELEMENTS = 1 << 18
 MAX_ROWS = 1 << 10
 MAX_MULTIPLIES = 1 << 24
+MIN_NARROWED_ELEMENTS = 1 << 12  # a smaller weight gains more from stacking than from a lower precision
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.BatchLinears")
@@ -38,7 +39,7 @@ class BatchLinears(FusionBasePass):
     None is computed from another, and their weights are frozen matrices that nothing else uses. For the
     example inputs each has at most 262,144 weights, 1,024 rows and 16,777,216 multiplications. A mere pair
     whose inputs must be stacked and flattened stays if its results go separate ways at once, and for
-    ONNX Runtime every pair stays.
+    ONNX Runtime every pair stays. Under precision=, a linear with 4,096 weights or more stays, to be narrowed.
     """
 
     optional = True
@@ -50,7 +51,7 @@ class BatchLinears(FusionBasePass):
         for alike in (alike for alike in grouped(layers, _kind) if len(alike) > 1):
             usable = []
             for layer in alike:
-                if verdict := _is_small(layer) and owns_weights(layer):
+                if verdict := _is_small(layer, self.context.precision) and owns_weights(layer):
                     usable.append(layer)
                 else:
                     rewriter.reject(layer, verdict.reason)
@@ -69,8 +70,10 @@ def _kind(layer: Value) -> str:
     return repr((layer.shape, layer["weight"].shape, layer.dtype, layer.device))
 
 
-def _is_small(layer: Value) -> Any:
+def _is_small(layer: Value, precision: str | None) -> Any:
     weights, rows = layer["weight"].numel(), math.prod(example_shape(layer)[:-1])
+    if precision and weights >= MIN_NARROWED_ELEMENTS:
+        return Reject(f"stacked, it could not be offered in {precision}")
     if weights <= MAX_WEIGHT_ELEMENTS and rows <= MAX_ROWS and rows * weights <= MAX_MULTIPLIES:
         return True
     return Reject(f"with {rows} rows and {weights} weights it is too large to gain from stacking")

@@ -165,3 +165,20 @@ def test_a_few_repeated_rows_do_not_flatter_the_error(rows):
 def test_a_layer_whose_calibration_tells_nothing_stays_exact(change, reason):
     (given,) = reasons(run(nn.Linear(96, 64).eval(), change(torch.randn(16, 96))), "builtin.Int8Linear")
     assert reason in given
+
+
+@pytest.mark.parametrize("name", ["int8", "bfloat16"])
+def test_towers_of_one_shape_are_narrowed_and_not_stacked(name):
+    class Towers(nn.ModuleList):
+        def forward(self, x):
+            return sum(tower(part) for tower, part in zip(self, x))
+
+    model, inputs = (
+        randomized(Towers(nn.Linear(128, 128) for _ in range(3))).eval(),
+        torch.randn(5, 3, 64, 128),
+    )
+    assert fxfusion.optimize(model, inputs[0]).report["builtin.BatchLinears"].effect_times == 1
+    result = run(model, inputs[0], name, calibration=list(inputs[:4]))
+    assert [*result.report.precisions.values()] == [name] * 3
+    assert reasons(result, "builtin.BatchLinears")[0] == f"stacked, it could not be offered in {name}"
+    assert error(result.module, model, inputs[4]) < 0.03
