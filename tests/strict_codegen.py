@@ -12,6 +12,7 @@ import torch
 from fxfusion.targets.codegen import winograd_pass
 from fxfusion.targets.codegen.render import source
 from fxfusion.targets.codegen.runtime import region
+from fxfusion.targets.codegen.runtime.memory import Block, Memory
 
 THREADS_VARIABLE = "FXFUSION_TEST_THREADS"
 
@@ -28,10 +29,10 @@ def as_if_large(threads=None):
     def take_poisoned(memory, size):
         memory.idle.clear()
         owner = torch.full((size,), 0xFF, dtype=torch.uint8, device="cpu")
-        return region.Block(owner.data_ptr(), size, owner)
+        return Block(owner.data_ptr(), size, owner)
 
     with (
-        mock.patch.object(region.Memory, "take", take_poisoned),
+        mock.patch.object(Memory, "take", take_poisoned),
         mock.patch.object(region, "MIN_SHARED_WORK", 0),
         mock.patch.object(source, "TASK_ELEMENTS", 32),
         mock.patch.multiple(winograd_pass, MAX_WEIGHT_GROWTH=3, TRANSFORM_COST=0, WEIGHT_COST=0),

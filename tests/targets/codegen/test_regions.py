@@ -2,8 +2,10 @@
 
 import copy
 import io
+import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -146,3 +148,13 @@ torch.testing.assert_close(module(x), expected)
 """
     done = python("-c", code, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+def test_a_large_result_asks_for_huge_pages():
+    x = torch.randn(10 << 20)
+    y = fxfusion.optimize(nn.ReLU().eval(), x, target="codegen")(x)
+    assert torch.equal(y, x.relu()) and y.untyped_storage().nbytes() == x.nbytes
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    middle = y.data_ptr() + y.nbytes // 2
+    assert ["hg" in flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16)] == [True]

@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -26,6 +26,7 @@ from fxfusion.targets.codegen.ir.steps import Loops
 from fxfusion.targets.codegen.render.source import source_of
 from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, system_compiler
 from fxfusion.targets.codegen.runtime.libraries import Warn
+from fxfusion.targets.codegen.runtime.memory import Memory, allocator
 from fxfusion.targets.codegen.schedule.buffers import LINE
 from fxfusion.targets.codegen.schedule.program import Program, is_apart
 from fxfusion.targets.codegen.schedule.weights import PlainWeights
@@ -33,31 +34,6 @@ from fxfusion.targets.codegen.schedule.weights import PlainWeights
 MIN_SHARED_WORK = 1 << 16  # with fewer operations, waking another thread takes longer than the work
 MAX_PLANS = 256
 _POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
-
-
-class Block(NamedTuple):
-    address: int
-    size: int
-    owner: torch.Tensor
-
-
-class Memory:
-    """Workspaces, each used by one call at a time. All regions share them, so that they stay in the cache."""
-
-    def __init__(self) -> None:
-        self.idle: list[Block] = []
-        self.scratch_bytes = 1 << 19  # for each thread
-
-    def take(self, size: int) -> Block:
-        try:
-            if (block := self.idle.pop()).size >= size:
-                return block
-        except IndexError:
-            pass
-        owner = torch.empty(size + size // 8, dtype=torch.uint8, device="cpu")
-        return Block(owner.data_ptr(), len(owner), owner)
-
-
 _memory: WeakValueDictionary[None, Memory] = WeakValueDictionary()  # gone with the last region
 
 
@@ -73,11 +49,6 @@ class Plan(NamedTuple):
     workspace_bytes: int
     flops: list[int]  # of each step
     is_small: bool
-
-
-def _allocator(shape: list[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """Takes half the time of torch.empty, which a small model notices."""
-    return partial(torch.empty(0, dtype=dtype, device="cpu").new_empty, tuple(shape))
 
 
 class Code:
@@ -137,7 +108,7 @@ class Code:
         # An odd number of lines keeps buffers of one size out of each other's cache sets.
         starts = [*itertools.accumulate(((max(slot) // LINE + 1 | 1) * LINE for slot in slots), initial=0)]
         sizes = struct.pack(f"{len(values) + len(starts)}l", *values, *starts)
-        outputs = [*map(_allocator, shapes, self.dtypes[len(inputs) :])]
+        outputs = [*map(allocator, shapes, self.dtypes[len(inputs) :])]
         spans = [
             (dtype.itemsize, dtype.itemsize * extent(shape, strides)) for shape, strides, dtype in inputs
         ]
