@@ -26,7 +26,7 @@ from fxfusion.support.signatures import signature_of
 
 DEFAULT_TOKENS = 64
 DEFAULT_IMAGE = (3, 224, 224)
-_FORMS = f"a .pt2 file, file.py:factory, hf:NAME, timm:NAME, torchvision:NAME or one of {', '.join(EMBEDDED)}"
+_FORMS = f"a .pt2 file, file.py, file.py:factory, hf:NAME, timm:NAME, torchvision:NAME or one of {', '.join(EMBEDDED)}"
 
 
 @dataclass
@@ -55,7 +55,7 @@ def load_model(source: str, random_weights: bool = False, generates: bool = Fals
     elif file.lower().endswith(".py"):
         workload = _from_factory(_existing(file), factory)
     elif source.lower().endswith(".py"):
-        raise ConfigError(f"Name the function that builds the model, as in {shown(source)}:build")
+        workload = problem_in(defined_in(problem := _existing(source)), problem)
     else:
         raise ConfigError(f"{brief(source)} is not a model. Give {_FORMS}.")
     if isinstance(workload.model, nn.Module):
@@ -110,17 +110,44 @@ def _from_program(file: Path) -> Workload:
     return Workload(program, tuple(args), dict(kwargs))
 
 
-def _from_factory(file: Path, name: str) -> Workload:
+def defined_in(file: Path) -> dict[str, Any]:
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))  # as for a script, so that it can import its neighbours
-    defined = vars(import_file(file, "model file"))
-    if name not in defined:
-        raise ConfigError(f"{file} defines no {brief(name)}.{did_you_mean(name, defined)}")
+    return vars(import_file(file, "model file"))
+
+
+@contextmanager
+def _calling(name: str, file: Path) -> Iterator[None]:
     try:
-        made = defined[name] if isinstance(defined[name], (nn.Module, ExportedProgram)) else defined[name]()
+        yield
     except (Exception, SystemExit) as error:
         where, problem = describe_failure(error, file)
         raise ConfigError(f"{name}() failed at {where}: {problem}") from error
+
+
+def problem_in(defined: Mapping[str, Any], file: Path) -> Workload:
+    """Of a file in KernelBench's form."""
+    if missing := [name for name in ("Model", "get_inputs", "get_init_inputs") if name not in defined]:
+        raise ConfigError(
+            f"Name the function that builds the model, as in {shown(str(file))}:build, or define "
+            f"{' and '.join(missing)} in the file."
+        )
+    with _calling("get_init_inputs", file):
+        arguments = [*defined["get_init_inputs"]()]
+    with _calling("Model", file):
+        model = defined["Model"](*arguments)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"Model() must give an nn.Module, not {_outline(model)}")
+    with _calling("get_inputs", file):
+        return Workload(model, as_arguments(defined["get_inputs"]()))
+
+
+def _from_factory(file: Path, name: str) -> Workload:
+    defined = defined_in(file)
+    if name not in defined:
+        raise ConfigError(f"{file} defines no {brief(name)}.{did_you_mean(name, defined)}")
+    with _calling(name, file):
+        made = defined[name] if isinstance(defined[name], (nn.Module, ExportedProgram)) else defined[name]()
     model, *examples = made if isinstance(made, (tuple, list)) and made else [made]
     kwargs = dict(examples.pop()) if examples and isinstance(examples[-1], Mapping) else {}
     if not isinstance(model, (nn.Module, ExportedProgram)) or len(examples) > 1:

@@ -76,6 +76,21 @@ def test_inputs_go_by_position_or_by_name(inputs, run):
     assert "Calls: " in run(f"optimize models.py:Masked {inputs}").stdout
 
 
+PROBLEM = """
+import torch
+class Model(torch.nn.Linear): ...
+def get_init_inputs(): return [3, 5]
+def get_inputs(): return [torch.randn(2, {})]
+"""
+
+
+def test_a_file_in_kernelbench_s_form_is_a_model(run, fails):
+    Path("problem.py").write_text(PROBLEM.format(3))
+    assert "In torch: 1 linear." in run("optimize problem.py --target portable").stdout
+    Path("broken.py").write_text(PROBLEM.format("size"))
+    assert "get_inputs() failed at" in fails("optimize broken.py")
+
+
 def test_the_report_as_json_and_html(run):
     printed = run(f"optimize models.py:net {WITH_PASS} --html r.html --json").stdout
     assert "ToClamp" in json.dumps(json.loads(printed))

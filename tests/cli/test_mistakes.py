@@ -42,7 +42,7 @@ def test_a_wrong_command_line(line, message, fails):
         ("optimize absent.pt2", "no file absent.pt2"),
         ("optimize text.pt2", "not an exported program"),
         ("optimize other.pt2", "other.pt2 cannot be loaded"),
-        ("optimize models.py", "Name the function"),
+        ("optimize models.py", "or define Model and get_inputs and get_init_inputs"),
         ("optimize models.py:nett", "Did you mean 'net'"),
         ("optimize models.py:raises", r"raises\(\) failed at .*models.py:\d+: ValueError: no checkpoint$"),
         ("optimize models.py:text", r"must return a model.*not \(str, int\)"),
