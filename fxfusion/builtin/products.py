@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fxfusion import Value
@@ -21,11 +21,9 @@ def labelled_product(node: Value) -> list[Labelled] | None:
     operands = node["tensors"] if node.op == "einsum" else node.args[-2:]
     if len(operands) != 2:
         return None
-    values, labelled = [*operands, node], []
-    terms = _einsum_terms(node["equation"]) if node.op == "einsum" else _matmul_terms(*operands)
-    for value, term in zip(values, terms):
-        front, _, back = term.partition("...")
-        labelled.append(Labelled(value, [*front, *from_end(value.ndim - len(front + back)), *back]))
+    values = [*operands, node]
+    equation = node["equation"] if node.op == "einsum" else _matmul_equation(*operands)
+    labelled = [*map(Labelled, values, einsum_labels(equation, [value.ndim for value in values]))]
     has_diagonal = any(len(set(labels)) < len(labels) for _, labels in labelled)
     return None if has_diagonal else labelled
 
@@ -35,16 +33,20 @@ def from_end(count: int) -> Labels:
     return list(range(-count, 0))
 
 
-def _matmul_terms(left: Value, right: Value) -> list[str]:
+def _matmul_equation(left: Value, right: Value) -> str:
     row, column = "i" * (left.ndim > 1), "j" * (right.ndim > 1)
-    return [f"...{row}k", f"...k{column}", f"...{row}{column}"]
+    return f"...{row}k,...k{column}->...{row}{column}"
 
 
-def _einsum_terms(equation: str) -> list[str]:
+def einsum_labels(equation: str, ranks: Sequence[int]) -> list[Labels]:
+    """For each operand and then the result."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow:
         result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    return [*given.split(","), result]
+    terms = (term.partition("...") for term in [*given.split(","), result])
+    return [
+        [*front, *from_end(rank - len(front + back)), *back] for (front, _, back), rank in zip(terms, ranks)
+    ]
 
 
 def arranged(value: Any, labels: Labels, wanted: Labels) -> Any:

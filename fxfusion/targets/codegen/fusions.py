@@ -26,7 +26,7 @@ from fxfusion.targets.codegen.support import CodegenPass, is_taken
 
 STAGE = CustomPassStage.AFTER_GRAPH_OPTIMIZE
 PRODUCERS = ["conv2d", "fxfusion::quantized_conv2d", "fxfusion::int8_conv2d"]  # that a sliding window can run
-CONVS = [*PRODUCERS, "conv1d", "fxfusion::winograd_conv2d"]
+CONVS = [*PRODUCERS, "conv1d", "conv3d", "fxfusion::winograd_conv2d"]
 LINEARS = ["linear", "fxfusion::quantized_linear"]
 PRODUCTS = [*LINEARS, "matmul", "addmm", "baddbmm"]
 MAX_EPILOGUE = 8

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,7 +43,10 @@ def formed(
     for result in results:
         require(result.dtype in dtypes, f"it is not tested in {result.dtype}")
     shapes = [symbols.sizes(result.shape) for result in results]
-    call = Call(shapes if isinstance(types, list) else shapes[0], results[0].dtype, leaves(shapes))
+    picks: list[Any] = [user.args[1] for user in node.users if user.target is operator.getitem]
+    is_picked_from = 0 < len(picks) == len(node.users)
+    read = {pick % len(results) for pick in picks} if is_picked_from else {*range(len(results))}
+    call = Call(shapes if isinstance(types, list) else shapes[0], results[0].dtype, leaves(shapes), read)
     given = {
         name: map_leaves(item, operand) for name, item in arguments(node).items() if name not in PLACEMENT
     }
@@ -52,8 +56,10 @@ def formed(
         require(False, "this overload is not on the list of those that are tested to agree with eager")
     made = function(call, **given)
     require(isinstance(made, list) == isinstance(types, list), "this overload has other results")
+    if isinstance(made, list):
+        made = [each if place in read else None for place, each in enumerate(made)]
     for tensor, shape in zip(leaves(made), shapes):
-        call.equate(tensor.shape, shape)  # from here on, torch's spelling holds
+        call.equate(tensor.shape if tensor else shape, shape)  # from here on, torch's spelling holds
     return made, call.needs
 
 

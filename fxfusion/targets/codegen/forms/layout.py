@@ -49,6 +49,12 @@ def _expand(call: Call, input: Tensor, **_: Any) -> Tensor:
     return expanded(input, call.shape)
 
 
+@form("broadcast_tensors", ANY)
+def _broadcast(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    require(all(each.dtype == call.dtype for each in tensors), "its operands differ in dtype")
+    return [expanded(each, shape) for each, shape in zip(tensors, call.shape)]
+
+
 @form("permute", ANY)
 def _permute(call: Call, input: Tensor, dims: Sequence[int]) -> Tensor:
     return permuted(input, [axis_of(input, dim) for dim in dims])
@@ -162,24 +168,6 @@ def _repeat(call: Call, input: Tensor, repeats: Index) -> Tensor:
 def _repeat_interleave(call: Call, input: Tensor, repeats: Any, dim: Any, output_size: Any) -> Tensor:
     fixed(repeats)
     return shifted(reread(input), axis_of(input, dim), call.shape[dim], lambda i: i // repeats)
-
-
-# torch finds the source in floating point, which is exact for these.
-_EXACT_RATIOS = [ratio for power in range(24) for ratio in ((2**power, 1), (1, 2**power))]
-
-
-@form("upsample_nearest1d upsample_nearest2d")
-def _upsample(call: Call, input: Tensor, output_size: Any, scale_factors: Any) -> Tensor:
-    input = reread(input)
-    for place, axis in enumerate(range(2, input.ndim)):
-        old, new = input.shape[axis], call.shape[axis]
-        up, down = next(((a, b) for a, b in _EXACT_RATIOS if old * a == new * b), (0, 1))
-        require(up, "its sizes are not in the ratio of a power of two")
-        require(
-            not scale_factors or scale_factors[place] == up / down, "its factor is not the ratio of its sizes"
-        )
-        input = shifted(input, axis, new, lambda i, up=up, down=down: i * down // up)  # type: ignore[misc]
-    return input
 
 
 @form("glu")

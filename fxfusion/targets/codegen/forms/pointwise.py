@@ -75,7 +75,7 @@ _unary(FLOAT, sin=Op.SIN(A), cos=Op.COS(A), tanh=Op.TANH(A), sigmoid=Op.GATED(1,
 _unary(FLOAT, mish=A * Op.TANH(Op.SOFTPLUS(A)), log_sigmoid=-Op.SOFTPLUS(-A))
 _unary(FLOAT, hardsigmoid=_RAMP / 6, hardswish=A * _RAMP * Op.DIVIDE(1, 6.0))
 _unary(FLOAT, selu=1.05070099 * Op.SELECT(A > 0, A, 1.67326324 * Op.EXPM1(A)))
-_unary(NUMBERS, neg=-A, positive=A)
+_unary(NUMBERS, neg=-A, positive=A, sign=(A > 0) - (A < 0))
 _unary(BOOL, torch.bool, logical_not=Op.NOT(A))
 _unary(BOOL, torch.float32, isnan=Op.UNEQUAL(A, A), isfinite=Op.EQUAL(A - A, 0))
 _unary(BOOL, torch.float32, isinf=Op.EQUAL(A, math.inf) | Op.EQUAL(A, -math.inf))
@@ -222,7 +222,7 @@ def _to(call: Call, input: Tensor, other: Any = None) -> Tensor:
 
 
 @form("batch_norm")
-def _batch_norm(
+def batch_norm(
     call: Call, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool,
     momentum: Any, eps: float, cudnn_enabled: bool,
 ) -> Tensor:  # fmt: skip

@@ -29,12 +29,12 @@ def _product(
 def _linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     require(weight.ndim == 2, "its weight is no matrix")
     if weight.constant is None:
-        return _matmul(call, input, transposed(weight), bias)
+        return matmul(call, input, transposed(weight), bias)
     return _product(call, input, weight, (0, 1), 1, weight.shape[0], bias)
 
 
 @form("matmul")
-def _matmul(call: Call, input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(call: Call, input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
     depth, columns = other.shape[-2:] if other.ndim > 1 else (other.shape[0], 1)
     batch = [] if other.ndim < 3 or math.prod(other.shape[:-2]) == 1 else call.shape[: -min(2, input.ndim)]
     groups = math.prod(batch)
@@ -51,8 +51,8 @@ def _addmm(call: Call, input: Tensor, mat1: Tensor, mat2: Tensor, beta: Any, alp
     fixed(beta, alpha)
     require(alpha != 0, "it ignores its product")
     if alpha == beta == 1:
-        return _matmul(call, mat1, mat2, input)
-    scaled = apply(call, A * B, _matmul(call, mat1, mat2), alpha)
+        return matmul(call, mat1, mat2, input)
+    scaled = apply(call, A * B, matmul(call, mat1, mat2), alpha)
     return apply(call, A + B * C, scaled, input, beta) if beta else scaled
 
 

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from fxfusion.targets.codegen.forms.layout import axis_of
-from fxfusion.targets.codegen.forms.pointwise import BOOL, apply, per_channel
+from fxfusion.targets.codegen.forms.pointwise import BOOL, apply, batch_norm, per_channel
 from fxfusion.targets.codegen.forms.table import FLOAT, INTEGERS, NUMBERS, Call, fixed, form, require
-from fxfusion.targets.codegen.ir.expressions import A, B, C, Expression, Op
+from fxfusion.targets.codegen.ir.expressions import A, B, C, D, Expression, Op
 from fxfusion.targets.codegen.ir.reductions import (
     ALL,
     ANY,
+    PRODUCT,
     SUM,
     Reduction,
-    RunningSum,
+    Running,
     count,
     extreme,
     mean,
     reduced,
 )
 from fxfusion.targets.codegen.ir.sizes import Index
-from fxfusion.targets.codegen.ir.tensors import Tensor, Use, expanded, hinted, reread, reshaped
+from fxfusion.targets.codegen.ir.tensors import Counting, Tensor, Use, expanded, hinted, reread, reshaped
 
 
 def _axes(x: Tensor, dim: Any) -> list[int]:
@@ -47,6 +49,15 @@ def _sum(call: Call, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
     return reshaped(reduced(x, _axes(x, dim), SUM, call.dtype), call.shape)
 
 
+@form("prod", (*FLOAT, torch.int64))
+def _prod(call: Call, input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    wide = (
+        torch.float64 if call.dtype in FLOAT else call.dtype
+    )  # so that the order of the factors hardly matters
+    product = reduced(apply(call, A, input), _axes(input, dim), PRODUCT, wide)
+    return reshaped(apply(call, A, product, within=wide), call.shape)
+
+
 @form("mean")
 def _mean(call: Call, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
     return reshaped(mean(input, _axes(input, dim)), call.shape)
@@ -58,6 +69,36 @@ for _name in ("max", "min"):
             extreme(input, _axes(input, dim), name == "max"), call.shape
         )
     )
+
+    @form(_name, NUMBERS)
+    def _best(call: Call, input: Tensor, dim: Any = None, keepdim: bool = False, name: str = _name) -> Any:
+        require(input.dtype in NUMBERS, f"it is not tested in {input.dtype}")
+        if dim is None:
+            return reshaped(extreme(input, range(input.ndim), name == "max"), [])
+        both = _best_and_place(call, reread(input) if 1 in call.read else input, dim, name == "max")
+        return [reshaped(each, shape) for each, shape in zip(both, call.shape)]
+
+    @form(f"arg{_name}", (torch.int64,))
+    def _place(call: Call, input: Tensor, dim: Any, keepdim: bool, name: str = _name) -> Tensor:
+        require(input.dtype in NUMBERS, f"it is not tested in {input.dtype}")
+        x = reshaped(input, [input.numel]) if dim is None else input
+        return reshaped(_best_and_place(call, reread(x), dim or 0, name == "max")[1], call.shape)
+
+
+def _best_and_place(call: Call, x: Tensor, dim: int, highest: bool) -> tuple[Tensor, Tensor]:
+    """The place is that of the first NaN, or else of the first of equals."""
+    axis = axis_of(x, dim)
+    best, size = extreme(x, [axis], highest), x.shape[axis]
+    whole = (
+        torch.int32 if type(size) is int and size < 2**31 else torch.int64
+    )  # twice as many fit in a vector
+    places = Counting([size, *[1] * (x.ndim - axis - 1)], whole, lambda index: index[0])
+    formula, kinds = Op.SELECT(Op.EQUAL(A, B) | Op.UNEQUAL(A, A), C, D), [x.dtype, x.dtype, whole, whole]
+    first = extreme(
+        apply(call, formula, x, best, places, size, dtype=whole, within=kinds), [axis], highest=False
+    )
+    return best, apply(call, A, first, dtype=torch.int64)
+
 
 for _name, _how in (("any", ANY), ("all", ALL)):
 
@@ -93,12 +134,28 @@ def _finite(call: Call, variance: Tensor) -> Tensor:
     return apply(call, Op.FINITE_ONLY(A), variance)
 
 
+_NORMS: dict[float, tuple[Expression, Expression]] = {1: (Op.MAGNITUDE(A), A), 2: (A * A, Op.SQRT(A))}
+
+
+def vector_norm(call: Call, x: Tensor, ord: float, axes: Iterable[int]) -> Tensor:
+    """Keeps the axes."""
+    fixed(ord)
+    require(x.dtype in FLOAT and ord != 0, "it converts its operand, or counts")
+    if math.isinf(ord) or count(x, axes) == 1:  # of one number, torch takes no power
+        return extreme(apply(call, Op.MAGNITUDE(A), x), axes, highest=ord > 0)
+    power, root = _NORMS.get(ord, (Op.POWER(Op.MAGNITUDE(A), B), Op.POWER(A, B)))
+    return apply(call, root, reduced(apply(call, power, x, ord), axes, SUM, call.dtype), 1 / ord)
+
+
 @form("linalg_vector_norm")
 def _vector_norm(call: Call, input: Tensor, ord: Any, dim: Any, keepdim: bool) -> Tensor:
-    axes = _axes(input, dim)
-    require(ord == 2 and count(input, axes) != 1, "it is not the Euclidean norm of several numbers")
-    squares = reduced(apply(call, A * A, input), axes, SUM, torch.float32)
-    return reshaped(apply(call, Op.SQRT(A), squares), call.shape)
+    return reshaped(vector_norm(call, input, ord, _axes(input, dim)), call.shape)
+
+
+@form("linalg_norm")
+def _norm(call: Call, input: Tensor, ord: Any, dim: Any, keepdim: bool) -> Tensor:
+    require(ord in (None, "fro") or len(_axes(input, dim)) == 1, "it is a norm of matrices")
+    return _vector_norm(call, input, 2 if ord in (None, "fro") else ord, dim, keepdim)
 
 
 def _scaled(call: Call, x: Tensor, variance: Tensor, eps: float, weight: Any, bias: Any = None) -> Tensor:
@@ -149,6 +206,16 @@ def _group_norm(
     )
 
 
+@form("instance_norm")
+def _instance_norm(
+    call: Call, input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, use_input_stats: bool,
+    momentum: Any, eps: float, cudnn_enabled: bool,
+) -> Tensor:  # fmt: skip
+    if use_input_stats:
+        return _group_norm(call, input, input.shape[1], weight, bias, eps, False)
+    return batch_norm(call, input, weight, bias, running_mean, running_var, False, momentum, eps, False)
+
+
 @form("softmax")
 def _softmax(call: Call, input: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
     powers = hinted(apply(call, Op.EXP(A), _less_maximum(call, input, dim)), Use.STORED)
@@ -158,7 +225,7 @@ def _softmax(call: Call, input: Tensor, dim: int, half_to_float: bool = False) -
 
 
 @form("log_softmax")
-def _log_softmax(call: Call, input: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+def log_softmax(call: Call, input: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
     lowered = _less_maximum(call, input, dim)
     total = reduced(apply(call, Op.EXP(A), lowered), _axes(input, dim), SUM, torch.float32)
     return apply(call, A - B, lowered, apply(call, Op.LOG(A), total))
@@ -169,6 +236,18 @@ def _less_maximum(call: Call, input: Tensor, dim: int) -> Tensor:
     return apply(call, A - B, reread(input), extreme(input, _axes(input, dim), highest=True))
 
 
-@form("cumsum", (*FLOAT, *INTEGERS))
-def _cumsum(call: Call, input: Tensor, dim: int) -> Tensor:
-    return RunningSum(input.shape, call.dtype, apply(call, A, input), axis_of(input, dim))
+@form("logsumexp")
+def _logsumexp(call: Call, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    require(input.dtype in FLOAT, "it converts its operand")
+    top = extreme(reread(input), axes := _axes(input, dim), highest=True)
+    shift = apply(call, Op.SELECT(Op.EQUAL(Op.MAGNITUDE(A), math.inf), 0, A), top)
+    total = reduced(apply(call, Op.EXP(A - B), input, shift), axes, SUM, call.dtype)
+    return reshaped(apply(call, Op.LOG(A) + B, total, shift), call.shape)
+
+
+for _name, _how in (("cumsum", SUM), ("cumprod", PRODUCT)):
+    form(_name, (*FLOAT, *INTEGERS))(
+        lambda call, input, dim, how=_how: Running(
+            input.shape, call.dtype, apply(call, A, input), axis_of(input, dim), how
+        )
+    )

@@ -6,7 +6,7 @@ A form only makes new tensors, so trying one costs little and changes nothing.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -34,6 +34,8 @@ class Call:
     shape: Any
     dtype: torch.dtype
     needs: list[Size]  # where one of these is not positive, torch must run, if only to raise
+    # of several results, those that the graph reads. A form may give None for the others.
+    read: Container[int]
 
     def need(self, *sizes: Size) -> None:
         self.needs.extend(sizes)

@@ -1,7 +1,8 @@
-"""Convs and pooling, over one or two axes. The kernels see every image as [batch, channels, height, width]."""
+"""Convs. The kernels see every image as [batch, channels, height, width], or with planes before the height."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,98 +10,129 @@ import torch
 
 from fxfusion.ir.windows import for_each_axis
 from fxfusion.targets.codegen.formats import is_finite
-from fxfusion.targets.codegen.forms.pointwise import apply
 from fxfusion.targets.codegen.forms.table import Call, fixed, form, frozen, require
-from fxfusion.targets.codegen.ir.expressions import A, B
 from fxfusion.targets.codegen.ir.jobs import MAX_CHANNELS, Axis
 from fxfusion.targets.codegen.ir.layers import Convolution, Window
-from fxfusion.targets.codegen.ir.reductions import mean
-from fxfusion.targets.codegen.ir.sizes import Size, least, most
-from fxfusion.targets.codegen.ir.tensors import Counting, Tensor, constant, reread, reshaped, shifted
+from fxfusion.targets.codegen.ir.sizes import Index, dense_strides, dot
+from fxfusion.targets.codegen.ir.tensors import (
+    Tensor,
+    constant,
+    expanded,
+    moved,
+    reread,
+    reshaped,
+    resized,
+    shifted,
+)
 
 
-def _as_image(x: Tensor, rank: int) -> Tensor:
-    return reshaped(x, [*([1, *x.shape])[-rank - 2 : -rank], *([1, *x.shape[-rank:]])[-2:]])
+def as_image(x: Tensor, rank: int) -> Tensor:
+    return reshaped(x, [*([1, *x.shape])[-rank - 2 : -rank], *[1] * (rank == 1), *x.shape[-rank:]])
 
 
 def window_axes(call: Call, rank: int, kernel: Any, stride: Any, dilation: Any, padding: Any) -> list[Axis]:
+    """One for each axis of the image."""
     kernel, stride, dilation = (for_each_axis(each, rank) for each in (kernel, stride, dilation))
     if isinstance(padding, str):
         padding = [gap * (size - 1) // 2 * (padding == "same") for gap, size in zip(dilation, kernel)]
     fixed(*kernel, *stride, *dilation, *padding)
     axes = map(Axis, call.shape[-rank:], kernel, stride, dilation, for_each_axis(padding, rank))
-    return [Axis(1), *axes][-2:]
+    return [*[Axis(1)] * (rank == 1), *axes]
 
 
-def _sliding(
-    call: Call, input: Tensor, rank: int, axes: Sequence[Axis], weight: Tensor | None = None, bias: Any = None
+def sliding(x: Tensor, axes: Sequence[Axis], weight: Tensor | None = None, bias: Any = None) -> Tensor:
+    return Window([*x.shape[:2], *(axis.size for axis in axes)], x.dtype, x, axes, weight, bias)
+
+
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Any, axes: Sequence[Axis], groups: int, **more: Any
 ) -> Tensor:
-    x = _as_image(input, rank)
-    return reshaped(
-        Window([*x.shape[:2], *(axis.size for axis in axes)], call.dtype, x, axes, weight, bias), call.shape
-    )
+    shape = [x.shape[0], weight.shape[0], *(axis.size for axis in axes)]
+    return Convolution(shape, x.dtype, x, weight, bias, axes, groups, **more)
 
 
-@form("conv1d conv2d fxfusion::winograd_conv2d")
+def _check(weight: Tensor, channels: int) -> torch.Tensor:
+    require(is_finite(held := frozen(weight)), "a weight is not finite, which zeros of padding would spread")
+    require(channels < MAX_CHANNELS // 16 * 15, "it has too many channels")
+    return held
+
+
+@form("conv1d conv2d conv3d fxfusion::winograd_conv2d")
 def _conv(
     call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Any, stride: Any = (1,),
     dilation: Any = (1,), groups: int = 1, tile: int = 0,
 ) -> Tensor:  # fmt: skip
+    frozen(weight)
     rank, (columns, depth, *kernel) = weight.ndim - 2, weight.shape
-    held, axes = frozen(weight), window_axes(call, rank, kernel, stride, dilation, padding)
+    axes = window_axes(call, rank, kernel, stride, dilation, padding)
     fixed(groups)
-    require(depth * groups < MAX_CHANNELS // 16 * 15, "it has too many channels")
-    require(is_finite(held), "a weight is not finite, which zeros of padding would spread")
-    if depth == 1 < groups:
+    _check(weight, depth * groups)
+    if depth == 1 < groups and rank < 3:
         if columns > groups:
             input = shifted(reread(input), input.ndim - rank - 1, columns, lambda i: i // (columns // groups))
-        return _sliding(call, input, rank, axes, weight, bias)
-    x = _as_image(input, rank)
-    shape = [x.shape[0], columns, *(axis.size for axis in axes)]
-    return reshaped(Convolution(shape, call.dtype, x, weight, bias, axes, groups, tile), call.shape)
+        return reshaped(sliding(as_image(input, rank), axes, weight, bias), call.shape)
+    return reshaped(_convolution(as_image(input, rank), weight, bias, axes, groups, tile=tile), call.shape)
 
 
-for _rank in (1, 2):
+@form("conv_transpose1d conv_transpose2d conv_transpose3d")
+def _transposed_conv(
+    call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, output_padding: Any,
+    groups: int, dilation: Any,
+) -> Tensor:  # fmt: skip
+    """One plain conv, with a set of channels for each place within a stride, which are then interleaved."""
+    frozen(weight)
+    fixed(groups)
+    rank, held = weight.ndim - 2, _check(weight, weight.shape[0])
+    x, given = as_image(input, rank), window_axes(call, rank, weight.shape[2:], stride, dilation, padding)
+    axes, strides = [*map(_plain_axis, given)], [axis.stride for axis in given]
+    phases, width = math.prod(strides), weight.shape[1]
+    require(
+        math.prod(axis.kernel for axis in axes) * phases <= 8 * math.prod(weight.shape[2:]),
+        "its taps lie far apart",
+    )
+    if bias:
+        bias = reshaped(
+            expanded(reshaped(bias, [groups, 1, width]), [groups, phases, width]), [groups * phases * width]
+        )
+    plain = constant(
+        _plain_weight(held.view(*held.shape[:2], *(axis.kernel for axis in given)), given, axes, groups)
+    )
+    y = _convolution(x, plain, bias, axes, groups, has_added_zeros=plain.numel > weight.numel)
 
-    @form(f"max_pool{_rank}d")
-    def _max_pool(
-        call: Call, input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool,
-        rank: int = _rank,
-    ) -> Tensor:  # fmt: skip
-        return _sliding(call, input, rank, window_axes(call, rank, kernel_size, stride, dilation, padding))
+    def source(index: Index) -> Index:
+        image, channel, *pixel = index
+        places = [i + axis.padding % axis.stride for i, axis in zip(pixel, given)]
+        coarse = [place // step for place, step in zip(places, strides)]
+        phase = dot(
+            [place - q * step for place, q, step in zip(places, coarse, strides)], dense_strides(strides)
+        )
+        return [image, channel + (channel // width * (phases - 1) + phase) * width, *coarse]
 
-    @form(f"avg_pool{_rank}d")
-    def _avg_pool(
-        call: Call, input: Tensor, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool,
-        count_include_pad: bool, divisor_override: int | None = None, rank: int = _rank,
-    ) -> Tensor:  # fmt: skip
-        axes = window_axes(call, rank, kernel_size, stride, [1], padding)
-        return _averaged(call, input, rank, axes, count_include_pad, divisor_override)
-
-    @form(f"adaptive_avg_pool{_rank}d")
-    def _adaptive_avg_pool(call: Call, input: Tensor, output_size: Any, rank: int = _rank) -> Tensor:
-        pairs = dict(zip(range(input.ndim - rank, input.ndim), zip(input.shape[-rank:], call.shape[-rank:])))
-        if all(new in (old, 1) for old, new in pairs.values()):
-            return mean(input, [axis for axis, (old, new) in pairs.items() if old != new])
-        fixed(*input.shape[-rank:], *call.shape[-rank:])
-        require(all(old % new == 0 for old, new in pairs.values()), "its windows differ in size")
-        kernel = [old // new for old, new in pairs.values()]
-        return _averaged(call, input, rank, window_axes(call, rank, kernel, kernel, [1], [0]), True, None)
+    shape = [x.shape[0], groups * width, *(axis.size for axis in given)]
+    return reshaped(y if phases == 1 else moved(y, shape, source), call.shape)
 
 
-def _averaged(
-    call: Call, input: Tensor, rank: int, axes: Sequence[Axis], counts_padding: bool, divisor: Any
-) -> Tensor:
-    """The sum is a depthwise conv with ones."""
-    fixed(channels := input.shape[-rank - 1], divisor)
-    ones = torch.ones(channels, 1, axes[0].kernel, axes[1].kernel, dtype=torch.float32, device="cpu")
-    sums = _sliding(call, input, rank, axes, constant(ones))
+def _plain_axis(axis: Axis) -> Axis:
+    """Tap t of a transposed conv reads the pixel that lies ``t * dilation // stride`` before its result's."""
+    backs = [tap * axis.dilation // axis.stride for tap in range(axis.kernel)]
+    gap, first = math.gcd(*backs) or 1, axis.padding // axis.stride
+    size = (axis.size - 1 + axis.padding) // axis.stride - first + 1
+    return Axis(size, backs[-1] // gap + 1, 1, gap, backs[-1] - first)
 
-    def taps(index: Sequence[Size]) -> Size:
-        count = 1
-        for i, axis, size in zip(index, axes[-rank:], input.shape[-rank:]):
-            start, margin = i * axis.stride - axis.padding, axis.padding * counts_padding
-            count *= least(start + axis.kernel, size + margin) - most(start, -margin)
-        return count
 
-    return apply(call, A / B, sums, divisor or Counting(call.shape[-rank:], torch.float32, taps))
+def _plain_weight(
+    weight: torch.Tensor, given: Sequence[Axis], axes: Sequence[Axis], groups: int
+) -> torch.Tensor:
+    """From [groups * depth, width, *taps] to [groups * phases * width, depth, *other taps]."""
+    moved_taps = weight.unflatten(0, (groups, -1)).transpose(1, 2)[:, None]
+    for place, (old, new) in enumerate(zip(given, axes), 4):
+        spread = moved_taps.new_zeros(
+            *moved_taps.shape[:2], old.stride, *resized(moved_taps.shape, place, new.kernel)[2:]
+        )
+        for tap in range(old.kernel):
+            back, phase = divmod(tap * old.dilation, old.stride)
+            spread[:, :, phase].select(place, new.kernel - 1 - back // new.dilation).copy_(
+                moved_taps.select(place, tap)
+            )
+        moved_taps = spread.flatten(1, 2)
+    return moved_taps.flatten(0, 2)

@@ -72,6 +72,8 @@ class Images:
     image_stride: Size = 0
     row_stride: Size = 0
     pixel_stride: Size = 0
+    planes: Size = 1
+    plane_stride: Size = 0
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Axis:
 @dataclass(kw_only=True)
 class Product:
     input: Images
+    z: Axis = Axis(1)
     y: Axis
     x: Axis
     depth: Size

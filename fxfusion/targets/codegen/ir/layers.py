@@ -1,4 +1,4 @@
-"""Tensors that kernels compute. Images are [batch, channels, height, width], in whatever layout is scheduled."""
+"""Tensors that kernels compute. Images are [batch, channels, *pixels], in whatever layout is scheduled."""
 
 from __future__ import annotations
 
@@ -47,6 +47,9 @@ class Convolution(Tensor):
     groups: int = 1
     tile: int = 0  # of Winograd's algorithm
     scaling: Scaling | None = None
+    has_added_zeros: bool = (
+        False  # in its weight, which would turn an infinity into a NaN that the model lacks
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,8 @@ class Reduction(NamedTuple):
     op: Op  # of the total and one more element
 
 
-SUM, ANY, ALL = Reduction(0, Op.ADD), Reduction(0, Op.OR), Reduction(1, Op.AND)
+SUM, PRODUCT = Reduction(0, Op.ADD), Reduction(1, Op.MULTIPLY)
+ANY, ALL = Reduction(0, Op.OR), Reduction(1, Op.AND)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +33,12 @@ class Reduced(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class RunningSum(Tensor):
+class Running(Tensor):
+    """Each element is the reduction of those up to it."""
+
     x: Tensor
     axis: int
+    how: Reduction
 
 
 def reduced(x: Tensor, axes: Iterable[int], how: Reduction, dtype: torch.dtype) -> Tensor:

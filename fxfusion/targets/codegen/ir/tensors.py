@@ -108,6 +108,7 @@ class LookedUp(Tensor):
     indices: Mapping[int, Tensor]
     places: Callable[[list[Size]], tuple[Index, list[Size]]]
     wraps: bool = False  # a negative index counts from the end
+    keeps_order: bool = False  # it has the axes of x, and is best walked as x is
 
 
 class Use(enum.Enum):

@@ -81,6 +81,7 @@ typedef struct {
 typedef struct {
   const void *data;
   long count, height, width, image_stride, row_stride, pixel_stride;
+  long planes, plane_stride;  // of a volume, which only a Product reads
 } Images;
 
 typedef struct {
@@ -91,7 +92,7 @@ typedef struct {
 // [taps * depth][columns], and its result starts some rows (in a batched product) or columns further on.
 typedef struct {
   Images input;
-  Axis y, x;
+  Axis z, y, x;
   long depth, columns;
   long groups, group_input, group_bias, group_rows, group_columns;
   Panels weights;

@@ -37,10 +37,12 @@ INLINE Multiply *multiplier(const Frame *frame, Format format) {
   return format < INT8_QUADS ? multiply_strip : (Multiply *)frame->kernels[DOTS];
 }
 
+INLINE long taps_of(const Product *job) { return job->z.kernel * job->y.kernel * job->x.kernel; }
+
 // All that a product's job says of the panel at `place`, which starts at `column`, and nothing of its rows.
 INLINE Strip panel_of(const Product *job, long place, long column) {
   const Panels *all = &job->weights;
-  const long taps = job->y.kernel * job->x.kernel, before = place * taps * job->depth;
+  const long taps = taps_of(job), before = place * taps * job->depth;
   return (Strip){.columns = least(all->width, job->columns - column),
                  .taps = taps,
                  .depth = job->depth,

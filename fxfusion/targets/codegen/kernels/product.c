@@ -15,8 +15,8 @@ typedef struct {
 } Plan;
 
 static Plan plan_for(const Product *job, long threads) {
-  const long depth = job->y.kernel * job->x.kernel * job->depth, width = job->weights.width;
-  Plan plan = {.rows = job->input.count * job->y.size * job->x.size};
+  const long depth = taps_of(job) * job->depth, width = job->weights.width;
+  Plan plan = {.rows = job->input.count * job->z.size * job->y.size * job->x.size};
   // Whole numbers are added in one go, so that the input's zero is taken off before anything is rounded.
   plan.chunk = job->weights.format == INT8_QUADS ? depth : least(CHUNK_BYTES / 16 / width * 4, LONGEST_SUM);
   plan.panels = ceil_div(job->columns >> job->halves, width);
@@ -92,7 +92,7 @@ static bool holds_nan(float *const *outputs, long rows, long j0, long j1) {
 HIDDEN void run_product(Worker *worker, const Product *job) {
   const Plan plan = plan_for(job, worker->count);
   const Result *result = &job->result;
-  const long taps = job->y.kernel * job->x.kernel, width = job->weights.width;
+  const long taps = taps_of(job), width = job->weights.width;
   Multiply *multiply = multiplier(worker->frame, job->weights.format);
   const long pointers = round_up(plan.block * (taps + 1) * sizeof(void *), LINE);
   char *own = scratch(worker, CHUNK_BYTES + pointers + (job->gate ? plan.block * job->depth * 4 : 0));

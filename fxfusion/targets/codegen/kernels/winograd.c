@@ -99,6 +99,7 @@ INLINE void transform_input(int tile, Frame *frame, const Product *conv, const P
                             long row) {
   const int side = tile + 2;
   const Product tiled = {.input = conv->input,
+                         .z = conv->z,
                          .y = {planes->down, side, tile, 1, conv->y.padding},
                          .x = {planes->across, side, tile, 1, conv->x.padding}};
   const float *pixels[36];

@@ -11,7 +11,7 @@ import torch
 from fxfusion.targets.codegen.ir import tensors as ir
 from fxfusion.targets.codegen.ir.expressions import A, B, Op, Scalar, cost_of
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
-from fxfusion.targets.codegen.ir.reductions import SUM, Reduced, Reduction, RunningSum
+from fxfusion.targets.codegen.ir.reductions import SUM, Reduced, Reduction, Running
 from fxfusion.targets.codegen.ir.sizes import Index, atoms_in, counter, dense_strides, equal_sizes, example
 from fxfusion.targets.codegen.ir.tensors import Tensor, Use, pointwise, resized
 from fxfusion.targets.codegen.schedule import loops
@@ -136,7 +136,7 @@ def _looked_up(s: Scheduler, y: ir.LookedUp) -> Lazy:
             source[axis] = body.as_index(each.at(body, where[len(where) - each.ndim :]), x.shape[axis])
         return x.at(body, source)
 
-    return derived(y, [x, *safe.values()], rule, 1)
+    return derived(y, [x, *safe.values()], rule, 1, x.order if y.keeps_order else None)
 
 
 @schedules(Reduced)
@@ -157,9 +157,9 @@ def _reduced_axis(s: Scheduler, x: Tensor, axis: int, how: Reduction, dtype: tor
     return s.written(Address(buffer), shape, dense_strides(shape, order), order)
 
 
-@schedules(RunningSum)
-def _running_sum(s: Scheduler, y: RunningSum) -> Tensor:
+@schedules(Running)
+def _running(s: Scheduler, y: Running) -> Tensor:
     buffer = Buffer(y.dtype, y.numel)
-    s.run(loops.scanning(s[y.x], y.axis, buffer), own=True)
+    s.run(loops.scanning(s[y.x], y.axis, y.how, buffer), own=True)
     order = sorted(range(y.ndim), key=lambda each: each == y.axis)
     return s.written(Address(buffer), y.shape, dense_strides(y.shape, order))

@@ -203,8 +203,8 @@ def reducing(x: Lazy, axis: int, how: Reduction, buffer: Buffer) -> Loop:
     return loop
 
 
-def scanning(x: Lazy, axis: int, buffer: Buffer) -> Loop:
-    """Writes the running sum of x, densely, with ``axis`` innermost."""
+def scanning(x: Lazy, axis: int, how: Reduction, buffer: Buffer) -> Loop:
+    """Writes the running reduction of x, densely, with ``axis`` innermost."""
     kept = [each for each in range(x.ndim) if each != axis and x.shape[each] != 1]
     loop = Loop([x.shape[each] for each in kept], x.shape[axis], written=buffer)
     strides = dense_strides(x.shape, [*kept, axis])
@@ -213,10 +213,12 @@ def scanning(x: Lazy, axis: int, buffer: Buffer) -> Loop:
         index = [(dict(zip(kept, loop.counters)) | {axis: j}).get(each, 0) for each in range(x.ndim)]
         value = x.at(body, index)
         body.inner += [
-            Assign(total, total + value),
+            Assign(total, how.op(total, value)),
             Assign(body.element(Address(buffer, dot(index, strides))), total),
         ]
 
-    total = Variable("total", torch.float64 if x.dtype.is_floating_point else torch.int64, Whole(0))
+    total = Variable(
+        "total", torch.float64 if x.dtype.is_floating_point else torch.int64, Whole(how.identity)
+    )
     loop.statements = [Declare(total, is_constant=False), *innermost(loop, write, x.shape[axis], None)]
     return loop

@@ -74,12 +74,12 @@ class Scheduler:
         assert x.constant is not None
         return self._constants.setdefault(x, Constant(x.constant))
 
-    def schedule(self, call: fx.Node, made: Tensor | list[Tensor]) -> None:
+    def schedule(self, call: fx.Node, made: Tensor | list[Tensor | None]) -> None:
         """Takes what a form has made of the next call."""
         self.call = call
         if self.fresh and not self.is_grouped_with(self.fresh.call):
             self.fresh = None
-        self._add(made if isinstance(made, list) else [made])
+        self._add(filter(None, made) if isinstance(made, list) else [made])
         is_heir = self.fresh is not None and self.fresh.inherits(call)
         if isinstance(made, Tensor):
             self._settle(made, is_heir)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -41,7 +42,7 @@ def _window(s: Scheduler, y: Window) -> Tensor:
     (down, across), (count, channels, *size) = y.axes, y.x.shape
     panels, flops, calls = Panels(None, panel_width(s.cpu, channels)), 0, {}
     if y.weight:
-        panels = s.constant(y.weight).packed(s.cpu, _by_taps(y.weight))
+        panels = s.constant(y.weight).packed(s.cpu, _channels_last(y.weight))
         flops = 2 * y.numel * down.kernel * across.kernel
     if (step := _producer(s, y.x)) and isinstance(producer := step.job, Product):
         s.steps.remove(step)
@@ -70,7 +71,7 @@ def _convolution(s: Scheduler, y: Convolution) -> Tensor:
 
 
 def _conv(s: Scheduler, y: Convolution) -> Product:
-    x, (down, across), (columns, depth, *kernel), groups = y.x, y.axes, y.weight.shape, y.groups
+    x, axes, (columns, depth, *kernel), groups = y.x, y.axes, y.weight.shape, y.groups
     held, merged, gate = s.constant(y.weight), _groups_to_merge(s.cpu, groups, columns // groups), None
     if y.tile:
         panels = held.transformed(s.cpu, y.tile, partial(winograd.transformed, tile=y.tile))
@@ -80,16 +81,17 @@ def _conv(s: Scheduler, y: Convolution) -> Product:
         )
         groups, depth = groups // merged, depth * merged
     else:
-        panels = held.packed(s.cpu, _by_taps(y.weight), groups)
-    if groups == 1 and math.prod(kernel) == 1 and down.padding == across.padding == 0:
+        panels = held.packed(s.cpu, _channels_last(y.weight), groups)
+    if groups == 1 and math.prod(kernel) == 1 and x.ndim == 4 and not any(axis.padding for axis in axes):
         x, gate = _gate(s, x)
-    if _reads_runs(depth, across) and groups == 1 and not y.tile:
-        depth *= across.kernel
-        x, down, across = _in_runs(s, x, down, across)
+    if _reads_runs(depth, axes[-1]) and groups == 1 and not y.tile:
+        depth *= axes[-1].kernel
+        x, axes = _in_runs(s, x, axes)
     return Product(
         input=_images(s, x),
-        y=down,
-        x=across,
+        z=axes[0] if axes[2:] else Axis(1),
+        y=axes[-2],
+        x=axes[-1],
         depth=depth,
         columns=columns // groups,
         groups=groups,
@@ -98,7 +100,7 @@ def _conv(s: Scheduler, y: Convolution) -> Product:
         group_columns=columns // groups,
         weights=panels,
         gate=gate,
-        doubts_nan=merged > 1,
+        doubts_nan=merged > 1 or y.has_added_zeros,
         result=_result(s, y),
     )
 
@@ -107,10 +109,10 @@ def _narrow_conv(s: Scheduler, y: Convolution, scaling: Scaling) -> Product:
     (down, across), (columns, depth, *_), dtype, zero = y.axes, y.weight.shape, y.x.dtype, scaling.zero
     if _reads_runs(depth, across):
         channels, depth = depth, depth * across.kernel
-        x, down, across = _in_runs(s, y.x, down, across, zero, ceil_div(missing(depth, dtype), channels))
+        x, (down, across) = _in_runs(s, y.x, y.axes, zero, ceil_div(missing(depth, dtype), channels))
     else:
         x = padded(y.x, 1, 0, missing(depth, dtype))
-    panels = s.constant(y.weight).in_words(s.cpu, CHANNELS_LAST, depth, dtype)
+    panels = s.constant(y.weight).in_words(s.cpu, _channels_last(y.weight), depth, dtype)
     words = (depth + missing(depth, dtype)) * dtype.itemsize // 4
     return Product(
         weights=replace(panels, scales=s.address(scaling.scales)),
@@ -125,17 +127,17 @@ def _narrow_conv(s: Scheduler, y: Convolution, scaling: Scaling) -> Product:
     )
 
 
-def _by_taps(weight: Tensor) -> tuple[int, ...]:
-    return 0, *range(2, weight.ndim), 1
+def _channels_last(x: Tensor) -> tuple[int, ...]:
+    return 0, *range(2, x.ndim), 1
 
 
 def _images(s: Scheduler, x: Tensor) -> Images:
-    start, (image, _, row, pixel) = s.locate(x, CHANNELS_LAST)
-    return Images(start, x.shape[0], x.shape[2], x.shape[3], image, row, pixel)
+    start, (image, _, *plane, row, pixel) = s.locate(x, _channels_last(x))
+    return Images(start, x.shape[0], x.shape[-2], x.shape[-1], image, row, pixel, *x.shape[2:-2], *plane)
 
 
 def _pixels(y: Tensor) -> Size:
-    return y.shape[0] * y.shape[2] * y.shape[3]
+    return y.shape[0] * math.prod(y.shape[2:])
 
 
 def _result(s: Scheduler, y: Convolution | Window) -> Result:
@@ -145,7 +147,7 @@ def _result(s: Scheduler, y: Convolution | Window) -> Result:
 def _launch(s: Scheduler, y: Tensor, step: Kernel) -> Tensor:
     s.launch(step, _pixels(y))
     assert s.fresh
-    return s.written(s.fresh.address, y.shape, dense_strides(y.shape, CHANNELS_LAST), CHANNELS_LAST)
+    return s.written(s.fresh.address, y.shape, dense_strides(y.shape, _channels_last(y)), _channels_last(y))
 
 
 def _producer(s: Scheduler, x: Tensor) -> Kernel | None:
@@ -154,7 +156,14 @@ def _producer(s: Scheduler, x: Tensor) -> Kernel | None:
     fresh, lazy = s.fresh, s[x]
     if not (fresh and fresh.is_only_heir(lazy) and len(lazy.call.users) == 1):
         return None
-    if not isinstance(job := fresh.step.job, Product) or job.groups != 1 or job.gate or job.doubts_nan:
+    if (
+        not isinstance(job := fresh.step.job, Product)
+        or job.groups != 1
+        or job.gate
+        or job.doubts_nan
+        or job.z != Axis(1)
+        or job.input.planes != 1
+    ):
         return None
     shape = [job.input.count, job.columns, job.y.size, job.x.size]
     if (
@@ -203,10 +212,12 @@ def _reads_runs(channels: int, across: Axis) -> bool:
 
 
 def _in_runs(
-    s: Scheduler, x: Tensor, down: Axis, across: Axis, zero: int = 0, spare: int = 0
-) -> tuple[Tensor, Axis, Axis]:
+    s: Scheduler, x: Tensor, axes: Sequence[Axis], zero: int = 0, spare: int = 0
+) -> tuple[Tensor, list[Axis]]:
     """The image and axes with which a row of the window is one tap. That may read ``spare`` pixels too far."""
     # Whole rows of zeros would be too short, so these are stored as well.
-    for axis, each, more in ((2, down, 0), (3, across, spare)):
+    for axis, each in enumerate(axes, 2):
+        more = spare * (axis == x.ndim - 1)
         x = padded(x, axis, each.padding, each.reach + more - each.padding - x.shape[axis], zero)
-    return s.copied(x, CHANNELS_LAST), replace(down, padding=0), replace(across, kernel=1, padding=0)
+    unpadded = [replace(each, padding=0) for each in axes]
+    return s.copied(x, _channels_last(x)), [*unpadded[:-1], replace(unpadded[-1], kernel=1)]
