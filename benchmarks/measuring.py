@@ -22,8 +22,8 @@ from benchmarks.models import load
 from benchmarks.peak import peak_loop
 from benchmarks.peers import CONTENDERS, NO_WINOGRAD, READ_ONNX, Call, Inputs, export_onnx
 from fxfusion.benchmarking.flops import flop_counter
+from fxfusion.errors import first_line
 from fxfusion.support.comparison import largest_error
-from fxfusion.support.errors import first_line
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree, storage_id
 from fxfusion.targets.codegen.runtime.region import CodegenRegion

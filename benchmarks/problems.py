@@ -27,8 +27,8 @@ import fxfusion
 from benchmarks.measuring import PeakMemory
 from benchmarks.peers import CONTENDERS, READ_ONNX, Call, export_onnx
 from fxfusion.cli.sources import defined_in, problem_in
+from fxfusion.errors import first_line
 from fxfusion.support.comparison import difference
-from fxfusion.support.errors import first_line
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 
 PEERS = ("Inductor", *READ_ONNX)

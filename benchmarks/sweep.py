@@ -26,8 +26,8 @@ import fxfusion
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
 from benchmarks.realistic import REALISTIC
 from benchmarks.timed_sweep import Race, markdown
+from fxfusion.errors import first_line
 from fxfusion.support.comparison import difference, largest_error
-from fxfusion.support.errors import first_line
 
 TARGETS = ("portable", "native")
 EXAMPLE_BATCH = 2

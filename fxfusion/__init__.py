@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from fxfusion.benchmarking.profiling import profile as profile
     from fxfusion.capturing.keeping import keep as keep
     from fxfusion.editor import ModelEditor as ModelEditor
+    from fxfusion.errors import CaptureError as CaptureError
+    from fxfusion.errors import ConfigError as ConfigError
+    from fxfusion.errors import EditError as EditError
+    from fxfusion.errors import FxFusionError as FxFusionError
+    from fxfusion.errors import InferShapeError as InferShapeError
+    from fxfusion.errors import InputError as InputError
+    from fxfusion.errors import PassError as PassError
     from fxfusion.front.bisecting import bisect as bisect
     from fxfusion.front.infer_shape_util import InferShapeUtil as InferShapeUtil
     from fxfusion.front.runner import PassRunner as PassRunner
@@ -48,13 +55,6 @@ if TYPE_CHECKING:
     from fxfusion.pipeline.target_registry import REG_TARGET as REG_TARGET
     from fxfusion.rewriting.boundary import SubgraphBoundary as SubgraphBoundary
     from fxfusion.rewriting.session import SubgraphRewriter as SubgraphRewriter
-    from fxfusion.support.errors import CaptureError as CaptureError
-    from fxfusion.support.errors import ConfigError as ConfigError
-    from fxfusion.support.errors import EditError as EditError
-    from fxfusion.support.errors import FxFusionError as FxFusionError
-    from fxfusion.support.errors import InferShapeError as InferShapeError
-    from fxfusion.support.errors import InputError as InputError
-    from fxfusion.support.errors import PassError as PassError
     from fxfusion.support.reject import SKIP as SKIP
     from fxfusion.support.reject import Reject as Reject
     from fxfusion.torch_compile.inductor import inductor_pass as inductor_pass
@@ -68,7 +68,7 @@ _HOMES = {
     "accelerating.explaining": ["explain"],
     "torch_compile.inductor": ["inductor_pass"],
     "editor": ["ModelEditor"],
-    "support.errors": [
+    "errors": [
         "CaptureError",
         "ConfigError",
         "EditError",

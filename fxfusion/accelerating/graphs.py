@@ -23,6 +23,7 @@ from fxfusion.budget.error import over_budget
 from fxfusion.budget.notes import EXACT
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
+from fxfusion.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
 from fxfusion.front.runner import PassRunner, Subject
 from fxfusion.ir.aliasing import INPUTS
 from fxfusion.pipeline.report import Report, is_users
@@ -30,7 +31,6 @@ from fxfusion.pipeline.target import Built
 from fxfusion.runtime.sharing import sharing_weights
 from fxfusion.runtime.weight_watch import can_watch
 from fxfusion.support.comparison import difference
-from fxfusion.support.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
 from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import storage_id
 

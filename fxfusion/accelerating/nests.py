@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxfusion.errors import CaptureError
 from fxfusion.support import object_parts
-from fxfusion.support.errors import CaptureError
 from fxfusion.support.object_parts import Parts, kind_of, parts_of
 from fxfusion.support.torch_internals import FakeTensor
 

@@ -14,8 +14,8 @@ from tabulate import tabulate
 from fxfusion.accelerating.accelerating import accelerate, acceleration_report, parts_in
 from fxfusion.accelerating.report import AccelerationReport
 from fxfusion.budget.error import over_budget
+from fxfusion.errors import ConfigError, FxFusionError, InputError, first_line
 from fxfusion.support.comparison import difference
-from fxfusion.support.errors import ConfigError, FxFusionError, InputError, first_line
 from fxfusion.support.timing import MIN_ROUNDS, Timing, speed_up, summarise
 
 

@@ -18,12 +18,12 @@ from fxfusion.budget.error import over_budget
 from fxfusion.capturing.exporting import program_state
 from fxfusion.capturing.inputs import as_arguments
 from fxfusion.capturing.methods import as_module
+from fxfusion.errors import ConfigError, InputError
 from fxfusion.front.runner import PassRunner
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.pipeline.report import Report
 from fxfusion.pipeline.target_registry import with_fallbacks
 from fxfusion.support.comparison import difference, largest_error
-from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.module_copies import named_tensors, structural_copy
 from fxfusion.support.randomness import own_draws, timed_draws
 from fxfusion.support.timing import IDLE_SECONDS, Timing, speed_up, time_interleaved

@@ -19,6 +19,7 @@ from fxfusion.budget.replay import Replay, Run, for_real
 from fxfusion.capturing.model import Captured
 from fxfusion.diagnostics.other_inputs import as_call
 from fxfusion.diagnostics.program import Program
+from fxfusion.errors import ConfigError, Refused
 from fxfusion.ir.literals import leaves
 from fxfusion.pipeline.registry import PassInfo
 from fxfusion.pipeline.target import Built
@@ -26,7 +27,6 @@ from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
 from fxfusion.shapes.symbols import example_value
 from fxfusion.support.comparison import difference
-from fxfusion.support.errors import ConfigError, Refused
 from fxfusion.support.torch_internals import pytree
 
 DEFAULT_MAX_ERROR = 0.05

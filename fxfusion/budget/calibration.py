@@ -9,11 +9,11 @@ from torch import fx
 
 from fxfusion.budget.replay import Replay, Run, for_real
 from fxfusion.diagnostics.build_time import MustNotRun
+from fxfusion.errors import Refused
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
 from fxfusion.rewriting.session import Session
-from fxfusion.support.errors import Refused
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ import torch
 from fxfusion.capturing.input_checks import input_checks
 from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.model import Captured
+from fxfusion.errors import ConfigError, InputError, brief, did_you_mean
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.pipeline.target_registry import find_target, registered_targets
-from fxfusion.support.errors import ConfigError, InputError, brief, did_you_mean
 from fxfusion.support.torch_internals import pytree
 
 MAX_INPUTS = 1024

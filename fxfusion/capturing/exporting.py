@@ -30,10 +30,10 @@ from fxfusion.capturing.size_one import NotForOne, declared_inputs, squeezed_siz
 from fxfusion.capturing.source_lines import OWN_SOURCE_LINES
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.capturing.terms import Autograd
+from fxfusion.errors import CaptureError, InputError, first_line
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.shapes.symbols import evaluate, quietly, solve_linear
-from fxfusion.support.errors import CaptureError, InputError, first_line
 from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.module_copies import TRACING_LOCK, isolated_copy, named_tensors
 from fxfusion.support.patching import torch_put_back

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxfusion.capturing import trials
-from fxfusion.support.errors import CaptureError, FxFusionError, InputError, first_line
+from fxfusion.errors import CaptureError, FxFusionError, InputError, first_line
 
 USE_THE_BACKEND = "torch.compile(model, backend='fxfusion')"
 

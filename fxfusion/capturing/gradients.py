@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fxfusion.support.errors import CaptureError
+from fxfusion.errors import CaptureError
 
 
 def _forwards(base: Any) -> dict[CodeType, str]:

@@ -13,13 +13,13 @@ from torch import fx
 from fxfusion.capturing import queries
 from fxfusion.capturing.binding import NUMBERS, kind_of
 from fxfusion.capturing.functions import is_harmless, is_torch_code
+from fxfusion.errors import InferShapeError, Refused
 from fxfusion.ir.constants import mark_if_computable, plain
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, map_leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.ir.value import NotKnown, Value
 from fxfusion.shapes.propagation import infer_node
-from fxfusion.support.errors import InferShapeError, Refused
 from fxfusion.support.torch_internals import OpOverload
 
 Role = Literal["model", "pattern", "replacement"]

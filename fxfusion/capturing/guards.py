@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from fxfusion.support.errors import CaptureError, InputError, first_line
+from fxfusion.errors import CaptureError, InputError, first_line
 from fxfusion.support.torch_internals import SYMPY_INTERP
 
 

@@ -12,11 +12,11 @@ import torch
 
 from fxfusion.capturing.interface import Argument
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.errors import InputError, did_you_mean
 from fxfusion.ir.desc import TensorDesc, channels_last_order, parse_size
 from fxfusion.ir.literals import SYMBOLIC
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.shapes.symbols import evaluate
-from fxfusion.support.errors import InputError, did_you_mean
 from fxfusion.support.torch_internals import FakeTensor, pytree
 
 UNKNOWN = object()  # stands for an input when there are no examples

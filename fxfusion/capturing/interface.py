@@ -12,7 +12,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fxfusion.capturing.terms import Terms
-from fxfusion.support.errors import InputError, first_line
+from fxfusion.errors import InputError, first_line
 from fxfusion.support.torch_internals import SYMPY_INTERP, any_autocast_enabled, pytree
 
 _REBUILD = "Optimise the model again with such an input as the example"

@@ -16,10 +16,10 @@ from fxfusion.capturing.bodies import Body, call_bodies
 from fxfusion.capturing.built import BuiltModule
 from fxfusion.capturing.functions import is_harmless, is_torch_code
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.errors import CaptureError
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.ir.value import Value
-from fxfusion.support.errors import CaptureError
 from fxfusion.support.interrupts import interruption_point
 from fxfusion.support.module_copies import has_hooks, structural_copy
 from fxfusion.support.signatures import signature_of

@@ -12,13 +12,13 @@ import torch
 from torch import fx, nn
 
 from fxfusion.capturing.recorder import Recorder, replacement_in_progress
+from fxfusion.errors import ConfigError, Refused, first_line
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import CannotInfer
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.propagation import infer_node
-from fxfusion.support.errors import ConfigError, Refused, first_line
 from fxfusion.support.module_copies import isolated_copy
 from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import DisableTorchFunction, pytree

@@ -15,9 +15,9 @@ from fxfusion.capturing.failures import USE_THE_BACKEND
 from fxfusion.capturing.object_writes import ObjectWrites, entries_of
 from fxfusion.capturing.terms import Store
 from fxfusion.capturing.transcript import Diverged, Replay, Transcript
+from fxfusion.errors import CaptureError
 from fxfusion.ir.literals import leaves
 from fxfusion.support.comparison import difference
-from fxfusion.support.errors import CaptureError
 from fxfusion.support.module_copies import put_parts
 from fxfusion.support.object_parts import parts_of
 from fxfusion.support.torch_internals import DisableTorchFunction, pytree

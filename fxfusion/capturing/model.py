@@ -27,12 +27,12 @@ from fxfusion.capturing.python_state import PythonState, class_words
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.rehearsal import Findings
 from fxfusion.capturing.terms import Terms
+from fxfusion.errors import CaptureError, FxFusionError, InputError, first_line
 from fxfusion.ir import effects, ops
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import ShapeInference
-from fxfusion.support.errors import CaptureError, FxFusionError, InputError, first_line
 from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.module_copies import TRACING_LOCK, has_hooks, named_tensors
 from fxfusion.support.signatures import signature_of

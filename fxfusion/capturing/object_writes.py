@@ -13,8 +13,8 @@ from torch import nn
 from fxfusion.capturing.built import BuiltModule
 from fxfusion.capturing.failures import USE_THE_BACKEND
 from fxfusion.capturing.terms import Given, Store
+from fxfusion.errors import CaptureError
 from fxfusion.ir.literals import SYMBOLIC
-from fxfusion.support.errors import CaptureError
 from fxfusion.support.module_copies import Copy, differs, put_parts
 from fxfusion.support.object_parts import Parts, Variable, is_made_whole, parts_of
 from fxfusion.support.reach import ATOMS, Reach

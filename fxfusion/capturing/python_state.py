@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor, fx, nn
 
 from fxfusion.capturing.interface import same_literal
-from fxfusion.support.errors import InputError
+from fxfusion.errors import InputError
 from fxfusion.support.module_copies import Copy
 from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
 from fxfusion.support.patching import Patches

@@ -16,13 +16,13 @@ from fxfusion.capturing import functional, queries, spellings
 from fxfusion.capturing.binding import NUMBERS, bind, kind_of, resolve, result_kind
 from fxfusion.capturing.functions import is_torch_code, ops_named, undispatched
 from fxfusion.capturing.graph_writer import GraphWriter, Role
+from fxfusion.errors import ConfigError, InferShapeError, Refused
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import overloads, overloads_named, pure_variant, registered_op, spelt_for, target_name
 from fxfusion.ir.traits import ops
 from fxfusion.ir.value import NotKnown, Value, active_recorder
-from fxfusion.support.errors import ConfigError, InferShapeError, Refused
 from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.torch_internals import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
 

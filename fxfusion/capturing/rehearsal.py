@@ -23,8 +23,8 @@ from fxfusion.capturing.size_reads import SizeReads, SmallSizes, shape_of
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.capturing.terms import EVERY_AUTOGRAD, Autograd, Terms
 from fxfusion.capturing.transcript import Diverged, Replay, Transcript
+from fxfusion.errors import CaptureError
 from fxfusion.ir import effects, ops
-from fxfusion.support.errors import CaptureError
 from fxfusion.support.module_copies import Copy
 from fxfusion.support.object_parts import Variable
 from fxfusion.support.patching import Patches

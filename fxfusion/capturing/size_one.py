@@ -14,10 +14,10 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fxfusion.capturing.inputs import Leaf
 from fxfusion.capturing.size_reads import SmallSizes, shape_of
+from fxfusion.errors import CaptureError
 from fxfusion.ir.value import Value
 from fxfusion.shapes import rules
 from fxfusion.shapes.symbols import Symbols, evaluate
-from fxfusion.support.errors import CaptureError
 
 
 class NotForOne(CaptureError):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from fxfusion.support.errors import InputError
+from fxfusion.errors import InputError
 from fxfusion.support.object_parts import Variable, parts_of, set_attributes, set_items
 from fxfusion.support.torch_internals import pytree
 

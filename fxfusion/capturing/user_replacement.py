@@ -13,12 +13,12 @@ from torch.autograd.function import FunctionCtx, FunctionMeta
 
 from fxfusion.capturing.keeping import record_kept
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.errors import Refused
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import written_arguments
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.value import Value, active_recorder
-from fxfusion.support.errors import Refused
 from fxfusion.support.module_copies import has_hooks, isolated_copy
 from fxfusion.support.patching import Patches
 from fxfusion.support.torch_internals import (

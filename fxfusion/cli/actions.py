@@ -28,12 +28,12 @@ from fxfusion.cli import examples, generating
 from fxfusion.cli.console import progress
 from fxfusion.cli.files import STDOUT, replacing, write_text
 from fxfusion.cli.sources import Workload, load_model
+from fxfusion.errors import ConfigError, FxFusionError, first_line
 from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.loading import load_configured_passes, load_passes
 from fxfusion.pipeline.registry import lookup, registered_passes
 from fxfusion.pipeline.switches import read_switches
 from fxfusion.pipeline.target_registry import registered_targets
-from fxfusion.support.errors import ConfigError, FxFusionError, first_line
 from fxfusion.support.paths import shown
 from fxfusion.support.torch_internals import pytree
 

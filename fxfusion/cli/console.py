@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from fxfusion.support.errors import FxFusionError
+from fxfusion.errors import FxFusionError
 from fxfusion.support.progress import clock
 
 TRACEBACK_VARIABLE = "FXFUSION_TRACEBACK"

@@ -15,7 +15,7 @@ from fxfusion.budget.inputs import read_calibration
 from fxfusion.capturing.exporting import program_signature
 from fxfusion.cli.options import DynamicAxis, InputSpec
 from fxfusion.cli.sources import Workload
-from fxfusion.support.errors import InputError, did_you_mean, first_line
+from fxfusion.errors import InputError, did_you_mean, first_line
 from fxfusion.support.paths import shown
 from fxfusion.support.signatures import signature_of
 from fxfusion.support.torch_internals import pytree

@@ -16,7 +16,7 @@ from typing import Any
 
 import click
 
-from fxfusion.support.errors import ConfigError
+from fxfusion.errors import ConfigError
 from fxfusion.support.paths import located, path_errors, shown
 
 STDOUT = Path("-")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import click
 
 from fxfusion.cli.files import OutputFile
-from fxfusion.support.errors import brief
+from fxfusion.errors import brief
 
 FLOAT_DTYPES = ("float32", "float64", "bfloat16", "float16")
 DTYPES = (*FLOAT_DTYPES, "int64", "int32", "int16", "int8", "uint8", "bool")

@@ -19,8 +19,8 @@ from torch.export import ExportedProgram
 
 from fxfusion.benchmarking.models import EMBEDDED, randomize_norms
 from fxfusion.capturing.inputs import as_arguments
+from fxfusion.errors import ConfigError, FxFusionError, brief, did_you_mean, first_line, shortened
 from fxfusion.pipeline.loading import describe_failure, import_file
-from fxfusion.support.errors import ConfigError, FxFusionError, brief, did_you_mean, first_line, shortened
 from fxfusion.support.paths import located, path_errors, shown
 from fxfusion.support.signatures import signature_of
 

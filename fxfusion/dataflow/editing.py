@@ -12,6 +12,7 @@ from torch import fx
 from fxfusion.dataflow.patterns import DFPattern
 from fxfusion.dataflow.retyping import infer_downstream
 from fxfusion.dataflow.tree import bindings
+from fxfusion.errors import InferShapeError, PassError, Refused
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import map_leaves
@@ -21,7 +22,6 @@ from fxfusion.patterns.state import PatternMatcherConfig
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import Ledger, Session
-from fxfusion.support.errors import InferShapeError, PassError, Refused
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 NodeMap = dict[DFPattern, list[Any]]

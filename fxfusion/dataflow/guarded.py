@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import fx
 
+from fxfusion.errors import ConfigError, InputError
 from fxfusion.ir.literals import leaves
-from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.signatures import signature_of
 
 

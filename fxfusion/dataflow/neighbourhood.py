@@ -16,6 +16,7 @@ from fxfusion.capturing.effect_analysis import prune
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.dataflow.reading import Reader, replaying, was_dispatched
 from fxfusion.dataflow.tree import Call, Dominates
+from fxfusion.errors import ConfigError
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
@@ -24,7 +25,6 @@ from fxfusion.ir.value import Value
 from fxfusion.patterns.state import PatternMatcherConfig, State
 from fxfusion.patterns.tree import Pattern, passes_through
 from fxfusion.shapes.recorded import recorded_val
-from fxfusion.support.errors import ConfigError
 from fxfusion.support.torch_internals import OpOverload
 
 

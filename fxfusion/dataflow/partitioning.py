@@ -14,11 +14,11 @@ from fxfusion.dataflow.editing import Declined, Editor
 from fxfusion.dataflow.patterns import DFPattern, checked
 from fxfusion.dataflow.reading import read_for_editing, record_composite
 from fxfusion.dataflow.writing import Writer, write
+from fxfusion.errors import ConfigError
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.value import Value, active_recorder
 from fxfusion.patterns.match import Match
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
-from fxfusion.support.errors import ConfigError
 
 
 def partition(

@@ -14,6 +14,7 @@ from fxfusion.capturing.functions import is_torch_code
 from fxfusion.capturing.spellings import OPERATORS
 from fxfusion.dataflow import conditions, tree
 from fxfusion.dataflow.neighbourhood import matches_node
+from fxfusion.errors import ConfigError
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.op_names import op_type
@@ -22,7 +23,6 @@ from fxfusion.ir.value import Value
 from fxfusion.patterns.forms import Either
 from fxfusion.patterns.search import CompiledPattern
 from fxfusion.patterns.tree import Constant, Items, Literal, Pattern
-from fxfusion.support.errors import ConfigError
 from fxfusion.support.torch_internals import CustomOpDef, OpOverload, OpOverloadPacket
 
 

@@ -25,13 +25,13 @@ from fxfusion.dataflow.guarded import BuiltFor, Guarded
 from fxfusion.dataflow.modes import modes_of_calls
 from fxfusion.dataflow.retyping import infer_all, infer_call
 from fxfusion.dataflow.sizes_read import fixed_sizes
+from fxfusion.errors import CaptureError, FxFusionError, first_line
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.value import Value
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes.recorded import inference_for_vals, recorded_val
-from fxfusion.support.errors import CaptureError, FxFusionError, first_line
 from fxfusion.support.module_copies import has_hooks, named_tensors
 from fxfusion.support.signatures import signature_of
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.errors import InferShapeError
 from fxfusion.ir import effects
 from fxfusion.ir.constants import mark_if_computable
 from fxfusion.ir.graph import Graph, Inference
 from fxfusion.ir.literals import exact_key, map_leaves
 from fxfusion.shapes.inference import CannotInfer
 from fxfusion.shapes.propagation import infer_node
-from fxfusion.support.errors import InferShapeError
 
 
 def infer_all(graph: Graph, inference: Inference, vals: Sequence[Any]) -> None:

@@ -19,13 +19,13 @@ from fxfusion.dataflow.reading import Source, read_for_editing
 from fxfusion.dataflow.sizes_read import Probes, note_reads
 from fxfusion.dataflow.tree import ordered_arguments
 from fxfusion.dataflow.writing import write
+from fxfusion.errors import ConfigError, InferShapeError, PassError, Refused
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value, active_recorder
 from fxfusion.patterns.match import Match
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import BudgetSpent, Session
-from fxfusion.support.errors import ConfigError, InferShapeError, PassError, Refused
 from fxfusion.support.reject import Reject
 
 # What a graph may take to settle: a fixed allowance, and more for each of its calls.

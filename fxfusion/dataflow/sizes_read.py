@@ -15,11 +15,11 @@ from torch import fx
 
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.dataflow.guarded import Axis
+from fxfusion.errors import InferShapeError
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key, leaves, map_leaves
 from fxfusion.ir.value import Value
 from fxfusion.shapes.propagation import infer_node
-from fxfusion.support.errors import InferShapeError
 
 Reads = set[tuple[fx.Node, int]]  # a node, and an axis of its value
 

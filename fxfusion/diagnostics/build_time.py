@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+from fxfusion.errors import FxFusionError
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name, overloads, target_name
 from fxfusion.ir.traits import ops
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.errors import FxFusionError
 from fxfusion.support.torch_internals import OpOverload, OpOverloadPacket
 
 # The modules that a rewrite has put in the place of such an op, as an engine's region is.

@@ -26,11 +26,11 @@ from fxfusion.diagnostics.observation import Call, Subject
 from fxfusion.diagnostics.other_inputs import FreshValues, as_call, may_be_indices, other_sizes
 from fxfusion.diagnostics.twin import Twin
 from fxfusion.diagnostics.verifying import DECLARE_IT, is_trained, why_no_values
+from fxfusion.errors import PassError
 from fxfusion.pipeline.registry import PassInfo
 from fxfusion.pipeline.report import Report, is_users
 from fxfusion.pipeline.target import Built
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.errors import PassError
 
 _EXAMPLES = "the example inputs"
 _FRESH = "fresh values"

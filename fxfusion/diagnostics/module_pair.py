@@ -28,8 +28,8 @@ from fxfusion.diagnostics.observation import (
     stride_difference,
 )
 from fxfusion.diagnostics.twin import Twin
+from fxfusion.errors import InputError, first_line
 from fxfusion.support.comparison import are_alike, difference, largest_error, tolerance_for
-from fxfusion.support.errors import InputError, first_line
 from fxfusion.support.module_copies import has_hooks
 
 

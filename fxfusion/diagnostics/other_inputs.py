@@ -11,11 +11,11 @@ from fxfusion.capturing.inputs import nest
 from fxfusion.capturing.interface import Interface
 from fxfusion.diagnostics.observation import Call
 from fxfusion.diagnostics.random_values import RandomValues, fills, merged
+from fxfusion.errors import InputError
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.desc import parse_size
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.symbols import solve_linear
-from fxfusion.support.errors import InputError
 
 
 def as_call(interface: Interface, flat: Sequence[Any], keywords: Collection[str] = ()) -> Call:

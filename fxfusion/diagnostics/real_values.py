@@ -13,11 +13,11 @@ from torch import fx
 from fxfusion.diagnostics.build_time import MustNotRun
 from fxfusion.diagnostics.dry_run import DryRun
 from fxfusion.diagnostics.program import Copier, Program
+from fxfusion.errors import first_line
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.errors import first_line
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from torch import fx
 
 from fxfusion.diagnostics.program import Program
 from fxfusion.diagnostics.trial import Trial
+from fxfusion.errors import first_line
 from fxfusion.ir import effects
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
-from fxfusion.support.errors import first_line
 from fxfusion.support.safe_code import is_name, member
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket
 

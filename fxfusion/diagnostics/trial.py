@@ -21,13 +21,13 @@ from fxfusion.diagnostics.gradients import (
 from fxfusion.diagnostics.noise import ExactOps
 from fxfusion.diagnostics.program import Program
 from fxfusion.diagnostics.random_values import HALF_PRECISION_SCALES, SCALES, RandomValues, possible_indices
+from fxfusion.errors import first_line
 from fxfusion.ir import effects
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.support.comparison import are_alike, difference, drift, largest_error, tolerance_for
-from fxfusion.support.errors import first_line
 
 _MAX_UPSTREAM = 64
 _ROUNDING_STEPS = 4  # how many times the effect of the inputs' last bit is put down to rounding

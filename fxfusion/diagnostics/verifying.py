@@ -22,6 +22,7 @@ from fxfusion.diagnostics.random_values import RandomValues
 from fxfusion.diagnostics.real_values import RealValues, Unavailable, values_in_body
 from fxfusion.diagnostics.reproducer import write_reproducer
 from fxfusion.diagnostics.trial import NoReference, Trial, upstream_of
+from fxfusion.errors import PassError
 from fxfusion.ir import effects
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.graph import Graph
@@ -30,7 +31,6 @@ from fxfusion.pipeline.report import Report, is_users
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.errors import PassError
 from fxfusion.support.torch_internals import FakeTensor
 
 DECLARE_IT = (

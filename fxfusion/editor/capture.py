@@ -15,7 +15,7 @@ from fxfusion.editor.modes import SubnetBranches, merge_modes
 from fxfusion.editor.nodes import Step, map_leaves
 from fxfusion.editor.runtime import require_default, require_given, require_value
 from fxfusion.editor.tracing import Findings, has_own_call, named_inputs, trace
-from fxfusion.support.errors import CaptureError, first_line
+from fxfusion.errors import CaptureError, first_line
 
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parent)
 

@@ -12,7 +12,7 @@ from torch import nn
 from fxfusion.editor.copying import copy_module
 from fxfusion.editor.nodes import Step, producer, steps_in
 from fxfusion.editor.program import Program
-from fxfusion.support.errors import EditError, first_line
+from fxfusion.errors import EditError, first_line
 from fxfusion.support.signatures import signature_of
 
 _LITERALS = (bool, int, float, complex, str, type(None), type(...))

@@ -12,7 +12,7 @@ from torch import nn
 from fxfusion.editor.copying import all_tensors, copy_module, plain_tensors
 from fxfusion.editor.python_state import PythonState
 from fxfusion.editor.source_code import is_torchs
-from fxfusion.support.errors import EditError
+from fxfusion.errors import EditError
 
 # Each hook that runs before loading is tied to the very module that it was registered on.
 _MODULE_STATE = [name for name in vars(nn.Module()) if name != "_load_state_dict_pre_hooks"]

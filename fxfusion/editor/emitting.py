@@ -10,7 +10,7 @@ from torch import fx
 from fxfusion.editor.nodes import Step, map_leaves
 from fxfusion.editor.proxies import OUT_OF_PLACE
 from fxfusion.editor.runtime import address_of, call_in_mode
-from fxfusion.support.errors import EditError
+from fxfusion.errors import EditError
 from fxfusion.support.safe_code import SafeGraph
 
 _OPS = {

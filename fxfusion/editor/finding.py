@@ -10,7 +10,7 @@ from torch import nn
 from fxfusion.editor.nodes import Step, producer
 from fxfusion.editor.program import Program
 from fxfusion.editor.proxies import OUT_OF_PLACE
-from fxfusion.support.errors import EditError, did_you_mean
+from fxfusion.errors import EditError, did_you_mean
 
 Selector = str | type[nn.Module] | Callable[..., Any]
 

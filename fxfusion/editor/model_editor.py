@@ -18,7 +18,7 @@ from fxfusion.editor.layers import LayerTree
 from fxfusion.editor.nodes import Step, map_leaves, producer, steps_in
 from fxfusion.editor.program import EditorNode, Program
 from fxfusion.editor.shapes import Misfit, infer_shapes
-from fxfusion.support.errors import CaptureError, EditError, InputError, first_line
+from fxfusion.errors import CaptureError, EditError, InputError, first_line
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxfusion.support.errors import InputError
+from fxfusion.errors import InputError
 
 
 def by_mode(training: bool, in_training: Any, in_eval: Any) -> Any:

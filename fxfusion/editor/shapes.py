@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fxfusion.editor.copying import copy_module
 from fxfusion.editor.nodes import Step, leaves
-from fxfusion.support.errors import first_line
+from fxfusion.errors import first_line
 from fxfusion.support.randomness import own_draws
 
 

@@ -17,7 +17,7 @@ from fxfusion.editor.proxies import OUT_OF_PLACE, InPlaceProxy, RecordEagerCalls
 from fxfusion.editor.python_state import PythonState
 from fxfusion.editor.runtime import require_tensor
 from fxfusion.editor.source_code import compares_type_with_tensor, is_torchs, words_of_forward
-from fxfusion.support.errors import first_line
+from fxfusion.errors import first_line
 from fxfusion.support.signatures import signature_of
 
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)

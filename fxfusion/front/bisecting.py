@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import fx
 
+from fxfusion.errors import ConfigError, first_line
 from fxfusion.front.runner import PassRunner, RunResult
 from fxfusion.rewriting.records import AppliedRewrite
-from fxfusion.support.errors import ConfigError, first_line
 
 logger = logging.getLogger("fxfusion")
 

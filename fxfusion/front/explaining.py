@@ -10,6 +10,7 @@ from typing import Any
 
 from fxfusion.capturing.model import capture_model
 from fxfusion.diagnostics.near_misses import NearMiss, near_misses, original_names
+from fxfusion.errors import did_you_mean
 from fxfusion.front.runner import PassRunner
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
@@ -22,7 +23,6 @@ from fxfusion.pipeline.switches import read_switches
 from fxfusion.rewriting.records import AppliedRewrite
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Ledger, Session
-from fxfusion.support.errors import did_you_mean
 
 _MISSES_SHOWN = 10
 _REWRITES_SHOWN = 3

@@ -12,6 +12,7 @@ from torch import fx
 from fxfusion.capturing.inputs import nest
 from fxfusion.capturing.model import capture_model
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.errors import FxFusionError, InferShapeError, InputError, Refused, first_line
 from fxfusion.ir import effects
 from fxfusion.ir.desc import SYMBOL_NAMES, TensorDesc
 from fxfusion.ir.graph import Graph
@@ -24,7 +25,6 @@ from fxfusion.rewriting.replacement import replacement_recorder, replay_on_bound
 from fxfusion.shapes.propagation import complete, infer_node
 from fxfusion.shapes.recorded import inference_for_vals, recorded_val
 from fxfusion.shapes.signature import GraphSignature, format_graph
-from fxfusion.support.errors import FxFusionError, InferShapeError, InputError, Refused, first_line
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError, pytree
 
 

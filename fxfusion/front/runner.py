@@ -26,6 +26,7 @@ from fxfusion.diagnostics.examples import example_reader
 from fxfusion.diagnostics.final_check import ModuleDiffers, compare_with_model
 from fxfusion.diagnostics.spot_checks import SpotChecker
 from fxfusion.diagnostics.verifying import Verifier, why_no_values
+from fxfusion.errors import ConfigError, FxFusionError, InputError, PassError
 from fxfusion.ir.graph import Graph
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.passes import CustomPassStage, PassContext
@@ -40,7 +41,6 @@ from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import BudgetSpent, Ledger, Session
 from fxfusion.runtime.build import build_module
 from fxfusion.shapes.propagation import complete
-from fxfusion.support.errors import ConfigError, FxFusionError, InputError, PassError
 from fxfusion.support.garbage_collection import without_full_collections
 
 # Importing anything from there registers the built-in passes and targets.

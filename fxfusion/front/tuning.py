@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from fxfusion.capturing.model import Captured
 from fxfusion.diagnostics.build_time import MustNotRun, check_rewrite, runs_python, watched
+from fxfusion.errors import ConfigError, Refused
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key, leaves
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
 from fxfusion.runtime.fragments import fragment, sample_like
 from fxfusion.shapes.propagation import refresh_strides
-from fxfusion.support.errors import ConfigError, Refused
 from fxfusion.support.randomness import own_draws, timed_draws
 from fxfusion.support.timing import time_interleaved
 

@@ -13,8 +13,8 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
+from fxfusion.errors import InputError
 from fxfusion.ir.literals import SYMBOLIC
-from fxfusion.support.errors import InputError
 from fxfusion.support.torch_internals import FloorDiv
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fxfusion.errors import ConfigError, brief, did_you_mean
 from fxfusion.ir.ops import OpType, registered_op
-from fxfusion.support.errors import ConfigError, brief, did_you_mean
 from fxfusion.support.torch_internals import CustomOpDef, OpOverload, OpOverloadPacket, dispatcher_op_names
 
 _NAMESPACES = (F, torch, torch.special, torch.linalg, torch.fft, torch.Tensor)

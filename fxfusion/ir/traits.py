@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+from fxfusion.errors import ConfigError
 from fxfusion.ir.op_names import op_type
 from fxfusion.ir.ops import REDUCTIONS, OpType, overloads_named
 from fxfusion.ir.signatures import what_is_lacking
-from fxfusion.support.errors import ConfigError
 
 
 class Family:

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from fxfusion.errors import FxFusionError, Refused, did_you_mean
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import constant_of, read_only
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import arguments, op_name
-from fxfusion.support.errors import FxFusionError, Refused, did_you_mean
 from fxfusion.support.torch_internals import DisableTorchFunction
 
 if TYPE_CHECKING:

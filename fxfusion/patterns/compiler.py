@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.binding import kind_of
+from fxfusion.errors import InferShapeError
 from fxfusion.ir import effects
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import arguments, op_name
@@ -24,7 +25,6 @@ from fxfusion.patterns.pieces import PieceOfSplit, Slice
 from fxfusion.patterns.search import Undecidable
 from fxfusion.patterns.state import State
 from fxfusion.patterns.tree import Computed, Constant, Items, Literal, Op, Pattern, passes_through
-from fxfusion.support.errors import InferShapeError
 
 
 def is_computed(leaf: Any) -> bool:

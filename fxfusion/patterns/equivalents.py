@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.errors import InferShapeError
 from fxfusion.ir.desc import describe, same_shape
 from fxfusion.ir.ops import arguments, op_name
 from fxfusion.ir.traits import ops
 from fxfusion.patterns.agreement import val_of
 from fxfusion.patterns.state import Site, State
 from fxfusion.patterns.tree import Items, Literal, Op, Pattern, match_all, passes_through, show
-from fxfusion.support.errors import InferShapeError
 
 
 class Skippable(Op):

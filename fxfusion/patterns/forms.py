@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from fxfusion.errors import Refused
 from fxfusion.ir import effects
 from fxfusion.ir.ops import OpType, op_name, ordered_arguments
 from fxfusion.patterns.state import Check, Site, State
@@ -22,7 +23,6 @@ from fxfusion.patterns.tree import (
     place_of,
     show,
 )
-from fxfusion.support.errors import Refused
 from fxfusion.support.reject import Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 

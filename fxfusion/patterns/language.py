@@ -9,11 +9,11 @@ from torch import fx
 
 from fxfusion.capturing.binding import kind_of, result_kind
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.errors import ConfigError, did_you_mean
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.ops import argument_names, overloads_named
 from fxfusion.ir.traits import op_types
 from fxfusion.ir.value import Value, active_recorder
-from fxfusion.support.errors import ConfigError, did_you_mean
 from fxfusion.support.torch_internals import OpOverload
 
 MAX_LINKS = 1000

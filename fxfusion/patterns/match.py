@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from fxfusion.capturing.fusing import record_fused
+from fxfusion.errors import did_you_mean
 from fxfusion.ir import effects
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.value import Value
 from fxfusion.patterns.forms import Repeats
 from fxfusion.patterns.state import State
 from fxfusion.patterns.tree import Pattern
-from fxfusion.support.errors import did_you_mean
 
 if TYPE_CHECKING:
     from fxfusion.patterns.search import CompiledPattern

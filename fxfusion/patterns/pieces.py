@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.errors import InferShapeError
 from fxfusion.ir.desc import same_size
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.pieces import Piece, piece_of, pieces_of
@@ -17,7 +18,6 @@ from fxfusion.ir.traits import ops
 from fxfusion.patterns.agreement import val_of
 from fxfusion.patterns.state import Site, State
 from fxfusion.patterns.tree import Op, Parameter, Pattern, match_all, show
-from fxfusion.support.errors import InferShapeError
 
 _CUTTING = ("getitem", "slice", "narrow", "select")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import fx
 
-from fxfusion.support.errors import ConfigError
+from fxfusion.errors import ConfigError
 
 if TYPE_CHECKING:
     from fxfusion.ir.graph import Graph

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.recorder import Recorder
+from fxfusion.errors import ConfigError, first_line
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
@@ -23,7 +24,6 @@ from fxfusion.patterns.compiler import Compiler
 from fxfusion.patterns.language import capture
 from fxfusion.patterns.search import CompiledPattern
 from fxfusion.patterns.tree import Pattern
-from fxfusion.support.errors import ConfigError, first_line
 from fxfusion.support.patching import Patches
 
 

@@ -13,9 +13,9 @@ import types
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
+from fxfusion.errors import ConfigError, brief, first_line
 from fxfusion.pipeline.registry import registered_passes, replace_passes
 from fxfusion.pipeline.target_registry import registered_targets, replace_targets
-from fxfusion.support.errors import ConfigError, brief, first_line
 from fxfusion.support.paths import located, path_errors, shown
 
 PATH_VARIABLE = "FXFUSION_PASS_PATH"

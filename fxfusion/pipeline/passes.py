@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+from fxfusion.errors import ConfigError, PassError, Refused, Skipped
 from fxfusion.ir.graph import Graph
 from fxfusion.patterns.match import Match
 from fxfusion.patterns.search import CompiledPattern
@@ -16,7 +17,6 @@ from fxfusion.patterns.traced import trace_pattern
 from fxfusion.pipeline.pattern_sweep import PatternSweep
 from fxfusion.rewriting.boundary import boundary_of
 from fxfusion.rewriting.session import Session
-from fxfusion.support.errors import ConfigError, PassError, Refused, Skipped
 from fxfusion.support.reject import SKIP, Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
+from fxfusion.errors import Refused
 from fxfusion.ir.graph import Graph
 from fxfusion.patterns.match import Match, SiblingsMatch
 from fxfusion.patterns.search import CompiledPattern, length
 from fxfusion.patterns.state import TooManyBindings
 from fxfusion.rewriting.boundary import SubgraphBoundary, boundary_of
 from fxfusion.rewriting.session import Session, SubgraphRewriter
-from fxfusion.support.errors import Refused
 from fxfusion.support.reject import SKIP, Reject
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fxfusion.errors import ConfigError, did_you_mean
 from fxfusion.ir.traits import op_types as resolve_ops
 from fxfusion.pipeline.passes import CustomPassStage, DecomposePass, FusionBasePass
-from fxfusion.support.errors import ConfigError, did_you_mean
 from fxfusion.support.signatures import signature_of
 
 BUILTIN_PREFIX = "builtin."

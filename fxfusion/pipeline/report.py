@@ -8,8 +8,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+from fxfusion.errors import ConfigError, brief, did_you_mean
 from fxfusion.rewriting.records import AppliedRewrite, PassReport
-from fxfusion.support.errors import ConfigError, brief, did_you_mean
 
 _REASONS_SHOWN = 3
 # Why a pass is skipped.

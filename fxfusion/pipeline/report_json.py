@@ -7,11 +7,11 @@ import math
 import sys
 from typing import Any
 
+from fxfusion.errors import ConfigError, brief
 from fxfusion.pipeline.report import Report
 from fxfusion.rewriting.listing import Lister, Text
 from fxfusion.rewriting.records import AppliedRewrite, PassReport, Ref, Rejection, Step
 from fxfusion.support.bounded_json import parse_json
-from fxfusion.support.errors import ConfigError, brief
 
 FORMAT = "fxfusion-report"
 VERSION = 1

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from fxfusion.errors import ConfigError, did_you_mean
 from fxfusion.pipeline.passes import CustomPassStage
 from fxfusion.pipeline.registry import PassInfo, lookup
 from fxfusion.pipeline.report import NOT_FROZEN, OFF_BY_DEFAULT, OTHER_TARGET, SWITCHED_OFF
 from fxfusion.pipeline.switches import ALL
 from fxfusion.pipeline.target_registry import TargetInfo, registered_targets, with_fallbacks
-from fxfusion.support.errors import ConfigError, did_you_mean
 
 
 def choose(

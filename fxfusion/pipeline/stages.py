@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import fx
 
+from fxfusion.errors import FxFusionError, PassError
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import op_name
@@ -19,7 +20,6 @@ from fxfusion.pipeline.registry import PassInfo
 from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import Ledger, Session
 from fxfusion.shapes.propagation import refresh_strides
-from fxfusion.support.errors import FxFusionError, PassError
 
 logger = logging.getLogger("fxfusion")
 

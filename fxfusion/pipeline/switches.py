@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from fxfusion.errors import ConfigError, brief, did_you_mean
 from fxfusion.support.bounded_json import parse_json
-from fxfusion.support.errors import ConfigError, brief, did_you_mean
 from fxfusion.support.paths import path_errors, shown
 
 ALL = "ALL"

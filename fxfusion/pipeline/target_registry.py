@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fxfusion.errors import ConfigError, FxFusionError, did_you_mean, first_line
 from fxfusion.pipeline.passes import PassContext
 from fxfusion.pipeline.registry import PassInfo, file_of, lookup, registered_passes, same_definition
 from fxfusion.pipeline.target import Target
-from fxfusion.support.errors import ConfigError, FxFusionError, did_you_mean, first_line
 from fxfusion.support.signatures import signature_of
 
 T = TypeVar("T", bound=type)

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import fx
 
+from fxfusion.errors import ConfigError, Refused
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
 from fxfusion.patterns.match import Match
-from fxfusion.support.errors import ConfigError, Refused
 
 
 class SubgraphBoundary:

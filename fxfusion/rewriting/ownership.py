@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from fxfusion.errors import Refused
 from fxfusion.ir import effects
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import ops
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.errors import Refused
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from fxfusion.capturing.effect_analysis import prune, purify
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.user_replacement import UserReplacementRecorder
+from fxfusion.errors import Refused, Skipped
 from fxfusion.ir import effects
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
@@ -20,7 +21,6 @@ from fxfusion.ir.literals import leaves
 from fxfusion.ir.value import Value
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.shapes.propagation import refresh_strides
-from fxfusion.support.errors import Refused, Skipped
 from fxfusion.support.reject import SKIP, Reject
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from fxfusion.errors import Refused
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.desc import describe, same_shape, same_strides
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.errors import Refused
 
 
 def check_region(boundary: SubgraphBoundary) -> None:

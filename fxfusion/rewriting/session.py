@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import fx
 
+from fxfusion.errors import ConfigError, InferShapeError, PassError, Refused, Skipped
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.provenance import origin_of, source_line
 from fxfusion.ir.value import Value
@@ -17,7 +18,6 @@ from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.rewriting.records import AppliedRewrite, PassReport, Rejection, snapshot, source_meta
 from fxfusion.rewriting.replacement import Rewrite, build, carry_over_members, fold_constants
 from fxfusion.rewriting.splice import splice
-from fxfusion.support.errors import ConfigError, InferShapeError, PassError, Refused, Skipped
 from fxfusion.support.reject import SKIP, Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fxfusion.support.errors import InputError
+from fxfusion.errors import InputError
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 

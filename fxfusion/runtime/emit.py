@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.recorder import Slot
+from fxfusion.errors import InferShapeError
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.desc import has_order, same_strides
 from fxfusion.ir.graph import Graph, create_node
@@ -19,7 +20,6 @@ from fxfusion.ir.ops import parameters
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes import layouts, queries
 from fxfusion.shapes.symbols import evaluate, example_value, solve_linear
-from fxfusion.support.errors import InferShapeError
 from fxfusion.support.torch_internals import OpOverload
 
 aten = torch.ops.aten

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxfusion.errors import InputError, PassError
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.runtime.addresses import readable
-from fxfusion.support.errors import InputError, PassError
 from fxfusion.support.torch_internals import is_traced
 
 Kind = tuple[torch.dtype, torch.device]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxfusion.support.errors import InputError
+from fxfusion.errors import InputError
 
 
 class _Frozen(torch.autograd.Function):

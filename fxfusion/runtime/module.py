@@ -15,10 +15,10 @@ from torch import fx, nn
 from fxfusion.capturing.built import BuiltModule
 from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.python_state import PythonState
+from fxfusion.errors import InputError
 from fxfusion.runtime import saving
 from fxfusion.runtime.forward_source import ForwardWriter, has_plain_output
 from fxfusion.runtime.packing import PackedWeights, Packing
-from fxfusion.support.errors import InputError
 from fxfusion.support.torch_internals import forward_from_source
 
 _MODE = operator.attrgetter("training")

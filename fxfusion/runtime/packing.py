@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.errors import ConfigError, first_line
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import op_name
 from fxfusion.runtime.sharing import shared
-from fxfusion.support.errors import ConfigError, first_line
 from fxfusion.support.torch_internals import is_copy_on_write
 
 

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import serialization
 
+from fxfusion.errors import ConfigError
 from fxfusion.runtime.addresses import PLAIN
-from fxfusion.support.errors import ConfigError
 
 _came_as_bytes: WeakValueDictionary[int, Any] = WeakValueDictionary()
 

@@ -15,13 +15,13 @@ from torch import fx
 
 from fxfusion.capturing import interface as calling
 from fxfusion.capturing.terms import Terms
+from fxfusion.errors import ConfigError, InputError
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import Origin
 from fxfusion.runtime.engine_call import EngineCall
 from fxfusion.runtime.packing import Packing
 from fxfusion.runtime.pickling import check_loaded, self_contained
-from fxfusion.support.errors import ConfigError, InputError
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
 
 if TYPE_CHECKING:

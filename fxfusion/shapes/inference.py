@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols, free_unbacked_symbols
 
+from fxfusion.errors import InferShapeError, first_line
 from fxfusion.ir.desc import describe
 from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves, map_leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.shapes import rules
 from fxfusion.shapes.symbols import Symbols, quietly
 from fxfusion.support import torch_internals
-from fxfusion.support.errors import InferShapeError, first_line
 from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.torch_internals import FakeTensor, FakeTensorMode, NewGuardError, OpOverload, storage_id
 

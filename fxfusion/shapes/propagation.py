@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from fxfusion.errors import InferShapeError
 from fxfusion.ir import effects
 from fxfusion.ir.desc import identical_strides, same_shape, same_strides
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.provenance import source_line
 from fxfusion.shapes.inference import CannotInfer
-from fxfusion.support.errors import InferShapeError
 from fxfusion.support.module_copies import isolated_copy
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload
 

@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any
 
-from fxfusion.support.errors import brief
+from fxfusion.errors import brief
 
 MAX_DEPTH = 100
 MAX_DIGITS = 100

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from fxfusion.errors import CaptureError
 from fxfusion.support import object_parts
-from fxfusion.support.errors import CaptureError
 from fxfusion.support.forks import awaited_by_forks
 from fxfusion.support.object_parts import (
     CONTAINERS,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fxfusion.support.errors import ConfigError, shortened
+from fxfusion.errors import ConfigError, shortened
 
 _LONGEST_PATH_SHOWN = 240
 

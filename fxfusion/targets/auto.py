@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from fxfusion.capturing.inputs import nest
+from fxfusion.errors import ConfigError
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import ops
@@ -18,7 +19,6 @@ from fxfusion.pipeline.passes import PassContext
 from fxfusion.pipeline.target import Built, Target
 from fxfusion.pipeline.target_registry import REG_TARGET, find_target, registered_targets, with_fallbacks
 from fxfusion.support.comparison import difference
-from fxfusion.support.errors import ConfigError
 from fxfusion.support.randomness import own_draws, timed_draws
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.support.torch_internals import pytree

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxfusion import Reject
+from fxfusion.errors import Refused, first_line
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.ir.ops import op_name
@@ -21,7 +22,6 @@ from fxfusion.runtime.engine_call import EngineCall, why_unlike
 from fxfusion.runtime.fragments import Region, fragment, sample_like, symbols_in
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.errors import Refused, first_line
 
 
 def compile_region(

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.fusing import seeing_constants
+from fxfusion.errors import PassError
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
@@ -26,7 +27,6 @@ from fxfusion.runtime.fragments import size_sources, symbols_in
 from fxfusion.runtime.packing import PACKERS
 from fxfusion.shapes.propagation import refresh_strides
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.errors import PassError
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError, OpOverload
 from fxfusion.targets.compiling import compile_region
 from fxfusion.targets.partition import gather_regions, watched_buffers

@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 from fxfusion.capturing.inputs import as_arguments
+from fxfusion.errors import ConfigError
 from fxfusion.front.runner import PassRunner, RunResult
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
 from fxfusion.rewriting.records import PassReport
-from fxfusion.support.errors import ConfigError
 from fxfusion.testing.equivalence import difference_from_eager
 from fxfusion.testing.resizing import at_other_sizes
 

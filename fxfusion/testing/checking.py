@@ -9,13 +9,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
-from fxfusion.front.runner import PassRunner
-from fxfusion.pipeline.passes import PassContext
-from fxfusion.pipeline.registry import PassInfo
-from fxfusion.pipeline.stages import ActivePass
-from fxfusion.rewriting.records import PassReport
-from fxfusion.rewriting.session import Ledger
-from fxfusion.support.errors import (
+from fxfusion.errors import (
     CaptureError,
     ConfigError,
     InferShapeError,
@@ -24,6 +18,12 @@ from fxfusion.support.errors import (
     did_you_mean,
     first_line,
 )
+from fxfusion.front.runner import PassRunner
+from fxfusion.pipeline.passes import PassContext
+from fxfusion.pipeline.registry import PassInfo
+from fxfusion.pipeline.stages import ActivePass
+from fxfusion.rewriting.records import PassReport
+from fxfusion.rewriting.session import Ledger
 from fxfusion.testing.assertions import find_passes
 from fxfusion.testing.cases import Case
 from fxfusion.testing.searching import ProgramSearch, Search, searches_for

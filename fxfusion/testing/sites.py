@@ -21,13 +21,13 @@ from fxfusion.diagnostics.other_inputs import FreshValues, holds_real_numbers
 from fxfusion.diagnostics.program import Program
 from fxfusion.diagnostics.trial import Trial
 from fxfusion.diagnostics.verifying import Verifier
+from fxfusion.errors import ConfigError, InputError, PassError, first_line
 from fxfusion.front.runner import PassRunner, RunResult
 from fxfusion.front.tuning import structure_of
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Ledger, Session
-from fxfusion.support.errors import ConfigError, InputError, PassError, first_line
 from fxfusion.support.nests import named_leaves
 from fxfusion.support.torch_internals import pytree
 from fxfusion.testing.assertions import account

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxfusion.capturing import functional
 from fxfusion.capturing.compiled import fake_of
+from fxfusion.errors import Refused, first_line
 from fxfusion.ir import effects
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
@@ -23,7 +24,6 @@ from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
 from fxfusion.shapes import rules
 from fxfusion.shapes.symbols import evaluate, solve_linear
-from fxfusion.support.errors import Refused, first_line
 from fxfusion.support.torch_internals import NewGuardError, OpOverload, enable_python_dispatcher
 from fxfusion.torch_compile.recorded_stretch import RecordedStretch
 

@@ -10,7 +10,7 @@ from helpers import Fn
 from torch import nn
 
 import fxfusion
-from fxfusion.support.errors import CaptureError
+from fxfusion.errors import CaptureError
 
 
 def cnn() -> nn.Module:

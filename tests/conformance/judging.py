@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 import fxfusion
+from fxfusion.errors import first_line
 from fxfusion.ir.literals import leaves
 from fxfusion.support.comparison import difference
-from fxfusion.support.errors import first_line
 from fxfusion.support.torch_internals import pytree
 from tests.strict_codegen import are_ordinary, as_if_large, reruns
 

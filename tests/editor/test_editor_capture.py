@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from fxfusion.editor import ModelEditor
-from fxfusion.support.errors import CaptureError, EditError, InputError
+from fxfusion.errors import CaptureError, EditError, InputError
 
 
 def writes_through_a_view(m, x):

@@ -7,7 +7,7 @@ from editor.editor_models import Block, Net, Scale, SmallCNN, assert_same, expor
 from torch import nn
 
 from fxfusion.editor import ModelEditor
-from fxfusion.support.errors import EditError, InputError
+from fxfusion.errors import EditError, InputError
 
 
 def names(nodes):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxfusion import Value, same_shape
 from fxfusion.builtin.folding.numerics import exact
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 
 
 def on_axis(numbers: Tensor, axis: int) -> Tensor:

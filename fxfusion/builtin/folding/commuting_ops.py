@@ -11,8 +11,8 @@ from torch import Tensor
 from fxfusion import Value, ops, same_shape
 from fxfusion.builtin.axes import order_of
 from fxfusion.builtin.folding.channels import on_axis
+from fxfusion.errors import Refused
 from fxfusion.patterns.tree import passes_through
-from fxfusion.support.errors import Refused
 
 _POOLED_AXES = {op: rank for op in ops.POOL for rank in (1, 2, 3) if f"_pool{rank}d" in op and "::" not in op}
 _MAX_POOLS = {op for op in _POOLED_AXES if "max_pool" in op}

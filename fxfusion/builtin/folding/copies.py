@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from fxfusion import Graph, Value
 from fxfusion.builtin.folding.numerics import frozen
+from fxfusion.errors import Refused
 from fxfusion.ir.sharing import is_read_elsewhere
-from fxfusion.support.errors import Refused
 
 SPARE_SHARE = 0.05  # of the graph's constants, for each pass that may copy
 SPARE_BYTES = 1 << 15  # for a model so small that no copy matters

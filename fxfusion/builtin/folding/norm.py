@@ -13,8 +13,8 @@ from fxfusion.builtin.folding.commuting_ops import carried, only_moves
 from fxfusion.builtin.folding.layers import Layer
 from fxfusion.builtin.folding.numerics import exact, exact_or, frozen, stored
 from fxfusion.builtin.folding.span import Span, fold_each
+from fxfusion.errors import Refused
 from fxfusion.ir.sharing import is_read_elsewhere
-from fxfusion.support.errors import Refused
 
 MIN_WORTH_16_BITS = 1 << 16  # elements
 

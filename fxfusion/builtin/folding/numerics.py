@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fxfusion import Value
+from fxfusion.errors import Refused
 from fxfusion.ir.constants import plain
-from fxfusion.support.errors import Refused
 
 
 def frozen(value: Value) -> Tensor:

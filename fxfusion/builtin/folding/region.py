@@ -15,7 +15,7 @@ from fxfusion.builtin.folding.commuting_ops import carried, carries_scale, only_
 from fxfusion.builtin.folding.layers import Layer
 from fxfusion.builtin.folding.numerics import exact, frozen, stored
 from fxfusion.builtin.folding.span import Span
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 
 # A number that exceeds the largest float16 by less than this still rounds to it.
 FLOAT16_SLACK = 16

@@ -12,7 +12,7 @@ from fxfusion.builtin.folding.channels import as_scale
 from fxfusion.builtin.folding.copies import Copies
 from fxfusion.builtin.folding.region import Region
 from fxfusion.builtin.folding.span import fold_each
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 
 
 @REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.FoldScale")

@@ -7,7 +7,7 @@ from typing import Any
 
 from fxfusion import SubgraphBoundary, SubgraphRewriter, Value
 from fxfusion.builtin.folding.layers import Layer
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 
 
 class Span:

@@ -10,8 +10,8 @@ import torch
 
 from fxfusion import Value, ops
 from fxfusion.builtin.axes import moved
+from fxfusion.errors import Refused
 from fxfusion.ir.pieces import runs_of
-from fxfusion.support.errors import Refused
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ import torch
 
 from fxfusion import Value
 from fxfusion.builtin.transformer.operands import is_one, number
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 
 _WEAKEST_FILL = -9984.0  # -10,000, as bfloat16 holds it
 _SURE_FILL = -1e7  # scores of this size have no digit left behind the point, so their softmax is noise

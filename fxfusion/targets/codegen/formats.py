@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 from fxfusion.targets.codegen.ir.expressions import Op
 from fxfusion.targets.codegen.ir.jobs import Cpu, Format
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from fxfusion import Graph, Reject, Value
+from fxfusion.errors import Refused
 from fxfusion.ir import effects
-from fxfusion.support.errors import Refused
 from fxfusion.targets.codegen.forms.calls import try_form
 from fxfusion.targets.codegen.runtime.compiler import working_compiler
 

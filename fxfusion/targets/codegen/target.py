@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from fxfusion import REG_TARGET, Reject, Target, TensorDesc, Value
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 from fxfusion.targets.codegen.blueprint import Blueprint
 from fxfusion.targets.codegen.forms.calls import try_form
 from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, working_compiler

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfusion.errors import ConfigError
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import ops
 from fxfusion.runtime.packing import PACKERS, Packer, Packing
 from fxfusion.runtime.saving import LOAD_CHECKS
-from fxfusion.support.errors import ConfigError
 
 # A layer that is called on several sizes keeps the packing for the first, so its weight is held once.
 PACKERS["mkldnn::_reorder_convolution_weight"] = Packer(torch.Tensor.to_dense, deciding=slice(3, 4))  # groups

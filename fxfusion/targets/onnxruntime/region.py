@@ -18,8 +18,8 @@ from torch import nn
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from fxfusion.errors import InputError, first_line
 from fxfusion.runtime.addresses import PLAIN, address_of, readable
-from fxfusion.support.errors import InputError, first_line
 from fxfusion.support.float_mode import same_float_mode
 from fxfusion.support.forks import at_fork
 from fxfusion.support.temporary import temporary_folder

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fxfusion.support.errors import ConfigError
+from fxfusion.errors import ConfigError
 
 _OLDEST = (1, 22)
 # The oldest that was tested to keep its digits beside a large mean. 1.22 takes the variance as E[x^2] - E[x]^2.

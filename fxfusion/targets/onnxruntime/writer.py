@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch import fx
 
+from fxfusion.errors import Refused
 from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves
-from fxfusion.support.errors import Refused
 
 # ONNX's numbers for the dtypes. float64 is only used inside forms, for long sums.
 ELEMENT_TYPES = {torch.float32: 1, torch.int32: 6, torch.int64: 7, torch.bool: 9, torch.float64: 11}

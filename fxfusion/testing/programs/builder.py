@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fxfusion.support.errors import FxFusionError
+from fxfusion.errors import FxFusionError
 from fxfusion.support.randomness import own_draws
 from fxfusion.testing.cases import Case, module_of, traced
 

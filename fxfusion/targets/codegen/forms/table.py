@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 from fxfusion.targets.codegen.ir.sizes import Index, Size, equal_sizes
 from fxfusion.targets.codegen.ir.tensors import Tensor
 

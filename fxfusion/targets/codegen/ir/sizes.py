@@ -14,7 +14,7 @@ from typing import Any
 
 import sympy
 
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 
 
 class Atom(str):

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 from fxfusion.support.openmp import team_functions
 from fxfusion.targets.codegen.ir.jobs import Cpu
 from fxfusion.targets.codegen.render.source import EMPTY_REGION

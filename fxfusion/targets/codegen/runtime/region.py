@@ -15,10 +15,10 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from fxfusion.errors import Refused
 from fxfusion.ir.ops import op_name
 from fxfusion.runtime.addresses import PLAIN, address_of, extent, readable
 from fxfusion.runtime.pickling import check_loaded, self_contained
-from fxfusion.support.errors import Refused
 from fxfusion.support.torch_internals import is_traced, without_autocast, without_dispatch_modes
 from fxfusion.targets.codegen.blueprint import Blueprint
 from fxfusion.targets.codegen.ir.sizes import FUNCTIONS

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion.support.errors import Refused
+from fxfusion.errors import Refused
 from fxfusion.targets.codegen.ir.expressions import (
     A,
     Apply,

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
+from fxfusion.errors import Refused
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.observers import nan_is_observed, zero_sign_is_observed
 from fxfusion.ir.ops import parameters
 from fxfusion.ir.value import Value
 from fxfusion.shapes.symbols import example_value
-from fxfusion.support.errors import Refused
 from fxfusion.support.reject import Reject
 from fxfusion.targets.onnxruntime.writer import Operand, Writer, require
 
