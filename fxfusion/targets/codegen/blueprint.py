@@ -37,6 +37,7 @@ class Blueprint:
     examples: dict[Any, int]  # the example's value for each symbol
     groups: dict[str, Any]  # equal for the calls of one match.fuse()
     sources: dict[str, str]  # the model's line
+    threads: int = 2  # that the schedule is made for. It is right for any number.
 
     @staticmethod
     def of(region: fx.GraphModule) -> tuple[Blueprint, list[torch.Tensor]]:
@@ -60,6 +61,7 @@ class Blueprint:
             examples_in(leaves([*vals.values()])),
             {copy.name: node.meta["group"] for node, copy in copies.items() if "group" in node.meta},
             {copy.name: source_line(node) for node, copy in copies.items() if node.op == "call_function"},
+            max(2, torch.get_num_threads()),
         )
         return blueprint, [operator.attrgetter(node.target)(region) for node in read]
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fxfusion.targets.codegen.forms.pointwise import apply
 from fxfusion.targets.codegen.forms.table import Call, fixed, form, require
-from fxfusion.targets.codegen.forms.windows import as_image, sliding, window_axes
+from fxfusion.targets.codegen.forms.windows import as_image, window_axes
 from fxfusion.targets.codegen.ir.expressions import A, B, Op
-from fxfusion.targets.codegen.ir.jobs import Axis
+from fxfusion.targets.codegen.ir.jobs import Axis, fits_by_lines
+from fxfusion.targets.codegen.ir.layers import Pool
 from fxfusion.targets.codegen.ir.reductions import SUM, extreme, mean, reduced
-from fxfusion.targets.codegen.ir.sizes import Index, Size, ceil_div, least, most
+from fxfusion.targets.codegen.ir.sizes import Index, Size, ceil_div, least, most, never_negative
 from fxfusion.targets.codegen.ir.tensors import (
     Counting,
     Order,
     Tensor,
-    constant,
     moved,
-    permuted,
     reread,
     reshaped,
     resized,
@@ -34,7 +34,7 @@ for _rank in (1, 2, 3):
         rank: int = _rank,
     ) -> Tensor:  # fmt: skip
         axes = window_axes(call, rank, kernel_size, stride, dilation, padding)
-        return reshaped(_pooled(as_image(input, rank), axes, sliding), call.shape)
+        return reshaped(_pooled(as_image(input, rank), axes, True), call.shape)
 
     @form(f"avg_pool{_rank}d")
     def _avg_pool(
@@ -67,22 +67,11 @@ for _rank in (1, 2, 3):
         return [input, None]
 
 
-def _pooled(x: Tensor, axes: Sequence[Axis], pool: Callable[[Tensor, Sequence[Axis]], Tensor]) -> Tensor:
-    """A volume is pooled plane by plane, and then across its planes."""
-    if len(axes) == 2:
-        return pool(x, axes)
-    (batch, channels, planes, *plane), (deep, down, across) = x.shape, axes
-    images = pool(reshaped(permuted(x, (0, 2, 1, 3, 4)), [batch * planes, channels, *plane]), [down, across])
-    pixels = down.size * across.size
-    rows = permuted(reshaped(images, [batch, planes, channels, pixels]), (0, 2, 1, 3))
-    return reshaped(pool(rows, [deep, Axis(pixels)]), [batch, channels, deep.size, down.size, across.size])
-
-
-def _summed(x: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """A depthwise conv with ones."""
-    fixed(x.shape[1])
-    ones = torch.ones(x.shape[1], 1, axes[0].kernel, axes[1].kernel, dtype=torch.float32, device="cpu")
-    return sliding(x, axes, constant(ones))
+def _pooled(x: Tensor, axes: Sequence[Axis], takes_maximum: bool) -> Tensor:
+    if not fits_by_lines(axes):
+        require(len(axes) == 2, "its window is too large")
+        fixed(x.shape[1])
+    return Pool([*x.shape[:2], *(axis.size for axis in axes)], x.dtype, x, axes, takes_maximum)
 
 
 def _averaged(
@@ -96,7 +85,13 @@ def _averaged(
         return count
 
     fixed(divisor)
-    sums = reshaped(_pooled(as_image(input, rank), axes, _summed), call.shape)
+    sums = reshaped(_pooled(as_image(input, rank), axes, False), call.shape)
+    sizes = zip(axes[-rank:], input.shape[-rank:])
+    if all(
+        never_negative(size + 2 * a.padding - a.reach) and (counts_padding or not a.padding)
+        for a, size in sizes
+    ):
+        divisor = divisor or math.prod(axis.kernel for axis in axes)
     return apply(call, A / B, sums, divisor or Counting(call.shape[-rank:], torch.float32, taps))
 
 

@@ -14,6 +14,7 @@ from fxfusion.targets.codegen.ir.memory import Address
 from fxfusion.targets.codegen.ir.sizes import Size
 
 MAX_CHANNELS = 65536  # MAX_PADDED_DEPTH in panel.h
+MAX_PLANAR_STRIDE, POOLED_AXES, MAX_POOLED_REACH, MAX_POOLED_LINES = 8, 5, 1024, 1024  # as in jobs.h
 
 
 class Cpu(NamedTuple):
@@ -23,6 +24,10 @@ class Cpu(NamedTuple):
     widest: int  # the most columns in a panel
     int8_dot: int  # how many products one instruction adds up in a lane
     bfloat16_dot: int
+
+    @property
+    def planar_width(self) -> int:
+        return 2 * self.widest // self.lanes
 
 
 class Format(enum.Enum):
@@ -90,6 +95,12 @@ class Axis:
         return (self.size - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
 
 
+def fits_by_lines(axes: Sequence[Axis]) -> bool:
+    """True if pooling.c takes this window, in any layout."""
+    reach = max(axis.kernel * axis.dilation for axis in axes)
+    return reach <= MAX_POOLED_REACH and math.prod(axis.kernel for axis in axes) <= MAX_POOLED_LINES
+
+
 @dataclass(kw_only=True)
 class Product:
     input: Images
@@ -123,6 +134,43 @@ class Sliding:
     channels: Size
     weights: Panels
     result: Result
+
+
+@dataclass
+class Steps:
+    image: Size
+    channel: Size
+    plane: Size
+    line: Size
+
+
+@dataclass
+class Planar:
+    input: Address
+    source: Steps
+    planes: Size
+    part_stride: Size
+    z: Axis
+    y: Axis
+    x: Axis
+    transposed: bool
+    depth: Size
+    columns: Size
+    groups: Size
+    weights: Panels
+    bias: Address | None
+    result: Address
+    target: Steps
+
+
+@dataclass
+class Pooling:
+    input: Address
+    sizes: Sequence[Size]
+    strides: Sequence[Size]
+    axes: Sequence[Axis]
+    takes_maximum: bool
+    result: Address
 
 
 @dataclass

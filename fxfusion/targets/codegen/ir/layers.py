@@ -47,19 +47,18 @@ class Convolution(Tensor):
     groups: int = 1
     tile: int = 0  # of Winograd's algorithm
     scaling: Scaling | None = None
-    has_added_zeros: bool = (
-        False  # in its weight, which would turn an infinity into a NaN that the model lacks
-    )
+    is_transposed: bool = False
+    # In its weight, where they would turn an infinity into a NaN that the model lacks.
+    has_added_zeros: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class Window(Tensor):
-    """A weighted sum over a window of each channel alone, or without a weight the maximum."""
+class Pool(Tensor):
+    """The maximum or else the sum of a window of each channel."""
 
     x: Tensor
     axes: Sequence[Axis]
-    weight: Tensor | None = None  # a constant
-    bias: Tensor | None = None
+    takes_maximum: bool
 
 
 @dataclass(frozen=True, eq=False)

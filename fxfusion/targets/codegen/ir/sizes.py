@@ -25,6 +25,7 @@ class Atom(str):
     high: Size | None = None
     is_index = False  # it changes within a loop nest
     is_inner = False  # it changes within the innermost loop
+    outermost: float = math.inf  # the place of the first of a loop's row counters on which it depends
     divisor: Size | None = None  # if it is the innermost counter divided by this
 
 
@@ -98,8 +99,8 @@ def atom(text: str, **facts: Any) -> Size:
     return Polynomial({(made,): 1})
 
 
-def counter(text: str, extent: Size, low: Size = 0, is_inner: bool = False) -> Size:
-    return atom(text, low=low, high=extent - 1, is_index=True, is_inner=is_inner)
+def counter(text: str, extent: Size, low: Size = 0, is_inner: bool = False, **facts: Any) -> Size:
+    return atom(text, low=low, high=extent - 1, is_index=True, is_inner=is_inner, **facts)
 
 
 def symbol(place: int, value: int) -> Size:
@@ -108,6 +109,19 @@ def symbol(place: int, value: int) -> Size:
 
 def atoms_in(size: Size) -> Iterator[Atom]:
     return (each for atoms in terms_of(size) for each in atoms)
+
+
+def outermost(*sizes: Size) -> float:
+    return min((each.outermost for size in sizes for each in atoms_in(size)), default=math.inf)
+
+
+def common_factor(a: Size, b: Size) -> Size:
+    """One that divides both, whatever the dynamic sizes are."""
+    if a == b:
+        return a
+    terms = [*terms_of(a).items(), *terms_of(b).items()]
+    shared = reduce(Counter.__and__, (Counter(atoms) for atoms, _ in terms))
+    return from_terms({tuple(sorted(shared.elements())): math.gcd(*(n for _, n in terms))})
 
 
 def example(size: Size) -> int:
@@ -170,6 +184,7 @@ def _floor_div(size: Size, divisor: Size) -> Size:
         high=top // divisor if is_index and top is not None else None,
         is_index=is_index,
         is_inner=any(each.is_inner for each in atoms_in(rest)),
+        outermost=outermost(rest),
         divisor=divisor if str(rest) == "(j)" else None,
     )
 
@@ -188,6 +203,7 @@ def least(a: Size, b: Size) -> Size:
         low=0 if never_negative(a) and never_negative(b) else None,
         is_index=any(each.is_index for each in parts),
         is_inner=any(each.is_inner for each in parts),
+        outermost=outermost(a, b),
     )
 
 

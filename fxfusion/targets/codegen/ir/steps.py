@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-from fxfusion.targets.codegen.ir.jobs import Job, Panels, Product, Result, Sliding, Winograd
+from fxfusion.targets.codegen.ir.jobs import Job, Panels, Planar, Pooling, Product, Result, Sliding, Winograd
 from fxfusion.targets.codegen.ir.loops import Loop
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import Size
@@ -42,12 +42,52 @@ class Kernel:
 
 
 @dataclass(eq=False)
-class Loops:
-    """A step of loops over the same rows. A thread runs them all on a few rows, while those are in its cache."""
+class RowKernel:
+    """A kernel in C that takes some rows at a time, as a loop does. The fields are those of a Loop."""
 
-    loops: list[Loop]
-    name = "loop"
-    flops = 0
+    job: Planar | Pooling
+    rows: Size
+    work: Size
+    written: Buffer
+    grains: dict[Buffer, Size]
+    flops: Size = 0
+    least_rows: int = 1  # that are worth a call
+    calls: dict[Any, None] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return type(self.job).__name__.lower()
+
+    @property
+    def operands(self) -> list[Buffer]:
+        return [part.buffer for part in _parts_of(self.job) if isinstance(part, Address)]
+
+    def grain(self, buffer: Buffer) -> Size:
+        # A bias may lie in the input's buffer.
+        return self.grains.get(buffer, 1) if self.operands.count(buffer) == 1 else 1
+
+
+Member = Loop | RowKernel
+
+
+@dataclass(eq=False)
+class Loops:
+    """A thread runs these in turn on a few of the ``tasks``, each of which is an equal share of every loop's rows."""
+
+    loops: list[Member]
+    tasks: Size
+
+    @property
+    def kernels(self) -> list[RowKernel]:
+        return [each for each in self.loops if isinstance(each, RowKernel)]
+
+    @property
+    def name(self) -> str:
+        return self.kernels[0].name if self.kernels else "loop"
+
+    @property
+    def flops(self) -> Size:
+        return sum(each.flops for each in self.kernels)
 
     @property
     def buffers(self) -> list[Buffer]:

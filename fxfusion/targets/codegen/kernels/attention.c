@@ -76,19 +76,6 @@ INLINE Vector exp_of(Vector x) {
   return load(each);
 }
 
-// The lanes of one half of a and of b, in turns.
-INLINE Vector zipped(Vector a, Vector b, int half) {
-  Integers order;
-  UNROLLED(lane, LANES) order[lane] = lane % 2 * LANES + (half * LANES + lane) / 2;
-#ifdef __clang__
-  Vector result;
-  UNROLLED(lane, LANES) result[lane] = (lane % 2 ? b : a)[order[lane] % LANES];
-  return result;
-#else
-  return __builtin_shuffle(a, b, order);
-#endif
-}
-
 static void transpose(const float *from, long from_stride, long rows, long columns, float *to,
                       long to_stride) {
   for (long i = 0; i < rows; i += LANES) {

@@ -1,5 +1,5 @@
 // What a region asks of each kernel. Python fills these in. Numbers are float32 unless a Format says
-// otherwise, images are channels-last, and every stride counts elements.
+// otherwise, images are channels-last unless a job says otherwise, and every stride counts elements.
 #pragma once
 #include "team.h"
 
@@ -18,6 +18,7 @@
 #else
 #define VECTORS 2
 #endif
+#define PLANAR_WIDTH (2 * VECTORS)  // the most channels in a tile whose vectors hold pixels
 
 // Python reads these too. In one lane, an instruction adds up so many products of narrow numbers.
 #if defined(AS_IF_AVX512)
@@ -35,7 +36,7 @@
 #define BFLOAT16_DOT 1
 #endif
 
-enum { PRODUCT, SLIDING, WINOGRAD, RECURRENCE, ATTENTION, DOTS };  // places in Frame.kernels
+enum { PRODUCT, SLIDING, WINOGRAD, RECURRENCE, ATTENTION, DOTS, PLANAR, POOLING };  // places in Frame.kernels
 
 // How weights are stored. With the last two the input is narrow too, uint8 or bfloat16, and a depth counts
 // words of 32 bits, of which it is a multiple of four.
@@ -115,6 +116,40 @@ typedef struct {
   Panels weights;  // [taps][channels]
   Result result;
 } Sliding;
+
+// How far apart they lie. The pixels of a line are neighbours.
+typedef struct {
+  long image, channel, plane, line;
+} Steps;
+
+#define MAX_PLANAR_STRIDE 8
+
+// A conv of planar images: see planar.c. Each group has a matrix of [taps * depth][columns].
+typedef struct {
+  const float *input;
+  Steps source;
+  long planes, part_stride;
+  Axis z, y, x;  // only the planes are not padded
+  bool transposed;
+  long depth, columns, groups;
+  Panels weights;
+  const float *bias;
+  float *result;
+  Steps target;
+} Planar;
+
+#define POOLED_AXES 5
+#define MAX_POOLED_REACH 1024  // of a window along one axis
+#define MAX_POOLED_LINES 1024  // in a window
+
+// The axes are in the order in which they lie in memory, and the last is dense. So is all of the result.
+typedef struct {
+  const float *input;
+  long sizes[5], strides[5];
+  Axis axes[5];
+  bool takes_maximum;  // or else the sum
+  float *result;
+} Pooling;
 
 // A 3x3 conv with stride 1, in tiles of 2x2 or 4x4 pixels. The weights are (tile + 2)^2 matrices.
 typedef struct {

@@ -40,6 +40,8 @@ typedef struct {
 } Worker;
 
 typedef void Kernel(Worker *worker, const void *job);
+// It computes some rows, as a generated loop does, and so can share a step with loops.
+typedef void RowKernel(Frame *frame, const void *job, long r0, long r1);
 
 INLINE void give_up(Frame *frame) { __atomic_store_n(&frame->gave_up, 1, __ATOMIC_RELAXED); }
 

@@ -121,6 +121,24 @@ INLINE Vector load_as(Format format, const void *from, long index) {
 #endif
 }
 
+// Lanes are counted through a and then b.
+INLINE Vector shuffled(Vector a, Vector b, Integers order) {
+#ifdef __clang__
+  Vector result;
+  UNROLLED(lane, LANES) result[lane] = (order[lane] < LANES ? a : b)[order[lane] % LANES];
+  return result;
+#else
+  return __builtin_shuffle(a, b, order);
+#endif
+}
+
+// The lanes of one half of a and of b, in turns.
+INLINE Vector zipped(Vector a, Vector b, int half) {
+  Integers order;
+  UNROLLED(lane, LANES) order[lane] = lane % 2 * LANES + (half * LANES + lane) / 2;
+  return shuffled(a, b, order);
+}
+
 INLINE bool has_nan(Vector x) {
   bool found = false;
   for (int lane = 0; lane < LANES; lane++) found |= x[lane] != x[lane];

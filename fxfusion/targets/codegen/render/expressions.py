@@ -102,6 +102,11 @@ def lines(statements: Iterable[Statement]) -> Iterator[str]:
                 yield f"{kind} {variable.name} = {expression(variable.definition)};"
             case Assign(target, value):
                 yield f"{expression(target)} = {expression(value)};"
+            case For(name, start, stop, body, _, lanes) if lanes:
+                yield f"for (long lot = {start}; lot < {stop}; lot += {lanes}) {{"
+                yield from (f"const long first = least(lot, {stop - lanes});", "#pragma omp simd")
+                yield f"for (long lane = 0; lane < {lanes}; lane++) {{"
+                yield from (f"SPARE const long {name} = first + lane;", *lines(body), "}", "}")
             case For(name, start, stop, body, totals):
                 if totals is not None:
                     yield "#pragma omp simd" + "".join(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from fxfusion.targets.codegen.ir.expressions import Expression, literal
 from fxfusion.targets.codegen.ir.jobs import Format
 from fxfusion.targets.codegen.ir.loops import Loop
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
-from fxfusion.targets.codegen.ir.sizes import Polynomial, atom, unravel
-from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Step
+from fxfusion.targets.codegen.ir.sizes import Polynomial, atom, ceil_div, most, unravel
+from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Member, RowKernel, Step
 from fxfusion.targets.codegen.render.expressions import C_TYPES, expression, lines
 from fxfusion.targets.codegen.schedule.buffers import Buffers
 
@@ -50,14 +51,25 @@ class _Writer:
         return self._loops(step)
 
     def _loops(self, step: Loops) -> list[str]:
-        rows, work = step.loops[0].rows, sum(loop.work for loop in step.loops)
+        shares = {loop: loop.rows // step.tasks for loop in step.loops}
+        work = sum(loop.work * rows for loop, rows in shares.items())
+        block = reduce(
+            most,
+            (ceil_div(each.least_rows, shares[each]) for each in step.kernels),
+            ceil_div(TASK_ELEMENTS, work),
+        )
         return [
-            f"const long block = least({rows}, ceil_div({TASK_ELEMENTS}, {work}));",
+            f"const long block = least({step.tasks}, {block});",
             f"char *own = scratch(worker, {self._buffers.scratch_bytes[step]});",
-            f"for (long r0, r1; own && next_rows(worker, {rows}, block, &r0, &r1);) {{",
-            *(f"{self._function(loop)}(frame, {self._operands(loop)}, r0, r1);" for loop in step.loops),
+            f"for (long r0, r1; own && next_rows(worker, {step.tasks}, block, &r0, &r1);) {{",
+            *(f"{self._opening(loop)}, r0 * {rows}, r1 * {rows});" for loop, rows in shares.items()),
             "}",
         ]
+
+    def _opening(self, loop: Member) -> str:
+        if isinstance(loop, RowKernel):
+            return f"((RowKernel *)frame->kernels[{loop.name.upper()}])(frame, {self._pointed_at(loop.job)}"
+        return f"{self._function(loop)}(frame, {self._operands(loop)}"
 
     def _function(self, loop: Loop) -> str:
         return self.functions.setdefault(_function_of(loop), f"loop{len(self.functions)}")
@@ -105,7 +117,7 @@ class _Writer:
 def _function_of(loop: Loop) -> str:
     is_epilogue = loop.written is None
     parameters = ", float *block, long stride, long j0, long j1" * is_epilogue
-    index = unravel(atom("r", is_index=True), loop.extents) if loop.reads_counters or loop.pitches else []
+    index = unravel(atom("r", is_index=True), loop.extents) if loop.reads_counters or loop.operands else []
     return "\n".join(
         [
             f"LOOP NAME(Frame *frame, SPARE void *const *operands, long r0, long r1{parameters}) {{",

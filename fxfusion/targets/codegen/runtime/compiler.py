@@ -29,6 +29,8 @@ _ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
 LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "attention": ("attention",),
     "multiply_dots": ("dots",),
+    "planar": ("planar",),
+    "pooling": ("pooling",),
 }
 _ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC to one of them."
 

@@ -87,7 +87,7 @@ class Body:
     def as_index(self, x: Scalar, extent: Size) -> Size:
         """A loaded number that is known to lie in ``range(extent)``."""
         assert isinstance(x, Variable)
-        return atom(x.name, high=extent - 1, is_index=True, is_inner=x.is_inner)
+        return atom(x.name, high=extent - 1, is_index=True, is_inner=x.is_inner, outermost=0)
 
     def is_below(self, a: Size, b: Size) -> bool:
         if never_negative(b - a - 1) or never_negative(a - b):

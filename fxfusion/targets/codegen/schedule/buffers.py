@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fxfusion.targets.codegen.ir.loops import Loop
 from fxfusion.targets.codegen.ir.memory import Buffer
 from fxfusion.targets.codegen.ir.sizes import Size, atom, example
 from fxfusion.targets.codegen.ir.steps import Loops, Step
@@ -20,7 +19,7 @@ class Buffers:
         self.constants: dict[Buffer, int] = {}
         self.slots: list[list[Size]] = []  # the bytes of each buffer that takes its turn in a slot
         self.slot_of: dict[Buffer, int] = {}
-        # A thread holds one block of rows of these: where it starts in the thread's scratch, and the bytes of a row.
+        # A thread holds a block of tasks of these: where it starts in the thread's scratch, and the bytes of a task.
         self.in_scratch: dict[Buffer, tuple[Size, Size]] = {}
         self.scratch_bytes: dict[Step, Size] = {}
         self._free: list[int] = []
@@ -41,10 +40,11 @@ class Buffers:
         held = 0
         for writer in step.loops:
             buffer: Any = writer.written
-            readers = [loop for loop in step.loops if buffer in loop.operands]
-            is_inside = buffer.place is None and buffer in own
-            if is_inside and writer.extents and all(stays_in_rows(writer, each) for each in readers):
-                pitch = writer.pitches[buffer] * buffer.dtype.itemsize  # type: ignore[operator]
+            is_read = (
+                sum(buffer in loop.operands for loop in step.loops) > 1
+            )  # which has joined by its shares
+            if buffer.place is None and buffer in own and is_read and step.tasks != 1:
+                pitch = buffer.size // step.tasks * buffer.dtype.itemsize
                 self.in_scratch[buffer] = held, pitch
                 held += (pitch * atom("block") + LINE - 1) // LINE * LINE
         self.scratch_bytes[step] = held
@@ -62,8 +62,3 @@ class Buffers:
             self._free.remove(slot)
         self.slots[slot] += [] if size in self.slots[slot] else [size]
         self.slot_of[buffer] = slot
-
-
-def stays_in_rows(writer: Loop, reader: Loop) -> bool:
-    buffer: Any = writer.written
-    return writer.pitches[buffer] is not None and writer.pitches[buffer] == reader.pitches.get(buffer)

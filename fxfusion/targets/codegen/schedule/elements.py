@@ -31,7 +31,7 @@ def _in_memory(s: Scheduler, x: ir.InMemory) -> Lazy:
 @schedules(ir.Hinted)
 def _hinted(s: Scheduler, hint: ir.Hinted) -> Tensor:
     if hint.use is Use.STORED_BY_ROWS:
-        return _reduced_axis(s, hint.x, hint.ndim - 1, SUM, hint.dtype)
+        return _reduced_axis(s, s[hint.x], hint.ndim - 1, SUM, hint.dtype)
     (s.share if hint.use is Use.REREAD else s.store)(hint.x)
     return hint.x
 
@@ -141,20 +141,22 @@ def _looked_up(s: Scheduler, y: ir.LookedUp) -> Lazy:
 
 @schedules(Reduced)
 def _reduced(s: Scheduler, y: Reduced) -> Tensor:
-    """One axis at a time, innermost first."""
+    """One axis at a time, innermost first. Short ones are taken together."""
     s.absorb(x := y.x)
-    for axis in [axis for axis in reversed(s[x].order) if axis in y.axes and x.shape[axis] != 1]:
-        is_long = type(x.shape[axis]) is not int or x.shape[axis] > SHORT_SUM
+    while any(x.shape[axis] != 1 for axis in y.axes):
+        lazy = loops.flattened(s[x], y.axes, lambda extent, _: example(extent) < loops.SHORT_LOOP)
+        axis = next(axis for axis in reversed(lazy.order) if axis in y.axes and lazy.shape[axis] != 1)
+        is_long = type(lazy.shape[axis]) is not int or lazy.shape[axis] > SHORT_SUM
         is_wide = y.how is SUM and y.dtype.is_floating_point and is_long
-        x = _reduced_axis(s, x, axis, y.how, torch.float64 if is_wide else y.dtype)
+        x = _reduced_axis(s, lazy, axis, y.how, torch.float64 if is_wide else y.dtype)
     return x if x.dtype == y.dtype else pointwise(A, x, dtype=y.dtype)
 
 
-def _reduced_axis(s: Scheduler, x: Tensor, axis: int, how: Reduction, dtype: torch.dtype) -> Tensor:
-    shape, order = resized(x.shape, axis, 1), s[x].order
+def _reduced_axis(s: Scheduler, x: Lazy, axis: int, how: Reduction, dtype: torch.dtype) -> Tensor:
+    shape = resized(x.shape, axis, 1)
     buffer = Buffer(dtype, math.prod(shape))
-    s.run(loops.reducing(s[x], axis, how, buffer), own=True)
-    return s.written(Address(buffer), shape, dense_strides(shape, order), order)
+    s.run(loops.reducing(x, axis, how, buffer), own=True)
+    return s.written(Address(buffer), shape, dense_strides(shape, x.order), x.order)
 
 
 @schedules(Running)

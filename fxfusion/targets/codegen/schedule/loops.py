@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from fxfusion.targets.codegen.ir.expressions import Expression, Op, Variable, Whole, literal
+from fxfusion.targets.codegen.ir.expressions import Expression, Op, Scalar, Variable, Whole, literal
 from fxfusion.targets.codegen.ir.loops import Assign, Declare, For, IfBelow, Loop, Statement
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.reductions import Reduction
@@ -32,13 +32,16 @@ from fxfusion.targets.codegen.ir.sizes import (
     least,
     most,
     never_negative,
+    outermost,
     split_off,
+    unravel,
 )
 from fxfusion.targets.codegen.ir.tensors import resized
 from fxfusion.targets.codegen.schedule.body import Body, Divided, Undecided
 from fxfusion.targets.codegen.schedule.lazy import Lazy
 
 UNROLLED = 7  # innermost axes of at most this many elements are written out
+LANES, SHORT_LOOP = 16, 256  # of the widest vector, and where a loop's ragged end matters
 FEW_ROWS = 4  # with fewer, threads share the innermost axis too
 Write = Callable[[Body, Size], None]
 
@@ -59,6 +62,7 @@ def innermost(
     totals: Sequence[tuple[Op, Variable]] | None = (),
     ends: Any = None,
     make: Any = RowBody,
+    may_repeat: bool = False,
     **given: Any,
 ) -> list[Statement]:
     """The loop over ``j`` in ``range(extent)``, or between ``ends``, in as many pieces as ``write`` needs."""
@@ -68,11 +72,8 @@ def innermost(
         write(body, j)
         loop.calls |= body.calls
         loop.reads_counters |= body.reads_counters or bool(assumed)
-        in_every_row = not loop.is_ragged and all(_is_within_row(size) for size in assumed)
         for buffer, offset in body.accesses:
-            pitch, rest = loop.by_row(offset)
-            pitch = pitch if in_every_row and _is_within_row(rest) else None
-            loop.pitches[buffer] = pitch if loop.pitches.get(buffer, pitch) == pitch else None
+            loop.accesses.setdefault(buffer, {})[offset, outermost(*assumed)] = None
         return body
 
     def per_element(assumed: dict[Size, bool], j: Size) -> list[Statement]:
@@ -96,7 +97,8 @@ def innermost(
             size = question.size
         else:
             # What is hoisted may lie out of bounds in a row where this piece is empty.
-            return [IfBelow(start, stop, [*body.outer, For("j", start, stop, body.inner, totals)])]
+            lanes = _lot(stop - start) if may_repeat else 0
+            return [IfBelow(start, stop, [*body.outer, For("j", start, stop, body.inner, totals, lanes)])]
         below, above = assumed | {size: True}, assumed | {size: False}
         slope, rest = split_off(size, j)
         if type(slope) is not int or any(each.is_inner for each in atoms_in(rest)):
@@ -110,8 +112,55 @@ def innermost(
     return between({}, *(ends or (0, extent)))
 
 
-def _is_within_row(size: Size) -> bool:
-    return all(each in ("j", "k") or not each.is_index for each in atoms_in(size))
+def _lot(turns: Size) -> int:
+    """Compilers leave the end of a short loop to scalar code, which takes longer than all its vectors."""
+    if type(turns) is not int or turns % LANES == 0 or not 4 < turns < SHORT_LOOP:
+        return 0
+    return min(LANES, 1 << turns.bit_length() - 1)
+
+
+def flattened(x: Lazy, among: Container[int], is_short: Callable[[Size, Size], bool]) -> Lazy:
+    """x with its innermost axes as one, for as long as that ``is_short`` beside the next. The others get size 1."""
+    axes = [axis for axis in x.order if x.shape[axis] != 1]
+    for outer in reversed(axes[:-1]):
+        if not (outer in among and axes[-1] in among and is_short(x.shape[axes[-1]], x.shape[outer])):
+            break
+        if not _is_linear(longer := _merged(x, outer, axes[-1]), axes[-1], {}):
+            break
+        x = longer
+    return x
+
+
+def _merged(x: Lazy, outer: int, inner: int) -> Lazy:
+    def rule(body: Body, index: Index) -> Scalar:
+        first, second = unravel(index[inner], [x.shape[outer], x.shape[inner]])
+        return x.at(body, resized(resized(index, outer, first), inner, second))
+
+    shape = resized(resized(x.shape, outer, 1), inner, x.shape[outer] * x.shape[inner])
+    return replace(x, shape=shape, rule=rule)
+
+
+def _is_linear(x: Lazy, inner: int, assumed: dict[Size, bool]) -> bool:
+    """True if nothing takes the index of this axis apart."""
+    body, j = Body(assumed=assumed), counter("j", x.shape[inner], is_inner=True)
+    try:
+        x.at(body, resized([counter(f"i{axis}", size) for axis, size in enumerate(x.shape)], inner, j))
+    except Undecided as question:
+        if any(each.is_inner for each in atoms_in(question.size)):
+            return False
+        return all(_is_linear(x, inner, assumed | {question.size: answer}) for answer in (True, False))
+    parts = (each for _, offset in body.accesses for each in atoms_in(offset))
+    return not body.reads_counters and all(each == "j" or not each.is_inner for each in parts)
+
+
+def _with_whole_vectors(x: Lazy, among: Container[int], rows: int) -> Lazy:
+    """Flattened where its innermost loop would be short and ragged, as long as some of its ``rows`` are left."""
+
+    def is_short(extent: Size, outer: Size) -> bool:
+        is_ragged = type(extent) is int and extent < SHORT_LOOP and extent % LANES != 0
+        return is_ragged and rows >= 2 * FEW_ROWS * extent * example(outer)
+
+    return flattened(x, among, is_short)
 
 
 def _nest(extents: list[Size], extent: Size, chunk: int) -> tuple[Loop, Size, Any]:
@@ -123,10 +172,15 @@ def _nest(extents: list[Size], extent: Size, chunk: int) -> tuple[Loop, Size, An
     return loop, start, (0, least(chunk, extent - start))
 
 
-def storing(x: Lazy, buffer: Buffer, order: Sequence[int]) -> Loop:
-    """Writes x densely, with its axes in this order."""
+def storing(x: Lazy, buffer: Buffer, order: Sequence[int], keeps_walk: bool = False) -> Loop:
+    """Writes x densely, with its axes in this order. With ``keeps_walk`` its rows follow x's own order."""
+    axes = [axis for axis in order if x.shape[axis] != 1]
+    walk = sorted(x.order, key=lambda axis: [axis] == axes[-1:]) if keeps_walk else order
+    walk = [axis for axis in walk if axis in axes]
+    alike = {a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(axes[::-1], walk[::-1]))}
+    x = _with_whole_vectors(replace(x, order=order), alike, example(x.numel))
     strides = dense_strides(x.shape, order)
-    factors = [(axis, x.shape[axis], 1) for axis in order if x.shape[axis] != 1]  # axis, extent and step
+    factors = [(axis, x.shape[axis], 1) for axis in walk if x.shape[axis] != 1]  # axis, extent and step
     while True:
         place = len(factors) - 1
         while (
@@ -156,13 +210,15 @@ def _storing(x: Lazy, buffer: Buffer, strides: Index, factors: list[Any], place:
             value = x.at(body, index)
             body.inner.append(Assign(body.element(Address(buffer, dot(index, strides))), value))
 
-    loop.statements = innermost(loop, write, loop.work, ends=ends, divisible=None if ends else extents[place])
+    divisible = None if ends else extents[place]
+    loop.statements = innermost(loop, write, loop.work, ends=ends, may_repeat=True, divisible=divisible)
     loop.work, loop.written = loop.work * math.prod(extents[place + 1 :]) * (1 + x.cost // 8), buffer
     return loop
 
 
 def reducing(x: Lazy, axis: int, how: Reduction, buffer: Buffer) -> Loop:
     """Writes the reduction of x along one axis, densely in x's order."""
+    x = _with_whole_vectors(x, {*range(x.ndim)} - {axis}, example(x.numel) // example(x.shape[axis]))
     kept = [each for each in x.order if each != axis and x.shape[each] != 1]
     strides = dense_strides(resized(x.shape, axis, 1), x.order)
     along_rows = not kept or list(x.order).index(axis) > list(x.order).index(kept[-1])

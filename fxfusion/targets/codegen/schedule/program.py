@@ -21,10 +21,11 @@ from fxfusion.targets.codegen.ir.expressions import A, Scalar
 from fxfusion.targets.codegen.ir.jobs import Cpu, Panels
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import Index, Size, dense_strides, example
-from fxfusion.targets.codegen.ir.steps import Kernel
+from fxfusion.targets.codegen.ir.steps import Kernel, Loops
 from fxfusion.targets.codegen.ir.tensors import InMemory, Tensor, constant, moved
 from fxfusion.targets.codegen.schedule.body import Body
 from fxfusion.targets.codegen.schedule.buffers import Buffers
+from fxfusion.targets.codegen.schedule.layouts import planar_convs
 from fxfusion.targets.codegen.schedule.lazy import Rule
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler
 from fxfusion.targets.codegen.schedule.weights import shared
@@ -44,8 +45,8 @@ class Program:
     def __init__(self, cpu: Cpu, blueprint: Blueprint, constants: Sequence[torch.Tensor]) -> None:
         graph = blueprint.module.graph
         groups = {node: blueprint.groups[node.name] for node in graph.nodes if node.name in blueprint.groups}
-        self._scheduler = scheduler = Scheduler(cpu, groups)
         self._types, self.symbols = blueprint.types, Symbols(blueprint.examples)
+        self._scheduler = scheduler = Scheduler(cpu, blueprint.threads, groups)
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         self.readings: dict[
@@ -61,6 +62,7 @@ class Program:
         self._made |= {
             node: self._constant(node, plain) for node, plain in zip(placeholders[count:], constants)
         }
+        scheduler.planar = planar_convs(graph, self._example_shape, cpu)
         for node in graph.nodes:
             # Any other call gives a size, which is worked out from its formula.
             if node.op == "call_function" and isinstance(self._types.get(node.name), (Type, list)):
@@ -74,7 +76,8 @@ class Program:
     def kernels(self) -> set[str]:
         steps = [step for step in self.steps if isinstance(step, Kernel)]
         helpers = (FORMATS[panels.format].kernel for step in steps for panels in step.weights)
-        return {*(step.name for step in steps), *filter(None, helpers)}
+        by_rows = (each for step in self.steps if isinstance(step, Loops) for each in step.kernels)
+        return {*(each.name for each in (*steps, *by_rows)), *filter(None, helpers)}
 
     @property
     def groups_apart(self) -> dict[Any, list[list[str]]]:
@@ -90,6 +93,12 @@ class Program:
             for group, steps in found.items()
             if len(set().union(*steps)) > max(map(len, steps))
         }
+
+    def _example_shape(self, node: fx.Node) -> list[int]:
+        if node in self._made:
+            return [*map(example, self._made[node].shape)]
+        first = next(iter(leaves(self._types.get(node.name))), None)
+        return [*map(example, self.symbols.sizes(first.shape))] if isinstance(first, Type) else []
 
     def _input(self, node: fx.Node) -> Tensor:
         described, place = self._types[node.name], len(self.inputs)

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
+from fxfusion.ir.ops import op_name
 from fxfusion.targets.codegen.ir.jobs import Cpu, Result
-from fxfusion.targets.codegen.ir.loops import Loop
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import Index, Size, dense_strides
-from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Step
+from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Member, Step
 from fxfusion.targets.codegen.ir.tensors import InMemory, Order, Tensor
 from fxfusion.targets.codegen.schedule import loops
-from fxfusion.targets.codegen.schedule.buffers import stays_in_rows
 from fxfusion.targets.codegen.schedule.epilogues import Fresh
 from fxfusion.targets.codegen.schedule.lazy import Lazy, loaded
+from fxfusion.targets.codegen.schedule.tasks import add_loop
 from fxfusion.targets.codegen.schedule.weights import Constant
 
 MAX_DEPTH = 40
@@ -38,8 +38,9 @@ def schedules(kind: type[Tensor]) -> Callable[[Handler], Handler]:
 class Scheduler:
     """``scheduler[x]`` is the Lazy of a tensor, which is scheduled when it is first asked for."""
 
-    def __init__(self, cpu: Cpu, groups: dict[fx.Node, Any]) -> None:
-        self.cpu, self.groups = cpu, groups
+    def __init__(self, cpu: Cpu, threads: int, groups: dict[fx.Node, Any]) -> None:
+        self.cpu, self.threads, self.groups = cpu, threads, groups
+        self.planar: set[fx.Node] = set()  # the convs whose vectors run along pixels
         self.steps: list[Step] = []
         self.needs: list[Size] = []  # where one of these is not positive, torch must run, if only to raise
         self.call: Any = None  # the one in hand
@@ -94,10 +95,17 @@ class Scheduler:
         if x.depth > MAX_DEPTH or x.branches > MAX_BRANCHES or x.cost > MAX_COST:
             self.store(result)
         elif self.call in self.groups and not all(map(self.is_grouped_with, self.call.users)):
-            if is_heir or x.cost > RECOMPUTED_COST:
+            if (is_heir or x.cost > RECOMPUTED_COST) and not self._is_stored_by_reader(result):
                 self.store(result)
         elif len(self.call.users) > 1 and not is_heir:
             self.share(result)
+
+    def _is_stored_by_reader(self, result: Tensor) -> bool:
+        """The one reader of a group's result can write it where it belongs, in the group's own step."""
+        reader, *others = self.call.users
+        follows_rows = self.steps and isinstance(last := self.steps[-1], Loops) and last.kernels
+        is_copy = reader.op == "output" or (follows_rows and op_name(reader) == "cat")
+        return bool(is_copy and not others and not self.absorb(result))
 
     def share(self, x: Tensor) -> None:
         """For a tensor that is read more than once. One number for each row is computed outside the inner loop."""
@@ -132,17 +140,14 @@ class Scheduler:
 
     def copied(self, x: Tensor, order: Order, buffer: Buffer | None = None) -> Tensor:
         buffer = buffer or Buffer(x.dtype, x.numel)
-        self.run(loops.storing(self[x], buffer, order))
+        self.run(loops.storing(self[x], buffer, order, keeps_walk=buffer.place is not None))
         return self.written(Address(buffer), x.shape, dense_strides(x.shape, order))
 
-    def run(self, loop: Loop, own: bool = False) -> None:
+    def run(self, loop: Member, own: bool = False) -> None:
         loop.calls |= {self.call: None} if own or not loop.calls else {}
         if self.fresh and self.fresh.address.buffer in loop.operands:
             self.fresh = None
-        if self.steps and isinstance(last := self.steps[-1], Loops) and _can_join(last, loop):
-            last.loops.append(loop)
-        else:
-            self.steps.append(Loops([loop]))
+        add_loop(self.steps, loop, self.threads)
 
     def locate(self, x: Tensor, order: Order | None = None) -> tuple[Address, list[Size]]:
         """Where a kernel finds x, with the last axis of ``order`` dense. It is copied to that order if need be."""
@@ -169,10 +174,3 @@ class Scheduler:
 
 def new_result(rows: Size, columns: Size, bias: Address | None) -> Result:
     return Result(Address(Buffer(torch.float32, rows * columns)), columns, bias)
-
-
-def _can_join(step: Loops, new: Loop) -> bool:
-    writers = [loop for loop in step.loops if loop.written in new.operands]
-    return new.rows == step.loops[0].rows and (
-        new.rows == 1 or all(stays_in_rows(each, new) for each in writers)
-    )

@@ -122,12 +122,14 @@ class Constant:
         )
         return panels
 
-    def transformed(self, cpu: Cpu, key: Any, transform: Callable[[torch.Tensor], torch.Tensor]) -> Panels:
+    def transformed(
+        self, cpu: Cpu, key: Any, transform: Callable[[torch.Tensor], torch.Tensor], width: int = 0
+    ) -> Panels:
         """For matrices from which the tensor cannot be got back exactly."""
         if key in self.packings:
             return self.packings[key]
         matrices = transform(self.plain)
-        return self.packings.setdefault(key, pack(matrices, panel_width(cpu, matrices.shape[1])))
+        return self.packings.setdefault(key, pack(matrices, width or panel_width(cpu, matrices.shape[1])))
 
 
 class PlainWeights:

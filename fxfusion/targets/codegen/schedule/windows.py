@@ -1,4 +1,4 @@
-"""Schedules convs and pooling, on channels-last images."""
+"""Schedules convs and pooling. Those on channels-last images are here, and the others in planar.py."""
 
 from __future__ import annotations
 
@@ -21,15 +21,18 @@ from fxfusion.targets.codegen.ir.jobs import (
     Result,
     Sliding,
     Winograd,
+    fits_by_lines,
 )
-from fxfusion.targets.codegen.ir.layers import Convolution, Scaling, Window
+from fxfusion.targets.codegen.ir.layers import Convolution, Pool, Scaling
 from fxfusion.targets.codegen.ir.memory import Address, Buffer, held_at
 from fxfusion.targets.codegen.ir.sizes import Size, ceil_div, dense_strides, example
 from fxfusion.targets.codegen.ir.steps import Kernel
-from fxfusion.targets.codegen.ir.tensors import Pointwise, Tensor, padded
+from fxfusion.targets.codegen.ir.tensors import Pointwise, Tensor, constant, padded, reread, shifted
 from fxfusion.targets.codegen.schedule import winograd
 from fxfusion.targets.codegen.schedule.lazy import loaded
+from fxfusion.targets.codegen.schedule.planar import planar_conv, pooled_by_lines
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, new_result, schedules
+from fxfusion.targets.codegen.schedule.transposed import as_plain_conv
 from fxfusion.targets.codegen.schedule.weights import panel_width
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -37,20 +40,33 @@ LONGEST_SUM = 1024  # as in product.c, which alone adds longer ones in parts
 FEW_CHANNELS = 7  # up to here, a row of the window is read as one run
 
 
-@schedules(Window)
-def _window(s: Scheduler, y: Window) -> Tensor:
-    (down, across), (count, channels, *size) = y.axes, y.x.shape
+@schedules(Pool)
+def _pool(s: Scheduler, y: Pool) -> Tensor:
+    x = y.x
+    innermost = next((axis for axis in reversed(s[x].order) if x.shape[axis] != 1), 1)
+    if x.ndim == 5 or (fits_by_lines(y.axes) and (innermost != 1 or type(x.shape[1]) is not int)):
+        return pooled_by_lines(s, y)
+    if y.takes_maximum:
+        return _sliding(s, y, x, None, None)
+    ones = torch.ones(x.shape[1], 1, *(axis.kernel for axis in y.axes), dtype=y.dtype, device="cpu")
+    return _sliding(s, y, x, constant(ones), None)
+
+
+def _sliding(
+    s: Scheduler, y: Convolution | Pool, x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    (down, across), (count, channels, *size) = y.axes, x.shape
     panels, flops, calls = Panels(None, panel_width(s.cpu, channels)), 0, {}
-    if y.weight:
-        panels = s.constant(y.weight).packed(s.cpu, _channels_last(y.weight))
+    if weight:
+        panels = s.constant(weight).packed(s.cpu, _channels_last(weight))
         flops = 2 * y.numel * down.kernel * across.kernel
-    if (step := _producer(s, y.x)) and isinstance(producer := step.job, Product):
+    if (step := _producer(s, x)) and isinstance(producer := step.job, Product):
         s.steps.remove(step)
         producer.result.data = s.fresh = None
         images, flops, calls = Images(None, count, *size), flops + step.flops, step.calls
     else:
-        images, producer = _images(s, y.x), None
-    result = _result(s, y)
+        images, producer = _images(s, x), None
+    result = new_result(_pixels(y), channels, s.address(bias))
     return _launch(
         s, y, Kernel(Sliding(images, producer, down, across, channels, panels, result), flops, calls)
     )
@@ -58,6 +74,15 @@ def _window(s: Scheduler, y: Window) -> Tensor:
 
 @schedules(Convolution)
 def _convolution(s: Scheduler, y: Convolution) -> Tensor:
+    if s.call in s.planar:
+        return planar_conv(s, y)
+    if y.is_transposed:
+        return as_plain_conv(y)
+    if y.x.shape[1] == y.groups > 1 and y.ndim == 4 and not y.has_added_zeros:
+        x, columns = y.x, y.shape[1]
+        if columns > y.groups:
+            x = shifted(reread(x), 1, columns, lambda i: i // (columns // y.groups))
+        return _sliding(s, y, x, y.weight, y.bias)
     job = _narrow_conv(s, y, y.scaling) if y.scaling else _conv(s, y)
     flops = 2 * y.numel * math.prod(y.weight.shape[1:])
     if not y.tile:
@@ -140,7 +165,7 @@ def _pixels(y: Tensor) -> Size:
     return y.shape[0] * math.prod(y.shape[2:])
 
 
-def _result(s: Scheduler, y: Convolution | Window) -> Result:
+def _result(s: Scheduler, y: Convolution) -> Result:
     return new_result(_pixels(y), y.shape[1], s.address(y.bias))
 
 
