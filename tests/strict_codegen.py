@@ -11,7 +11,7 @@ import torch
 
 from fxfusion.targets.codegen import winograd_pass
 from fxfusion.targets.codegen.render import source
-from fxfusion.targets.codegen.runtime import region
+from fxfusion.targets.codegen.runtime import code, region
 from fxfusion.targets.codegen.runtime.memory import Block, Memory
 
 THREADS_VARIABLE = "FXFUSION_TEST_THREADS"
@@ -33,7 +33,7 @@ def as_if_large(threads=None):
 
     with (
         mock.patch.object(Memory, "take", take_poisoned),
-        mock.patch.object(region, "MIN_SHARED_WORK", 0),
+        mock.patch.object(code, "MIN_SHARED_WORK", 0),
         mock.patch.object(source, "TASK_ELEMENTS", 32),
         mock.patch.multiple(winograd_pass, MAX_WEIGHT_GROWTH=3, TRANSFORM_COST=0, WEIGHT_COST=0),
         mock.patch.object(torch, "get_num_threads", lambda: threads),

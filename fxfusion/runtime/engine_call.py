@@ -76,12 +76,45 @@ class EngineCall(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         return self  # the module around it has refused every conversion that changes anything
 
-    def refuse_state(self, method: str) -> None:
-        if self.has_weights:
+    def check_reach(self, method: str) -> None:
+        if self.has_weights and not hasattr(self.compiled, "with_weights"):
             raise InputError(
                 f"{method}() cannot reach this module's weights, which {self.owner} has compiled in. Save the "
                 "whole module with torch.save. For other weights, load them into the model and optimise it again."
             )
+
+    def _weights(self, method: str) -> dict[str, torch.Tensor]:
+        self.check_reach(method)
+        held = self.compiled.weights() if self.has_weights else ()  # type: ignore[attr-defined]
+        return {f"weight{place}": weight for place, weight in enumerate(held)}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:  # which is how tracers list a module's tensors
+            destination |= {prefix + name: weight for name, weight in self._weights("state_dict").items()}
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        *_, missing, _, errors = rest
+        weights = self._weights("load_state_dict")
+        loaded = [
+            load_weight(weight, state, prefix + name, missing, errors) for name, weight in weights.items()
+        ]
+        if any(loaded):
+            self.compiled = self.compiled.with_weights([*weights.values()])  # type: ignore[attr-defined]
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def load_weight(
+    weight: torch.Tensor, state: dict[str, Any], key: str, missing: list[str], errors: list[str]
+) -> bool:
+    """Takes it out of ``state``, which is the copy that load_state_dict works on. False if it is not there."""
+    if (given := state.pop(key, None)) is None:
+        missing.append(key)
+    elif given.shape != weight.shape:
+        errors.append(f"{key} has the shape {list(given.shape)}, not {list(weight.shape)}")
+    else:
+        weight.copy_(given.detach())
+        return True
+    return False
 
 
 def why_unlike(results: Any, expected: Sequence[Expected], sizes: Mapping[str, int]) -> str | None:

@@ -149,15 +149,12 @@ class OptimizedModule(BuiltModule):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if not keep_vars:  # which is how tracers list a module's tensors
-            for call in saving.engine_calls(self):
-                call.refuse_state("state_dict")
         super()._save_to_state_dict(destination, prefix, keep_vars)
         saving.save_packed(self, destination, prefix)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         for call in saving.engine_calls(self):
-            call.refuse_state("load_state_dict")
+            call.check_reach("load_state_dict")  # before anything is loaded
         *_, missing, _, errors = rest
         saving.load_packed(self, state, prefix, missing, errors)
         super()._load_from_state_dict(state, prefix, *rest)

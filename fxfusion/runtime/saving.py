@@ -19,7 +19,7 @@ from fxfusion.errors import ConfigError, InputError
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.provenance import Origin
-from fxfusion.runtime.engine_call import EngineCall
+from fxfusion.runtime.engine_call import EngineCall, load_weight
 from fxfusion.runtime.packing import Packing
 from fxfusion.runtime.pickling import check_loaded, self_contained
 from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, OpOverloadPacket, pytree
@@ -150,17 +150,9 @@ def save_packed(module: OptimizedModule, state: dict[str, Any], prefix: str) -> 
 def load_packed(
     module: OptimizedModule, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
 ) -> None:
-    """Takes the packed weights out of ``state``, which is the copy that load_state_dict works on."""
     for name in list(module.packed):
-        packing, given = module.packed.recipe(name), state.pop(prefix + name, None)
-        if given is None:
-            missing.append(prefix + name)
-        elif given.shape != packing.weight.shape:
-            errors.append(
-                f"{prefix}{name} has the shape {list(given.shape)}, not {list(packing.weight.shape)}"
-            )
-        else:
-            packing.weight.copy_(given.detach())
+        packing = module.packed.recipe(name)
+        if load_weight(packing.weight, state, prefix + name, missing, errors):
             module.packed.add(name, packing)
             vars(module)[name] = module.packed[name]
 

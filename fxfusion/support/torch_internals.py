@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -12,6 +12,8 @@ import torch.fx._lazy_graph_module as lazy_graph_module
 import torch.fx.experimental._config as shape_config
 import torch.nn.modules.module as nn_module
 import torch.utils._pytree as pytree
+from torch._C._dynamo.guards import TensorGuards
+from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._library.custom_ops import CustomOpDef
@@ -66,6 +68,7 @@ __all__ = [
     "copy_on_write",
     "dict_version",
     "dispatcher_op_names",
+    "empty_strided_cpu",
     "enable_python_dispatcher",
     "extract_tensor_metadata",
     "forward_from_source",
@@ -196,6 +199,17 @@ def _restack(modes: Sequence[Any]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test of whether tensors are like these in all but their memory, and the dispatcher is as it is now.
+
+    It compares types, dispatch keys, dtypes, devices, sizes, strides and whether they need gradients. A dispatch key
+    does not say which mode is on, so under a mode nothing passes.
+    """
+    if torch._C._len_torch_dispatch_stack():
+        return lambda *tensors: False
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_traced() -> bool:

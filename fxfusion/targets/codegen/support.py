@@ -8,7 +8,7 @@ from fxfusion import Graph, Reject, Value
 from fxfusion.errors import Refused
 from fxfusion.ir import effects
 from fxfusion.targets.codegen.forms.calls import try_form
-from fxfusion.targets.codegen.runtime.compiler import working_compiler
+from fxfusion.targets.codegen.runtime.compiler import why_no_compiler
 
 
 class CodegenPass:
@@ -17,11 +17,7 @@ class CodegenPass:
     def applies_to(self, graph: Graph) -> Any:
         if graph.parent is not None:
             return Reject("no region is made inside a branch")
-        try:
-            working_compiler(lambda message: None)  # the target warns
-        except Refused as refusal:
-            return Reject(str(refusal))
-        return True
+        return Reject(reason) if (reason := why_no_compiler()) else True
 
 
 def is_taken(call: Value) -> bool:

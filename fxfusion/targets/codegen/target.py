@@ -12,8 +12,9 @@ from fxfusion import REG_TARGET, Reject, Target, TensorDesc, Value
 from fxfusion.errors import Refused
 from fxfusion.targets.codegen.blueprint import Blueprint
 from fxfusion.targets.codegen.forms.calls import try_form
+from fxfusion.targets.codegen.runtime.code import Code
 from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, working_compiler
-from fxfusion.targets.codegen.runtime.region import Code, CodegenRegion
+from fxfusion.targets.codegen.runtime.region import CodegenRegion
 
 
 @REG_TARGET("codegen")

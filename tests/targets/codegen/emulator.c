@@ -12,8 +12,7 @@ typedef struct {
   long offsets[];  // of the sizes, the memory, the constants, and the inputs and outputs
 } Header;
 
-typedef long Run(void *sizes, void **constants, void **tensors, void **kernels, void *memory, long threads,
-                 long scratch_bytes, double *seconds);
+typedef long Run(void **call);
 
 void GOMP_parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
 
@@ -29,7 +28,10 @@ int main(int count, char **words) {
   void (*use_openmp)(void *, void *, void *) = dlsym(region, "use_openmp");
   use_openmp(GOMP_parallel, omp_get_thread_num, omp_get_num_threads);
   Run *run = dlsym(region, "run");
-  const long status = run(buffers[0], buffers + 2, buffers + 2 + header->constants, kernels, buffers[1],
-                          header->threads, header->scratch_bytes, 0);
+  void *call[7 + header->buffers], **next = call;
+  *next++ = buffers[0], *next++ = buffers + 2, *next++ = kernels, *next++ = buffers[1];
+  *next++ = (void *)header->threads, *next++ = (void *)header->scratch_bytes, *next++ = 0;
+  for (long i = 2 + header->constants; i < header->buffers; i++) *next++ = buffers[i];
+  const long status = run(call);
   return fprintf(stderr, "status %ld\n", status), status != 0;
 }

@@ -40,7 +40,7 @@ def on_aarch64(folder, own_flags=""):
         assert not plan.copies
         outputs = [allocate() for allocate in plan.outputs]
         memory = b"\xff" * (plan.workspace_bytes + threads * SCRATCH_BYTES)
-        buffers = [plan.sizes, memory, *map(_bytes_of, [*code.tensors, *inputs, *outputs])]
+        buffers = [bytes(plan.sizes), memory, *map(_bytes_of, [*code.tensors, *inputs, *outputs])]
         *offsets, _ = itertools.accumulate(((len(x) // PAGE + 1) * PAGE for x in buffers), initial=4 * PAGE)
         header = [threads, SCRATCH_BYTES, len(code.tensors), len(buffers), *offsets]
         with open(folder / "buffers", "wb") as file:

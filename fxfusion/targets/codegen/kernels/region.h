@@ -105,11 +105,25 @@ static long run_steps(Frame *frame, Step *const *steps, long count) {
   return frame->wanted_bytes ? frame->wanted_bytes : -frame->gave_up;
 }
 
-#define REGION(...)                                                                                       \
-  long run(const long *sizes, void *const *constants, void *const *tensors, void *const *kernels,         \
-           char *memory, long threads, long scratch_bytes, double *seconds) {                             \
-    static Step *const steps[] = {0, __VA_ARGS__};                                                        \
-    Frame frame = {sizes,  constants, tensors,       kernels,           memory + threads * scratch_bytes, \
-                   memory, threads,   scratch_bytes, .seconds = seconds};                                 \
-    return run_steps(&frame, steps + 1, sizeof steps / sizeof *steps - 1);                                \
+// One argument, since each costs Python as much as a small region's work.
+typedef struct {
+  const long *sizes;
+  void *const *constants, *const *kernels;
+  char *memory;  // each thread's scratch, and then the workspace
+  long threads, scratch_bytes;
+  double *seconds;
+  void *tensors[];
+} Call;
+
+static long run_call(const Call *call, Step *const *steps, long count) {
+  char *workspace = call->memory + call->threads * call->scratch_bytes;
+  Frame frame = {call->sizes,  call->constants, call->tensors,       call->kernels,           workspace,
+                 call->memory, call->threads,   call->scratch_bytes, .seconds = call->seconds};
+  return run_steps(&frame, steps, count);
+}
+
+#define REGION(...)                                                     \
+  long run(const Call *call) {                                          \
+    static Step *const steps[] = {0, __VA_ARGS__};                      \
+    return run_call(call, steps + 1, sizeof steps / sizeof *steps - 1); \
   }

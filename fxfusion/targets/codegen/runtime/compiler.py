@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import subprocess
@@ -21,7 +20,7 @@ from fxfusion.support.openmp import team_functions
 from fxfusion.targets.codegen.ir.jobs import Cpu
 from fxfusion.targets.codegen.render.source import EMPTY_REGION
 from fxfusion.targets.codegen.runtime import flags, libraries
-from fxfusion.targets.codegen.runtime.libraries import Warn
+from fxfusion.targets.codegen.runtime.libraries import Library, Warn
 
 KERNELS = Path(__file__).parent.parent / "kernels"
 _ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
@@ -33,6 +32,15 @@ LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "pooling": ("pooling",),
 }
 _ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC to one of them."
+
+
+def kernel_sources() -> str:
+    return "\n".join(path.read_text() for path in sorted(KERNELS.glob("*.[ch]")))
+
+
+def torch_lanes() -> int:
+    """Of the vectors that torch uses on this CPU, if it is an x86."""
+    return {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
 class OneWarning:
@@ -71,9 +79,9 @@ class Compiler:
         self.why_slow = None if os.environ.get("FXFUSION_CFLAGS") else self._why_slow(macros)
         if "__clang__" not in macros:  # these turn a clamp into branches, and so into slower vector code
             self.command += ["-fno-thread-jumps", "-fno-tree-pre"]
-        sources = [path.read_text() for path in sorted(KERNELS.glob("*.[ch]"))]
-        self._identity = "\n".join([*command, *sorted(macros.splitlines()), *sources])
-        self._libraries: dict[Sequence[str], Future[ctypes.CDLL]] = {}
+        self.macros = frozenset(re.findall(r"#define __(\w+)__ 1$", macros, re.MULTILINE))
+        self._identity = "\n".join([*command, *sorted(macros.splitlines()), kernel_sources()])
+        self._libraries: dict[Sequence[str], Future[Library]] = {}
         self._lock = threading.Lock()
 
     def _try_spelling(self, command: Sequence[str], simd: Sequence[str]) -> str:
@@ -84,7 +92,7 @@ class Compiler:
     def _why_slow(self, macros: str) -> str | None:
         if "__OPTIMIZE__" not in macros or "__OPTIMIZE_SIZE__" in macros:
             return f"{self._name} adds an -O flag of its own. Set CC to a plain compiler."
-        if self.cpu.lanes < {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 0):
+        if self.cpu.lanes < torch_lanes():
             return f"{self._name} does not follow -march=native. Set CC to a plain and recent compiler."
         return None if team_functions() else "this build of torch has no OpenMP threads to run them on."
 
@@ -103,7 +111,7 @@ class Compiler:
 
     def _built(
         self, source: str, build: Callable[[Path, Path], None], names: Collection[str], warn: Warn
-    ) -> ctypes.CDLL:
+    ) -> Library:
         try:
             library = libraries.cached(f"{self._identity}\n{source}", build, warn)
             for name in names:
@@ -116,7 +124,7 @@ class Compiler:
             ) from None
         return library
 
-    def region(self, source: str, warn: Warn) -> ctypes.CDLL:
+    def region(self, source: str, warn: Warn) -> Library:
         def build(folder: Path, result: Path) -> None:
             (folder / "region.c").write_text(source)
             # A product and a sum must round as torch's two ops do, and integers wrap as torch's do.
@@ -125,25 +133,14 @@ class Compiler:
         library = self._built(source, build, ("run", "use_openmp"), warn)
         if self.why_slow:
             warn(f"fxfusion's kernels are slower than they could be, because {self.why_slow}")
-        if functions := team_functions():
-            library.use_openmp(*functions)
         return library
 
-    def kernels(self, names: Collection[str], warn: Warn) -> Callable[[], Any]:
-        """Starts to build these in the background. The result waits for that, and gives the table of kernels."""
+    def kernels(self, names: Collection[str], warn: Warn) -> Callable[[], dict[str, Library]]:
+        """Starts to build these in the background. The result waits for that, and gives the library of each."""
         started = {name: self._started(LIBRARIES[name], warn) for name in names}
+        return lambda: {name: library.result() for name, library in started.items()}
 
-        def table() -> Any:
-            functions = [started[name].result()[name] if name in started else 0 for name in LIBRARIES]
-            addresses: Any = (ctypes.c_void_p * len(functions))(
-                *(ctypes.cast(each, ctypes.c_void_p) for each in functions)
-            )
-            addresses.libraries = [each.result() for each in started.values()]  # which stay loaded with it
-            return addresses
-
-        return table
-
-    def _started(self, sources: Sequence[str], warn: Warn) -> Future[ctypes.CDLL]:
+    def _started(self, sources: Sequence[str], warn: Warn) -> Future[Library]:
         with self._lock:
             library = self._libraries.get(sources)
             if library is None or (library.done() and library.exception()):
@@ -152,7 +149,7 @@ class Compiler:
                 )
             return library
 
-    def _library(self, sources: Sequence[str], warn: Warn) -> ctypes.CDLL:
+    def _library(self, sources: Sequence[str], warn: Warn) -> Library:
         def build(folder: Path, result: Path) -> None:
             def compiled(name: str) -> Path:
                 self._run(
@@ -180,6 +177,14 @@ def system_compiler() -> Compiler:
 @cache
 def _compiler_on(command: tuple[str, ...], path: str | None, process: int) -> Compiler:
     return Compiler(command)
+
+
+def why_no_compiler() -> str | None:
+    try:
+        working_compiler(lambda message: None)  # whoever compiles a real region warns
+    except Refused as refusal:
+        return str(refusal)
+    return None
 
 
 def working_compiler(warn: Warn) -> Compiler:

@@ -19,12 +19,16 @@ MAX_CACHE_BYTES = 256 << 20
 Warn = Callable[[str], None]
 
 
+class Library(ctypes.CDLL):
+    content: bytes  # of its file, for a saved module to carry
+
+
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("FXFUSION_CACHE_DIR") or Path(home, "fxfusion")).absolute()
 
 
-def cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> ctypes.CDLL:
+def cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> Library:
     """Raises ImportError if what ``build`` makes cannot be loaded, and OSError if there is no room to build it.
 
     A file ends with its own checksum, since loading a damaged one could crash the process.
@@ -56,9 +60,17 @@ def cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> ct
         return library
 
 
-def _load(path: Path) -> ctypes.CDLL:
+def from_content(content: bytes) -> Library:
+    """Raises OSError."""
+    with temporary_folder() as folder:
+        (path := folder / "carried.so").write_bytes(content)
+        return _load(path)
+
+
+def _load(path: Path) -> Library:
     with same_float_mode():  # a library that was linked for fast math would have subnormal numbers flushed
-        library = ctypes.CDLL(str(path))
+        library = Library(str(path))
+    library.content = path.read_bytes()
     unload = weakref.finalize(library, loaded_function("dlclose"), ctypes.c_void_p(library._handle))
     unload.atexit = False  # a daemon thread may be inside it
     return library

@@ -3,121 +3,37 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
-import struct
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fxfusion.errors import Refused
-from fxfusion.ir.ops import op_name
-from fxfusion.runtime.addresses import PLAIN, address_of, extent, readable
+from fxfusion.errors import FxFusionError, InputError, Refused
+from fxfusion.runtime.addresses import PLAIN, address_of, readable
 from fxfusion.runtime.pickling import check_loaded, self_contained
-from fxfusion.support.torch_internals import is_traced, without_autocast, without_dispatch_modes
+from fxfusion.support.torch_internals import is_traced, likeness, without_autocast, without_dispatch_modes
 from fxfusion.targets.codegen.blueprint import Blueprint
-from fxfusion.targets.codegen.ir.sizes import FUNCTIONS
-from fxfusion.targets.codegen.ir.steps import Loops
-from fxfusion.targets.codegen.render.source import source_of
-from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, system_compiler
-from fxfusion.targets.codegen.runtime.libraries import Warn
-from fxfusion.targets.codegen.runtime.memory import Memory, allocator
-from fxfusion.targets.codegen.schedule.buffers import LINE
-from fxfusion.targets.codegen.schedule.program import Program, is_apart
-from fxfusion.targets.codegen.schedule.weights import PlainWeights
+from fxfusion.targets.codegen.runtime.carried import Carried
+from fxfusion.targets.codegen.runtime.code import Code, Plan
+from fxfusion.targets.codegen.runtime.compiler import OneWarning, system_compiler, torch_lanes
+from fxfusion.targets.codegen.runtime.memory import Memory
+from fxfusion.targets.codegen.runtime.stand_in import on_native
 
-MIN_SHARED_WORK = 1 << 16  # with fewer operations, waking another thread takes longer than the work
-MAX_PLANS = 256
-_POINTER, _LONG = ctypes.c_void_p, ctypes.c_long
 _memory: WeakValueDictionary[None, Memory] = WeakValueDictionary()  # gone with the last region
 
 
-class Plan(NamedTuple):
-    """What a call needs for inputs of one size and layout."""
-
-    sizes: bytes
-    spans: list[
-        tuple[int, int]
-    ]  # of each input: the bytes of an element, and those from its first to its last
-    copies: list[tuple[int, list[int]]]  # the inputs that must be laid out anew, and their strides
-    outputs: list[Callable[[], torch.Tensor]]
-    workspace_bytes: int
-    flops: list[int]  # of each step
-    is_small: bool
-
-
-class Code:
-    """A region, compiled for this machine. It keeps the addresses of its ``tensors``, so nobody else may get those."""
-
-    def __init__(
-        self, compiler: Compiler, blueprint: Blueprint, constants: Sequence[torch.Tensor], warn: Warn
-    ) -> None:
-        with without_autocast():
-            program = Program(compiler.cpu, blueprint, constants)
-        steps, kernels = program.steps, compiler.kernels(program.kernels, warn)
-        self.source = source_of(steps, program.buffers, len(program.symbols))
-        self._library = compiler.region(self.source, warn)  # which is unloaded with this
-        self.run = self._library.run
-        self.run.argtypes, self.run.restype = [*[_POINTER] * 5, _LONG, _LONG, _POINTER], _LONG
-        self.kernels = kernels()
-        self.tensors: list[Any] = [buffer.data for buffer in program.buffers.constants]
-        self.constants = struct.pack(f"{len(self.tensors)}P", *(each.data_ptr() for each in self.tensors))
-        self.plain_weights = PlainWeights(program.constants, set(map(id, self.tensors)))
-        self.steps = [
-            (step.name, [(op_name(call), blueprint.sources[call.name]) for call in step.calls if call])
-            for step in steps
-        ]
-        self.groups_apart = program.groups_apart
-        self.readings = [program.readings[each] for each in program.symbols]
-        self.dtypes = [port.dtype for port in (*program.inputs, *program.outputs)]
-        self._ranks = [len(port.shape) for port in program.inputs]
-        self.pack_addresses = struct.Struct(f"{len(self.dtypes)}P").pack
-        formulas = (
-            [port[:2] for port in program.inputs],
-            [port.shape for port in program.outputs],
-            program.buffers.slots,
-            [step.flops for step in steps],
-            [loop.rows * loop.work for step in steps if isinstance(step, Loops) for loop in step.loops],
-        )
-        # This text holds numbers, and the words of sizes.py.
-        self._needs = eval(f"lambda s: {list(dict.fromkeys(program.needs))}", dict(FUNCTIONS))
-        self._formulas = eval(f"lambda s: {formulas}", dict(FUNCTIONS))
-        self.plan = lru_cache(MAX_PLANS)(self._plan)
-
-    def _plan(self, *inputs: tuple[Any, ...]) -> Plan | None:
-        """None for inputs that only torch can take."""
-        if [len(shape) for shape, _, _ in inputs] != self._ranks:
-            return None
-        values = [(inputs[place][0][axis] - offset) // scale for place, axis, scale, offset in self.readings]
-        if min(values, default=1) < 1 or min(self._needs(values), default=1) < 1:
-            return None
-        ports, shapes, slots, flops, elements = self._formulas(values)
-        copies = []
-        for place, ((shape, strides, dtype), (wanted, wanted_strides)) in enumerate(zip(inputs, ports)):
-            if list(shape) != wanted or dtype != self.dtypes[place]:
-                return None
-            if wanted_strides and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted_strides)):
-                if not is_apart(shape, wanted_strides):
-                    return None
-                copies.append((place, wanted_strides))
-        # An odd number of lines keeps buffers of one size out of each other's cache sets.
-        starts = [*itertools.accumulate(((max(slot) // LINE + 1 | 1) * LINE for slot in slots), initial=0)]
-        sizes = struct.pack(f"{len(values) + len(starts)}l", *values, *starts)
-        outputs = [*map(allocator, shapes, self.dtypes[len(inputs) :])]
-        spans = [
-            (dtype.itemsize, dtype.itemsize * extent(shape, strides)) for shape, strides, dtype in inputs
-        ]
-        is_small = sum(flops) // 16 + sum(elements) < MIN_SHARED_WORK
-        return Plan(sizes, spans, copies, outputs, starts[-1], flops, is_small)
+def _never(*inputs: torch.Tensor) -> bool:
+    return False
 
 
 class CodegenRegion(nn.Module):
-    """Saved modules refer to this class by its name. They hold its blueprint, and compile that when they load."""
+    """Saved modules refer to this class by its name. They hold its blueprint, its weights and its code."""
 
     def __init__(
         self,
@@ -125,24 +41,48 @@ class CodegenRegion(nn.Module):
         constants: Sequence[torch.Tensor],
         warn: OneWarning,
         code: Code | None = None,
+        carried: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if code is None:
-            for constant in constants:
-                check_loaded(constant)
-            try:
-                code = Code(system_compiler(), blueprint, constants, warn)
-            except Refused as refusal:
-                warn(f"This module runs op by op in torch, which is slower, because {refusal}")
-        self.code, self._warn = code, warn
+        self._warn, self._carried = warn, carried
+        self._native: list[nn.Module] = []  # in a list, so that it is no child
+        self.code = code or self._loaded(blueprint, constants)
         self.seconds: Any = None  # an array to which each call adds the time of each step
-        self._parts = blueprint, code.plain_weights if code else constants.copy  # type: ignore[attr-defined]
+        self._parts = blueprint, self.code.plain_weights if self.code else [*constants].copy
         self._memory = _memory.setdefault(None, Memory())
+        self._last: list[tuple[Callable[..., bool], Plan | None]] = [(_never, None)]
+
+    def _loaded(self, blueprint: Blueprint, constants: Sequence[torch.Tensor]) -> Code | None:
+        for constant in constants:
+            check_loaded(constant)
+        toolchains: list[Callable[[], Any]] = [system_compiler]
+        if self._carried:  # it comes second if this CPU has wider vectors than it uses
+            carried = Carried(self._carried)
+            toolchains.insert(carried.cpu.lanes < torch_lanes(), lambda: carried)
+        reasons = []
+        for toolchain in toolchains:
+            try:
+                return Code(toolchain(), blueprint, constants, self._warn)
+            except Refused as refusal:
+                reasons.append(str(refusal).rstrip("."))
+        self._warn(
+            f"This module runs on PyTorch's own kernels, which are slower, because {', and '.join(reasons)}."
+        )
+        with suppress(FxFusionError):
+            self._native.append(on_native(blueprint, constants))
+        return None
 
     @property
     def groups_apart(self) -> dict[Any, list[list[str]]]:
         """For the report."""
         return self.code.groups_apart if self.code else {}
+
+    def weights(self) -> list[torch.Tensor]:
+        """For ``state_dict``. They are copies, since the code keeps the addresses of its own."""
+        return [weight.clone() for weight in self._parts[1]()]
+
+    def with_weights(self, weights: Sequence[torch.Tensor]) -> CodegenRegion:
+        return CodegenRegion(self._parts[0], weights, self._warn, None, self._code_to_carry())
 
     def plan_for(self, inputs: Sequence[torch.Tensor]) -> Plan | None:
         if self.code is None or is_traced():
@@ -162,13 +102,22 @@ class CodegenRegion(nn.Module):
             return None
         return self.code.plan(*forms)
 
+    def _planned(self, inputs: Sequence[torch.Tensor]) -> Plan | None:
+        """Inputs that come twice in a row are known by one quick test from then on."""
+        if plan := self.plan_for(inputs):
+            is_steady = plan is self._last[0][1] and not any(x.requires_grad for x in inputs)
+            self._last[0] = likeness(inputs) if is_steady else _never, plan
+        return plan
+
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if is_dynamo_compiling():  # which would cut this function up, and free what only an address refers to
             return torch.compiler.disable(self.forward)(*inputs)  # type: ignore[no-any-return]
-        plan, code, memory = self.plan_for(inputs), self.code, self._memory
-        if plan is None or code is None:
+        is_like_last, plan = self._last[0]
+        if not is_like_last(*inputs) or forward_ad._current_level >= 0:
+            plan = self._planned(inputs)
+        if plan is None:
             return self._in_torch(inputs)
-        addresses, copies, outputs = [], [], []
+        addresses, copies, outputs, memory = [], [], [], self._memory
         try:
             for x, (itemsize, span) in zip(inputs, plan.spans):
                 addresses.append(address_of(x, itemsize, span))
@@ -182,21 +131,12 @@ class CodegenRegion(nn.Module):
         for allocate in plan.outputs:
             outputs.append(output := allocate())
             addresses.append(output.data_ptr())
-        pointers = code.pack_addresses(*addresses)
-        threads = 1 if plan.is_small else torch.get_num_threads()
+        threads, seconds = 1 if plan.is_small else torch.get_num_threads(), self.seconds
         while True:
             scratch = memory.scratch_bytes
             block = memory.take(plan.workspace_bytes + threads * scratch)
-            status = code.run(
-                plan.sizes,
-                code.constants,
-                pointers,
-                code.kernels,
-                block.address,
-                threads,
-                scratch,
-                self.seconds,
-            )
+            timed = ctypes.addressof(seconds) if seconds else 0
+            status = plan.run(plan.pack(block.address, threads, scratch, timed, *addresses))
             memory.idle.append(block)
             if status <= 0:
                 return self._in_torch(inputs) if status else outputs
@@ -221,6 +161,10 @@ class CodegenRegion(nn.Module):
     def _in_torch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         blueprint, plain_weights = self._parts
         with without_autocast():
+            for native in () if is_traced() else self._native:
+                with suppress(InputError):  # it may take fewer sizes than the region, and no gradient
+                    results = native([*map(readable, inputs)])
+                    return [result.clone(memory_format=torch.contiguous_format) for result in results]
             if is_traced():
                 with (
                     without_dispatch_modes()
@@ -233,7 +177,11 @@ class CodegenRegion(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         blueprint, plain_weights = self._parts
-        return CodegenRegion, (blueprint, [*map(self_contained, plain_weights())], self._warn)
+        weights = [*map(self_contained, plain_weights())]
+        return CodegenRegion, (blueprint, weights, self._warn, None, self._code_to_carry())
+
+    def _code_to_carry(self) -> Mapping[str, Any] | None:
+        return self.code.carried.saved if self.code else self._carried
 
     def __copy__(self) -> CodegenRegion:
         return self  # nothing in it ever changes
