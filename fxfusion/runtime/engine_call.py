@@ -44,6 +44,12 @@ class EngineCall(nn.Module):
         }
         self.expected = [(desc.shape, desc.dtype, desc.device) for desc in outputs]
 
+    @property
+    def is_bare(self) -> bool:
+        """True if calling this is just calling the engine's ``forward``, which a small model then does itself."""
+        kind = type(self.compiled)
+        return self.expected is None and issubclass(kind, nn.Module) and kind.__call__ is kind.forward
+
     def laid_out(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         inputs = inputs if self.expected is None or is_traced() else [*map(readable, inputs)]
         return [

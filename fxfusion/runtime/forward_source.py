@@ -6,6 +6,7 @@ import inspect
 import keyword
 import math
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class ForwardWriter:
         buffers: set[str],
         tables: dict[str, Any],
         checks_state: bool = False,
+        bare_regions: Collection[str] = (),
     ) -> None:
         self.graph = graph
         self.interface = interface
@@ -39,7 +41,7 @@ class ForwardWriter:
             a.name for a in (interface.arguments if interface else ())
         }
         self._names: dict[int, str] = {}
-        self._tables, self._checks_state = tables, checks_state
+        self._tables, self._checks_state, self._bare_regions = tables, checks_state, bare_regions
         self._buffers_name, self._given_name = self._fresh("buffers"), self._fresh("given")
 
     def source(self) -> str:
@@ -122,7 +124,8 @@ class ForwardWriter:
         return text
 
     def _submodule(self, path: str) -> str:
-        return "self" + "".join(f"._modules[{name!r}]" for name in path.split("."))
+        module = "self" + "".join(f"._modules[{name!r}]" for name in path.split("."))
+        return f"{module}._modules['compiled'].forward" if path in self._bare_regions else module
 
     def _literal(self, item: Any, whole: bool = False) -> str:
         if isinstance(item, fx.Node):

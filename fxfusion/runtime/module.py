@@ -17,6 +17,7 @@ from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.python_state import PythonState
 from fxfusion.errors import InputError
 from fxfusion.runtime import saving
+from fxfusion.runtime.engine_call import EngineCall
 from fxfusion.runtime.forward_source import ForwardWriter, has_plain_output
 from fxfusion.runtime.packing import PackedWeights, Packing
 from fxfusion.support.torch_internals import forward_from_source
@@ -107,7 +108,12 @@ class OptimizedModule(BuiltModule):
 
     def recompile(self) -> Any:
         checks_state = self._python_state is not None or len(self._train_modes) < 2
-        writer = ForwardWriter(self._graph, self.interface, set(self._buffers), self.packed, checks_state)
+        bare = [
+            name for name, child in self._modules.items() if isinstance(child, EngineCall) and child.is_bare
+        ]
+        writer = ForwardWriter(
+            self._graph, self.interface, set(self._buffers), self.packed, checks_state, bare
+        )
         self._code = writer.source() if len(self._graph.nodes) else "def forward(self): pass\n"
         self._lineno_map, self._prologue_start = {}, 0
         type(self).forward = forward_from_source(self._code, writer.namespace)

@@ -201,6 +201,11 @@ def _restack(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """The tensors that use it, and one for its Python object."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
 def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test of whether tensors are like these in all but their memory, and the dispatcher is as it is now.
 

@@ -66,6 +66,18 @@ def _transpose(call: Call, input: Tensor, dim0: int = -2, dim1: int = -1) -> Ten
     return permuted(input, [swapped.get(axis, axis) for axis in range(input.ndim)])
 
 
+@form("numpy_T", ANY)
+def _reversed(call: Call, input: Tensor) -> Tensor:
+    return permuted(input, range(input.ndim)[::-1])
+
+
+@form("unfold", ANY)
+def _unfold(call: Call, input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    axis = axis_of(input, dimension)
+    call.need(input.shape[axis] + 1 - size - (call.shape[axis] - 1) * step)
+    return moved(reread(input), call.shape, lambda i: resized(i[:-1], axis, i[axis] * step + i[-1]))
+
+
 @form("movedim", ANY)
 def _movedim(call: Call, input: Tensor, source: Any, destination: Any) -> Tensor:
     numbered = torch.empty([*range(2, input.ndim + 2)], device="meta").movedim(source, destination)

@@ -72,7 +72,7 @@ _unary(FLOAT, reciprocal=1 / A, sqrt=Op.SQRT(A), rsqrt=1 / Op.SQRT(A), erf=Op.ER
 _unary(FLOAT, round=Op.ROUND(A), floor=Op.FLOOR(A), ceil=Op.CEIL(A), trunc=Op.TRUNC(A))
 _unary(FLOAT, exp=Op.EXP(A), expm1=Op.EXPM1(A), log=Op.LOG(A), log1p=Op.LOG1P(A), log2=Op.LOG2(A))
 _unary(FLOAT, sin=Op.SIN(A), cos=Op.COS(A), tanh=Op.TANH(A), sigmoid=Op.GATED(1, A), silu=Op.GATED(A, A))
-_unary(FLOAT, mish=A * Op.TANH(Op.SOFTPLUS(A)), log_sigmoid=-Op.SOFTPLUS(-A))
+_unary(FLOAT, mish=Op.MISH(A), log_sigmoid=-Op.SOFTPLUS(-A))
 _unary(FLOAT, hardsigmoid=_RAMP / 6, hardswish=A * _RAMP * Op.DIVIDE(1, 6.0))
 _unary(FLOAT, selu=1.05070099 * Op.SELECT(A > 0, A, 1.67326324 * Op.EXPM1(A)))
 _unary(NUMBERS, neg=-A, positive=A, sign=(A > 0) - (A < 0))

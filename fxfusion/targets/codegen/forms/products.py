@@ -9,8 +9,9 @@ from fxfusion.targets.codegen.forms.pointwise import apply
 from fxfusion.targets.codegen.forms.table import Call, fixed, form, require
 from fxfusion.targets.codegen.ir.expressions import A, B, C
 from fxfusion.targets.codegen.ir.layers import Attended, MatrixProduct
+from fxfusion.targets.codegen.ir.reductions import SUM, reduced
 from fxfusion.targets.codegen.ir.sizes import Size
-from fxfusion.targets.codegen.ir.tensors import Tensor, expanded, reshaped, transposed
+from fxfusion.targets.codegen.ir.tensors import Tensor, expanded, reread, reshaped, transposed
 
 
 def _product(
@@ -36,6 +37,11 @@ def _linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None) -> T
 @form("matmul")
 def matmul(call: Call, input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
     depth, columns = other.shape[-2:] if other.ndim > 1 else (other.shape[0], 1)
+    if columns == 1 and other.constant is None:  # a panel would be nearly all padding
+        row = transposed(other) if other.ndim > 1 else other
+        terms = apply(call, A * B, input, reread(row))
+        sums = reshaped(reduced(terms, [terms.ndim - 1], SUM, call.dtype), call.shape)
+        return apply(call, A + B, sums, bias) if bias else sums
     batch = [] if other.ndim < 3 or math.prod(other.shape[:-2]) == 1 else call.shape[: -min(2, input.ndim)]
     groups = math.prod(batch)
     if batch:

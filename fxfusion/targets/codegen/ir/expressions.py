@@ -32,8 +32,8 @@ class Op(enum.Enum):
         CHECKED_INDEX, FINITE_ONLY, NOTE_CLIPPING,  # these can leave the call to torch
         DIVIDE,  # from here on, each is slow
         SQRT, WIDE_SQRT, POWER, EXP, EXPM1, LOG, LOG1P, LOG2, SIN, COS, TANH, ERF, SOFTPLUS, GATED, GELU, TANH_GELU,
-        ROUND, FLOOR, CEIL, TRUNC,
-    ) = range(57)  # fmt: skip
+        MISH, ROUND, FLOOR, CEIL, TRUNC,
+    ) = range(58)  # fmt: skip
 
     def __call__(self, *operands: Expression | float) -> Apply:
         return Apply(self, tuple(map(_as_expression, operands)))

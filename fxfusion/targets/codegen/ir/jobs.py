@@ -14,7 +14,13 @@ from fxfusion.targets.codegen.ir.memory import Address
 from fxfusion.targets.codegen.ir.sizes import Size
 
 MAX_CHANNELS = 65536  # MAX_PADDED_DEPTH in panel.h
-MAX_PLANAR_STRIDE, POOLED_AXES, MAX_POOLED_REACH, MAX_POOLED_LINES = 8, 5, 1024, 1024  # as in jobs.h
+MAX_PLANAR_STRIDE, POOLED_AXES, MAX_POOLED_REACH, MAX_POOLED_LINES, SQUARE = (
+    8,
+    5,
+    1024,
+    1024,
+    128,
+)  # as in jobs.h
 
 
 class Cpu(NamedTuple):
@@ -170,6 +176,15 @@ class Pooling:
     strides: Sequence[Size]
     axes: Sequence[Axis]
     takes_maximum: bool
+    result: Address
+
+
+@dataclass
+class Transposition:
+    input: Address
+    sizes: Sequence[Size]
+    source: Sequence[Size]
+    target: Sequence[Size]
     result: Address
 
 

@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-from fxfusion.targets.codegen.ir.jobs import Job, Panels, Planar, Pooling, Product, Result, Sliding, Winograd
+from fxfusion.targets.codegen.ir.jobs import (
+    Job,
+    Panels,
+    Planar,
+    Pooling,
+    Product,
+    Result,
+    Sliding,
+    Transposition,
+    Winograd,
+)
 from fxfusion.targets.codegen.ir.loops import Loop
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import Size
@@ -45,7 +55,7 @@ class Kernel:
 class RowKernel:
     """A kernel in C that takes some rows at a time, as a loop does. The fields are those of a Loop."""
 
-    job: Planar | Pooling
+    job: Planar | Pooling | Transposition
     rows: Size
     work: Size
     written: Buffer

@@ -76,23 +76,6 @@ INLINE Vector exp_of(Vector x) {
   return load(each);
 }
 
-static void transpose(const float *from, long from_stride, long rows, long columns, float *to,
-                      long to_stride) {
-  for (long i = 0; i < rows; i += LANES) {
-    for (long j = 0; j < columns; j += LANES) {
-      Vector square[LANES], before[LANES];
-      UNROLLED(n, LANES) square[n] = load_part(from + least(i + n, rows - 1) * from_stride + j, columns - j);
-      UNROLLED(round, __builtin_ctz(LANES)) {
-        UNROLLED(n, LANES) before[n] = square[n];
-        UNROLLED(n, LANES) square[n] = zipped(before[n / 2], before[(n + LANES) / 2], n % 2);
-      }
-      UNROLLED(n, LANES) {
-        if (j + n < columns) store_part(to + (j + n) * to_stride + i, square[n], rows - i);
-      }
-    }
-  }
-}
-
 // What some keys have given each of `width` queries is [value_depth + 2][width]: sums, their total, and the
 // top score, to which both are relative. This moves one such into another, and leaves both with the higher
 // top.

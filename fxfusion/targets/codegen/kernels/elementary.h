@@ -120,6 +120,12 @@ INLINE float log_of_one_plus(float x) {
 
 INLINE float softplus(float x) { return at_least(x, 0) + log_of_one_plus(exponential(-__builtin_fabsf(x))); }
 
+// x * tanh(softplus(x)), with one exponential. Past 20, the ratio is 1.
+INLINE float mish(float x) {
+  const float power = exponential(at_most(x, 20)), sum = power * (power + 2);
+  return x * (sum / (sum + 2));
+}
+
 INLINE float exp_minus_one(float x) {
   const float near = x * POLYNOMIAL(x, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
   return __builtin_fabsf(x) < 0.25f ? near : exponential(x) - 1;

@@ -36,7 +36,17 @@
 #define BFLOAT16_DOT 1
 #endif
 
-enum { PRODUCT, SLIDING, WINOGRAD, RECURRENCE, ATTENTION, DOTS, PLANAR, POOLING };  // places in Frame.kernels
+enum {
+  PRODUCT,
+  SLIDING,
+  WINOGRAD,
+  RECURRENCE,
+  ATTENTION,
+  DOTS,
+  PLANAR,
+  POOLING,
+  TRANSPOSITION
+};  // places in Frame.kernels
 
 // How weights are stored. With the last two the input is narrow too, uint8 or bfloat16, and a depth counts
 // words of 32 bits, of which it is a multiple of four.
@@ -151,6 +161,15 @@ typedef struct {
   float *result;
 } Pooling;
 
+#define SQUARE 128
+
+// Of the last two axes, the first is dense in the input and the second in the result.
+typedef struct {
+  const float *input;
+  long sizes[5], source[5], target[5];
+  float *result;
+} Transposition;
+
 // A 3x3 conv with stride 1, in tiles of 2x2 or 4x4 pixels. The weights are (tile + 2)^2 matrices.
 typedef struct {
   Product conv;
@@ -160,9 +179,9 @@ typedef struct {
 
 // The steps of an LSTM, or of a GRU if there is no cell. Rows are counted through [steps][batch].
 typedef struct {
-  Product product;     // of the hidden state, which is dense, and is changed in place as the cell is
-  const float *gates;  // the product of the input
-  float *cell, *result;
+  Product product;       // of the first hidden state, which is dense, with a group for each gate
+  const float *gates;    // the product of the input
+  float *cell, *result;  // the cell is changed in place
   long steps, stride;
   bool backwards;
 } Recurrence;

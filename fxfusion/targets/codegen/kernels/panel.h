@@ -2,7 +2,8 @@
 #pragma once
 #include "vectors.h"
 
-#define MAX_PADDED_DEPTH 65536  // a tap that falls in the padding reads this many zeros
+#define MAX_PADDED_DEPTH 65536   // a tap that falls in the padding reads this many zeros
+#define CHUNK_BYTES (128 << 10)  // of one panel, which stays in the second cache while the rows pass
 #define EACH_SUM(i, j) \
   UNROLLED(i, rows)    \
     UNROLLED(j, vectors)
@@ -68,13 +69,8 @@ INLINE Strip panel_of(const Product *job, long place, long column) {
     case 4: return VECTORS > 2 ? function(4, strip) : (void)0; \
   }
 
-// For weights that are read once, in order. A core with AVX-512 may get more from memory when it reads
-// several pages at once, so there the lines of the next four pages are asked for in turns.
-INLINE void fetch_beyond(const char *line) {
-  if (LANES < 16) return __builtin_prefetch(line + 2048);
-  const uintptr_t at = (uintptr_t)line + 0x4000;
-  __builtin_prefetch((char *)((at & ~0x3fffL) | (at & 0xc0) << 6 | (at & 0x3f00) >> 2));
-}
+// For weights that are read once, in order.
+INLINE void fetch_beyond(const char *line) { __builtin_prefetch(line + 2048); }
 
 typedef struct {
   const char *ahead;
@@ -126,6 +122,9 @@ INLINE void store_tile(int rows, int vectors, const Strip *strip, const long *at
     EACH_SUM(i, j) sums[i][j] = smaller(splat(high), sums[i][j]);
   EACH_SUM(i, j) store_part(outputs[at[i]] + offset + j * LANES, sums[i][j], PART);
 }
+
+// One panel, in chunks of its depth. `whole` says what is to be done, and holds the panel's start.
+HIDDEN void multiply_panel(Multiply *multiply, const Strip *whole, bool streams, float *widened);
 
 // Fills `inputs` with the taps of some pixels of a conv's result, which are counted through all images.
 HIDDEN void point_at_windows(const Product *conv, const void *data, long first, long count,

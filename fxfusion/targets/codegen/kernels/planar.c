@@ -82,8 +82,8 @@ static long find_taps(const Planar *job, long z, long y, long x, Tap *taps) {
     const long plane = source_of(&job->z, job->transposed, z, i);
     for (long j = 0; j < job->y.kernel && plane >= 0 && plane < job->planes; j++) {
       const long line = source_of(&job->y, job->transposed, y, j);
-      const long start =
-          plane * job->source.plane + line % down * across * job->part_stride + line / down * job->source.line;
+      const long start = plane * job->source.plane + line % down * across * job->part_stride +
+                         line / down * job->source.line;
       for (long k = 0; k < job->x.kernel && line >= 0; k++) {
         const long tap = (i * job->y.kernel + j) * job->x.kernel + k;
         if (shifts[k] >= 0) taps[count++] = (Tap){start + shifts[k], tap * job->depth * job->weights.width};
@@ -146,7 +146,8 @@ static void convolve(const Planar *job, long image, long z, long y, long first, 
             run.bias = 0;
           } while ((tap += run.tap_count) < starts[x + 1]);
         }
-        float *plane = job->result + image * job->target.image + z * job->target.plane + column * job->target.channel;
+        float *plane =
+            job->result + image * job->target.image + z * job->target.plane + column * job->target.channel;
         for (long line = first_line; line * pitch < start + pixels; line++) {
           const long from = most(0, start - line * pitch), x = from * places;
           const long count = least((start + pixels - line * pitch) * places, job->x.size) - x;

@@ -1,7 +1,6 @@
 // Convs and matrix products. A task is a block of rows (pixels) of one group, times a run of its panels.
 #include "panel.h"
 
-#define CHUNK_BYTES (128 << 10)   // of one panel, which stays in the second cache while the rows pass
 #define CACHED_BYTES (192 << 10)  // weights of this size stay there altogether
 #define BLOCK_BYTES (256 << 10)   // of input, which stays there while the panels pass
 #define TASK_WORK (1 << 19)       // multiply-adds
@@ -10,15 +9,12 @@
 typedef struct {
   long rows, block, blocks;  // of one group
   long panels, run, runs;    // of one half, if the result has two
-  long chunk;                // of the depth, through all taps
   bool streams;
 } Plan;
 
 static Plan plan_for(const Product *job, long threads) {
   const long depth = taps_of(job) * job->depth, width = job->weights.width;
   Plan plan = {.rows = job->input.count * job->z.size * job->y.size * job->x.size};
-  // Whole numbers are added in one go, so that the input's zero is taken off before anything is rounded.
-  plan.chunk = job->weights.format == INT8_QUADS ? depth : least(CHUNK_BYTES / 16 / width * 4, LONGEST_SUM);
   plan.panels = ceil_div(job->columns >> job->halves, width);
   plan.streams = depth * job->columns * 4 > CACHED_BYTES;
   // Where the weights are the larger part, each thread reads its own; otherwise each reads its own rows.
@@ -44,8 +40,15 @@ INLINE void widen(Format format, const void *from, long count, float *to) {
   }
 }
 
-// One panel, in chunks of its depth. `whole` says what is to be done, and holds the panel's start.
-static void multiply_panel(Multiply *multiply, const Strip *whole, long chunk, bool streams, float *widened) {
+// How much of the depth is taken at once, through all taps.
+INLINE long chunk_of(const Strip *whole) {
+  // Whole numbers are added in one go, so that the input's zero is taken off before anything is rounded.
+  if (whole->format == INT8_QUADS) return whole->taps * whole->depth;
+  return least(CHUNK_BYTES / 16 / whole->width * 4, LONGEST_SUM);
+}
+
+void multiply_panel(Multiply *multiply, const Strip *whole, bool streams, float *widened) {
+  const long chunk = chunk_of(whole);
   const long taps_at_once = most(1, chunk / whole->depth), bytes = weight_bytes(whole->format);
   const long depth_at_once = round_up(ceil_div(whole->depth, ceil_div(whole->depth, chunk)), 4);
   const char *weights = whole->weights;
@@ -89,7 +92,7 @@ static bool holds_nan(float *const *outputs, long rows, long j0, long j1) {
   return found;
 }
 
-HIDDEN void run_product(Worker *worker, const Product *job) {
+void product(Worker *worker, const Product *job) {
   const Plan plan = plan_for(job, worker->count);
   const Result *result = &job->result;
   const long taps = taps_of(job), width = job->weights.width;
@@ -122,7 +125,7 @@ HIDDEN void run_product(Worker *worker, const Product *job) {
         if (result->residual)
           strip.residual = result->residual + r0 * result->residual_stride + origin + column;
         strip.residual_stride = result->residual_stride;
-        multiply_panel(multiply, &strip, plan.chunk, plan.streams, (float *)own);
+        multiply_panel(multiply, &strip, plan.streams, (float *)own);
       }
     }
     const long j0 = p0 * width, j1 = least(job->columns, p1 * width);
@@ -130,5 +133,3 @@ HIDDEN void run_product(Worker *worker, const Product *job) {
     run_epilogue(worker->frame, result, r0, r0 + rows, origin + j0, origin + j1);
   }
 }
-
-void product(Worker *worker, const Product *job) { run_product(worker, job); }

@@ -139,6 +139,23 @@ INLINE Vector zipped(Vector a, Vector b, int half) {
   return shuffled(a, b, order);
 }
 
+SPARE static void transpose(const float *from, long from_stride, long rows, long columns, float *to,
+                            long to_stride) {
+  for (long i = 0; i < rows; i += LANES) {
+    for (long j = 0; j < columns; j += LANES) {
+      Vector square[LANES], before[LANES];
+      UNROLLED(n, LANES) square[n] = load_part(from + least(i + n, rows - 1) * from_stride + j, columns - j);
+      UNROLLED(round, __builtin_ctz(LANES)) {
+        UNROLLED(n, LANES) before[n] = square[n];
+        UNROLLED(n, LANES) square[n] = zipped(before[n / 2], before[(n + LANES) / 2], n % 2);
+      }
+      UNROLLED(n, LANES) {
+        if (j + n < columns) store_part(to + (j + n) * to_stride + i, square[n], rows - i);
+      }
+    }
+  }
+}
+
 INLINE bool has_nan(Vector x) {
   bool found = false;
   for (int lane = 0; lane < LANES; lane++) found |= x[lane] != x[lane];

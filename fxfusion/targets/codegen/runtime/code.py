@@ -6,13 +6,14 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fxfusion.ir.ops import op_name
-from fxfusion.runtime.addresses import extent
+from fxfusion.runtime.addresses import address_of, extent
 from fxfusion.support.openmp import team_functions
 from fxfusion.support.torch_internals import without_autocast
 from fxfusion.targets.codegen.blueprint import Blueprint
@@ -22,7 +23,7 @@ from fxfusion.targets.codegen.render.source import source_of
 from fxfusion.targets.codegen.runtime.carried import Carried
 from fxfusion.targets.codegen.runtime.compiler import LIBRARIES, Compiler
 from fxfusion.targets.codegen.runtime.libraries import Warn
-from fxfusion.targets.codegen.runtime.memory import allocator
+from fxfusion.targets.codegen.runtime.memory import Memory, shared_memory
 from fxfusion.targets.codegen.schedule.buffers import LINE
 from fxfusion.targets.codegen.schedule.program import Program, is_apart
 from fxfusion.targets.codegen.schedule.weights import PlainWeights
@@ -31,20 +32,45 @@ MIN_SHARED_WORK = 1 << 16  # with fewer operations, waking another thread takes 
 MAX_PLANS = 256
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Plan:
     """What a call needs for inputs of one size and layout."""
 
     sizes: Any  # an array of longs
     run: Callable[[bytes], int]
     pack: Callable[..., bytes]  # gives a Call of region.h, from its fields after the kernels
-    spans: list[
-        tuple[int, int]
-    ]  # of each input: the bytes of an element, and those from its first to its last
+    memory: Memory
+    itemsizes: list[int]  # of each input
+    spans: list[int]  # and the bytes from its first element to its last
     copies: list[tuple[int, list[int]]]  # the inputs that must be laid out anew, and their strides
     outputs: list[Callable[[], torch.Tensor]]
     workspace_bytes: int
     flops: list[int]  # of each step
     is_small: bool
+
+    def call(self, inputs: Sequence[torch.Tensor], seconds: int) -> list[torch.Tensor] | None:
+        """None if torch must compute the region. ``seconds`` is 0, or the address of each step's time."""
+        try:
+            if 0 in (addresses := [*map(address_of, inputs, self.itemsizes, self.spans)]):
+                return None
+        except RuntimeError:  # it has no storage
+            return None
+        copies, outputs, memory = [], [], self.memory
+        for place, strides in self.copies:
+            copies.append(inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place]))
+            addresses[place] = copies[-1].data_ptr()
+        for allocate in self.outputs:
+            outputs.append(output := allocate())
+            addresses.append(output.data_ptr())
+        threads = 1 if self.is_small else torch.get_num_threads()
+        while True:
+            scratch = memory.scratch_bytes
+            block = memory.take(self.workspace_bytes + threads * scratch)
+            status = self.run(self.pack(block.address, threads, scratch, seconds, *addresses))
+            memory.idle.append(block)
+            if status <= 0:
+                return None if status else outputs
+            memory.scratch_bytes = max(memory.scratch_bytes, (status // 4096 + 1) * 4096)
 
 
 def _array(numbers: Iterable[int]) -> Any:
@@ -97,6 +123,7 @@ class Code:
         # This text holds numbers, and the words of sizes.py.
         self._needs = eval(f"lambda s: {list(dict.fromkeys(program.needs))}", dict(FUNCTIONS))
         self._formulas = eval(f"lambda s: {formulas}", dict(FUNCTIONS))
+        self.memory = shared_memory()
         self.plan = lru_cache(MAX_PLANS)(self._plan)
 
     @property
@@ -124,9 +151,10 @@ class Code:
         sizes = _array([*values, *starts])
         tables = map(ctypes.addressof, (sizes, self._constants, self._kernels))
         pack = partial(struct.Struct(f"{7 + len(self.dtypes)}P").pack, *tables)
-        outputs = [*map(allocator, shapes, self.dtypes[len(inputs) :])]
-        spans = [
-            (dtype.itemsize, dtype.itemsize * extent(shape, strides)) for shape, strides, dtype in inputs
-        ]
+        outputs = [*map(self.memory.allocator, shapes, self.dtypes[len(inputs) :])]
+        itemsizes = [dtype.itemsize for _, _, dtype in inputs]
+        spans = [dtype.itemsize * extent(shape, strides) for shape, strides, dtype in inputs]
         is_small = sum(flops) // 16 + sum(elements) < MIN_SHARED_WORK
-        return Plan(sizes, self.run, pack, spans, copies, outputs, starts[-1], flops, is_small)
+        return Plan(
+            sizes, self.run, pack, self.memory, itemsizes, spans, copies, outputs, starts[-1], flops, is_small
+        )

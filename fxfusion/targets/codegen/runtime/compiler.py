@@ -30,6 +30,7 @@ LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "multiply_dots": ("dots",),
     "planar": ("planar",),
     "pooling": ("pooling",),
+    "transposition": ("transposition",),
 }
 _ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC to one of them."
 

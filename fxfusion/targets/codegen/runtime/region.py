@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -15,17 +14,14 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fxfusion.errors import FxFusionError, InputError, Refused
-from fxfusion.runtime.addresses import PLAIN, address_of, readable
+from fxfusion.runtime.addresses import PLAIN, readable
 from fxfusion.runtime.pickling import check_loaded, self_contained
 from fxfusion.support.torch_internals import is_traced, likeness, without_autocast, without_dispatch_modes
 from fxfusion.targets.codegen.blueprint import Blueprint
 from fxfusion.targets.codegen.runtime.carried import Carried
 from fxfusion.targets.codegen.runtime.code import Code, Plan
 from fxfusion.targets.codegen.runtime.compiler import OneWarning, system_compiler, torch_lanes
-from fxfusion.targets.codegen.runtime.memory import Memory
 from fxfusion.targets.codegen.runtime.stand_in import on_native
-
-_memory: WeakValueDictionary[None, Memory] = WeakValueDictionary()  # gone with the last region
 
 
 def _never(*inputs: torch.Tensor) -> bool:
@@ -47,9 +43,7 @@ class CodegenRegion(nn.Module):
         self._warn, self._carried = warn, carried
         self._native: list[nn.Module] = []  # in a list, so that it is no child
         self.code = code or self._loaded(blueprint, constants)
-        self.seconds: Any = None  # an array to which each call adds the time of each step
         self._parts = blueprint, self.code.plain_weights if self.code else [*constants].copy
-        self._memory = _memory.setdefault(None, Memory())
         self._last: list[tuple[Callable[..., bool], Plan | None]] = [(_never, None)]
 
     def _loaded(self, blueprint: Blueprint, constants: Sequence[torch.Tensor]) -> Code | None:
@@ -115,32 +109,7 @@ class CodegenRegion(nn.Module):
         is_like_last, plan = self._last[0]
         if not is_like_last(*inputs) or forward_ad._current_level >= 0:
             plan = self._planned(inputs)
-        if plan is None:
-            return self._in_torch(inputs)
-        addresses, copies, outputs, memory = [], [], [], self._memory
-        try:
-            for x, (itemsize, span) in zip(inputs, plan.spans):
-                addresses.append(address_of(x, itemsize, span))
-        except RuntimeError:  # it has no storage
-            addresses.append(0)
-        if 0 in addresses:
-            return self._in_torch(inputs)
-        for place, strides in plan.copies:
-            copies.append(inputs[place].new_empty_strided(inputs[place].shape, strides).copy_(inputs[place]))
-            addresses[place] = copies[-1].data_ptr()
-        for allocate in plan.outputs:
-            outputs.append(output := allocate())
-            addresses.append(output.data_ptr())
-        threads, seconds = 1 if plan.is_small else torch.get_num_threads(), self.seconds
-        while True:
-            scratch = memory.scratch_bytes
-            block = memory.take(plan.workspace_bytes + threads * scratch)
-            timed = ctypes.addressof(seconds) if seconds else 0
-            status = plan.run(plan.pack(block.address, threads, scratch, timed, *addresses))
-            memory.idle.append(block)
-            if status <= 0:
-                return self._in_torch(inputs) if status else outputs
-            memory.scratch_bytes = max(memory.scratch_bytes, (status // 4096 + 1) * 4096)
+        return (plan and plan.call(inputs, 0)) or self._in_torch(inputs)
 
     __call__ = forward  # a region has no hooks to look for
 
@@ -148,13 +117,9 @@ class CodegenRegion(nn.Module):
         """For ``profile``. The last step is the time that is spent outside the compiled code."""
         if (plan := self.plan_for(inputs)) is None or self.code is None:
             return self._in_torch(inputs), []
-        self.seconds = seconds = (ctypes.c_double * len(plan.flops))()
-        try:
-            started = perf_counter()
-            results = self.forward(*inputs)
-            rest = perf_counter() - started - sum(seconds)
-        finally:
-            self.seconds = None
+        seconds, started = (ctypes.c_double * len(plan.flops))(), perf_counter()
+        results = plan.call(inputs, ctypes.addressof(seconds)) or self._in_torch(inputs)
+        rest = perf_counter() - started - sum(seconds)
         steps = [(name, *cost, calls) for (name, calls), *cost in zip(self.code.steps, seconds, plan.flops)]
         return results, [*steps, ("region call", rest, 0, [])]
 

@@ -38,12 +38,11 @@ class Buffers:
 
     def _give_scratch(self, step: Loops, own: set[Buffer]) -> None:
         held = 0
+        # A loop that reads one has joined the step by its shares.
+        read = own & {buffer for loop in step.loops for buffer in loop.operands if buffer is not loop.written}
         for writer in step.loops:
             buffer: Any = writer.written
-            is_read = (
-                sum(buffer in loop.operands for loop in step.loops) > 1
-            )  # which has joined by its shares
-            if buffer.place is None and buffer in own and is_read and step.tasks != 1:
+            if buffer.place is None and buffer in read and step.tasks != 1 and buffer not in self.in_scratch:
                 pitch = buffer.size // step.tasks * buffer.dtype.itemsize
                 self.in_scratch[buffer] = held, pitch
                 held += (pitch * atom("block") + LINE - 1) // LINE * LINE

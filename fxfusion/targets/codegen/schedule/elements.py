@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from fxfusion.targets.codegen.ir.tensors import Tensor, Use, pointwise, resized
 from fxfusion.targets.codegen.schedule import loops
 from fxfusion.targets.codegen.schedule.body import Body
 from fxfusion.targets.codegen.schedule.lazy import Lazy, derived, loaded
-from fxfusion.targets.codegen.schedule.scheduler import Scheduler, schedules
+from fxfusion.targets.codegen.schedule.scheduler import MAX_BRANCHES, Scheduler, schedules
 
 DIVIDING_DEPTH = 10  # each quotient or bound in an index multiplies the length of the text inside it
+LONG_ROW, TOTALS = 2048, 128
 SHORT_SUM = 128  # float32 adds this many without losing digits that matter
 
 
@@ -75,9 +77,20 @@ def _moved(s: Scheduler, y: ir.Moved) -> Lazy:
 
 
 @schedules(ir.Joined)
-def _joined(s: Scheduler, y: ir.Joined) -> Lazy:
-    pieces, axis = [s[each] for each in y.pieces], y.axis
-    starts = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+def _joined(s: Scheduler, y: ir.Joined) -> Lazy | Tensor:
+    lead = max((s[each] for each in y.pieces), key=lambda piece: (piece.age, example(piece.numel)))
+    s.needs += equal_sizes(resized(lead.shape, y.axis, y.shape[y.axis]), y.shape)
+    order = range(y.ndim) if y.is_stack else lead.order
+    return _joined_in_place(s, y, order) or _chosen(s, y, order)
+
+
+def _starts(y: ir.Joined) -> Index:
+    return [0, *itertools.accumulate(piece.shape[y.axis] for piece in y.pieces)]
+
+
+def _chosen(s: Scheduler, y: ir.Joined, order: ir.Order) -> Lazy:
+    """Each element asks which piece it lies in."""
+    pieces, axis, starts = [s[each] for each in y.pieces], y.axis, _starts(y)
 
     def rule(body: Body, index: Index) -> Scalar:
         low, high = 0, len(pieces)
@@ -86,12 +99,37 @@ def _joined(s: Scheduler, y: ir.Joined) -> Lazy:
             low, high = (low, middle) if body.is_below(index[axis], starts[middle]) else (middle, high)
         return pieces[low].at(body, resized(index, axis, index[axis] - starts[low]))
 
-    lead = max(pieces, key=lambda piece: (piece.age, example(piece.numel)))
-    s.needs += equal_sizes(resized(lead.shape, axis, y.shape[axis]), y.shape)
-    result = derived(y, pieces, rule, order=None if y.is_stack else lead.order)
+    result = derived(y, pieces, rule, order=order)
     result.cost = 2 + max(piece.cost for piece in pieces)
     result.branches = sum(piece.branches for piece in pieces)
     return result
+
+
+def _joined_in_place(s: Scheduler, y: ir.Joined, order: ir.Order) -> Tensor | None:
+    """Each piece is written where it belongs, if kernels can do most of that or one loop would have too many parts."""
+    starts, buffer, counts = _starts(y), Buffer(y.dtype, y.numel), Counter(y.pieces)
+    results = [s.redirectable(each, y.axis, order) if counts[each] == 1 else None for each in y.pieces]
+    direct = sum(example(each.numel) for each, result in zip(y.pieces, results) if result)
+    if 2 * direct <= example(y.numel) and sum(s[each].branches for each in y.pieces) <= MAX_BRANCHES:
+        return None
+    strides, s.fresh = dense_strides(y.shape, order), None
+    s.in_pieces.add(buffer)
+    ends = [*map(bool, results[1:]), True]
+    first, branches = 0, 0  # of the pieces that wait for a loop
+    for place, (each, result) in enumerate(zip(y.pieces, results)):
+        if result:
+            result.data, result.stride = Address(buffer, starts[place] * strides[y.axis]), y.shape[y.axis]
+            s[each].become(loaded(result.data, each.shape, strides, s[each].age, order))
+        elif (branches := branches + s[each].branches) >= MAX_BRANCHES or ends[place]:
+            shape = resized(y.shape, y.axis, starts[place + 1] - starts[first])
+            run = _chosen(s, ir.Joined(shape, y.dtype, y.pieces[first : place + 1], y.axis), order)
+            s.run(
+                loops.storing(run, Address(buffer, starts[first] * strides[y.axis]), strides, order), own=True
+            )
+        else:
+            continue
+        first, branches = place + 1, 0
+    return s.written(Address(buffer), y.shape, strides, order)
 
 
 @schedules(ir.Padded)
@@ -146,10 +184,26 @@ def _reduced(s: Scheduler, y: Reduced) -> Tensor:
     while any(x.shape[axis] != 1 for axis in y.axes):
         lazy = loops.flattened(s[x], y.axes, lambda extent, _: example(extent) < loops.SHORT_LOOP)
         axis = next(axis for axis in reversed(lazy.order) if axis in y.axes and lazy.shape[axis] != 1)
+        if folded := _folded(s, x, lazy, axis, y):
+            x = folded
+            continue
         is_long = type(lazy.shape[axis]) is not int or lazy.shape[axis] > SHORT_SUM
         is_wide = y.how is SUM and y.dtype.is_floating_point and is_long
         x = _reduced_axis(s, lazy, axis, y.how, torch.float64 if is_wide else y.dtype)
     return x if x.dtype == y.dtype else pointwise(A, x, dtype=y.dtype)
+
+
+def _folded(s: Scheduler, x: Tensor, lazy: Lazy, axis: int, y: Reduced) -> Tensor | None:
+    """A long row as a much shorter one, of totals that do not wait for each other and need no float64."""
+    size, is_innermost = x.shape[axis], [each for each in lazy.order if x.shape[each] != 1][-1] == axis
+    if lazy is not s[x] or not is_innermost or type(size) is not int or size < LONG_ROW or size % TOTALS:
+        return None
+    turns = max(n for n in range(1, SHORT_SUM + 1) if size // TOTALS % n == 0)
+    if turns < 8:
+        return None
+    parts = ir.reshaped(x, [*x.shape[:axis], size // turns // TOTALS, turns, TOTALS, *x.shape[axis + 1 :]])
+    totals = _reduced_axis(s, s[parts], axis + 1, y.how, y.dtype)
+    return ir.reshaped(totals, resized(x.shape, axis, size // turns))
 
 
 def _reduced_axis(s: Scheduler, x: Lazy, axis: int, how: Reduction, dtype: torch.dtype) -> Tensor:

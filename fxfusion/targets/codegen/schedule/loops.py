@@ -42,6 +42,7 @@ from fxfusion.targets.codegen.schedule.lazy import Lazy
 
 UNROLLED = 7  # innermost axes of at most this many elements are written out
 LANES, SHORT_LOOP = 16, 256  # of the widest vector, and where a loop's ragged end matters
+SCAN_COST = 8  # of an element that waits for the one before
 FEW_ROWS = 4  # with fewer, threads share the innermost axis too
 Write = Callable[[Body, Size], None]
 
@@ -172,14 +173,16 @@ def _nest(extents: list[Size], extent: Size, chunk: int) -> tuple[Loop, Size, An
     return loop, start, (0, least(chunk, extent - start))
 
 
-def storing(x: Lazy, buffer: Buffer, order: Sequence[int], keeps_walk: bool = False) -> Loop:
-    """Writes x densely, with its axes in this order. With ``keeps_walk`` its rows follow x's own order."""
+def storing(x: Lazy, start: Address, strides: Index, order: Sequence[int]) -> Loop:
+    """Writes x with these strides, whose axes lie in this order. The rows of an output follow x's own order."""
     axes = [axis for axis in order if x.shape[axis] != 1]
-    walk = sorted(x.order, key=lambda axis: [axis] == axes[-1:]) if keeps_walk else order
-    walk = [axis for axis in walk if axis in axes]
-    alike = {a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(axes[::-1], walk[::-1]))}
+    walk = order if start.buffer.place is None else sorted(x.order, key=lambda axis: [axis] == axes[-1:])
+    walk, dense = [axis for axis in walk if axis in axes], dense_strides(x.shape, order)
+    pairs = zip(axes[::-1], walk[::-1])
+    alike = {
+        a for a, _ in itertools.takewhile(lambda p: p[0] == p[1] and strides[p[0]] == dense[p[0]], pairs)
+    }
     x = _with_whole_vectors(replace(x, order=order), alike, example(x.numel))
-    strides = dense_strides(x.shape, order)
     factors = [(axis, x.shape[axis], 1) for axis in walk if x.shape[axis] != 1]  # axis, extent and step
     while True:
         place = len(factors) - 1
@@ -188,7 +191,7 @@ def storing(x: Lazy, buffer: Buffer, order: Sequence[int], keeps_walk: bool = Fa
         ):
             place -= 1
         try:
-            return _storing(x, buffer, strides, factors, place)
+            return _storing(x, start, strides, factors, place)
         except Divided as error:
             axis, extent, step = factors[place]
             factors[place : place + 1] = (
@@ -197,9 +200,9 @@ def storing(x: Lazy, buffer: Buffer, order: Sequence[int], keeps_walk: bool = Fa
             )
 
 
-def _storing(x: Lazy, buffer: Buffer, strides: Index, factors: list[Any], place: int) -> Loop:
+def _storing(x: Lazy, target: Address, strides: Index, factors: list[Any], place: int) -> Loop:
     extents = [extent for _, extent, _ in factors] or [1]
-    place = max(place, 0)
+    place, (buffer, offset) = max(place, 0), target
     loop, start, ends = _nest(extents[:place], extents[place], 4096)
 
     def write(body: Body, j: Size) -> None:
@@ -208,7 +211,7 @@ def _storing(x: Lazy, buffer: Buffer, strides: Index, factors: list[Any], place:
             for (axis, _, step), i in zip(factors, (*loop.counters[:place], start + j, *tail)):
                 index[axis] += i * step
             value = x.at(body, index)
-            body.inner.append(Assign(body.element(Address(buffer, dot(index, strides))), value))
+            body.inner.append(Assign(body.element(Address(buffer, offset + dot(index, strides))), value))
 
     divisible = None if ends else extents[place]
     loop.statements = innermost(loop, write, loop.work, ends=ends, may_repeat=True, divisible=divisible)
@@ -262,7 +265,7 @@ def reducing(x: Lazy, axis: int, how: Reduction, buffer: Buffer) -> Loop:
 def scanning(x: Lazy, axis: int, how: Reduction, buffer: Buffer) -> Loop:
     """Writes the running reduction of x, densely, with ``axis`` innermost."""
     kept = [each for each in range(x.ndim) if each != axis and x.shape[each] != 1]
-    loop = Loop([x.shape[each] for each in kept], x.shape[axis], written=buffer)
+    loop = Loop([x.shape[each] for each in kept], x.shape[axis] * SCAN_COST, written=buffer)
     strides = dense_strides(x.shape, [*kept, axis])
 
     def write(body: Body, j: Size) -> None:

@@ -30,7 +30,7 @@ def _made_by_kernel(s: Scheduler, y: Narrow) -> Lazy | None:
     if not (found := (x := s[y.x]).located()):
         return None
     (buffer, offset), strides = found
-    if y.watch and x.numel != buffer.size:
+    if buffer in s.in_pieces or (y.watch and x.numel != buffer.size):
         return None  # the rest of the result has another range
     for step in reversed(s.steps):
         result = step.result if isinstance(step, Kernel) else None

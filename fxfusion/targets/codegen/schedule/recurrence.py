@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from fxfusion.targets.codegen.ir.jobs import Product, Recurrence
+from fxfusion.targets.codegen.ir.jobs import Axis, Images, Product, Recurrence, Result
 from fxfusion.targets.codegen.ir.layers import LastState, RecurrentLayer
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
-from fxfusion.targets.codegen.ir.sizes import Size, dense_strides
+from fxfusion.targets.codegen.ir.sizes import dense_strides
 from fxfusion.targets.codegen.ir.steps import Kernel
 from fxfusion.targets.codegen.ir.tensors import Tensor
 from fxfusion.targets.codegen.schedule.products import product_job
@@ -30,18 +30,25 @@ def _last_state(s: Scheduler, y: LastState) -> Tensor:
 
 
 def _one_direction(s: Scheduler, y: RecurrentLayer, side: int, result: Buffer) -> list[Tensor]:
-    """Gives the last states, which are copies that the kernel has changed."""
-    weights, (steps, _, stride) = y.weights[side], y.shape
-    given, flops = _linear(s, y.x, *weights[::2])
+    """Gives the last states."""
+    (of_input, of_state, *biases), (steps, batch, stride) = y.weights[side], y.shape
+    (columns, size), (first_bias, second_bias) = of_state.shape, biases or (None, None)
+    given, flops = product_job(s, y.x, s.constant(of_input).packed(s.cpu, (0, 1)), 1, columns, first_bias)
     s.launch(Kernel(given, flops))
-    states = [s.copied(each, range(3)) for each in y.states[side]]
-    own, flops = _linear(s, states[0], *weights[1::2])
-    cell, start = s.address(states[1] if states[1:] else None), Address(result, side * states[0].shape[2])
-    s.launch(
-        Kernel(Recurrence(own, given.result.data, cell, start, steps, stride, bool(side)), steps * flops)
+    hidden, *cells = (s.address(s.copied(each, range(3))) for each in y.states[side])
+    own = Product(
+        input=Images(hidden, 1, 1, batch),
+        y=Axis(1),
+        x=Axis(batch),
+        depth=size,
+        columns=size,
+        groups=columns // size,
+        weights=s.constant(of_state).packed(s.cpu, (0, 1), columns // size),
+        result=Result(None, 0, s.address(second_bias)),
     )
-    return [s.written(s.locate(each)[0], each.shape, dense_strides(each.shape)) for each in states]
-
-
-def _linear(s: Scheduler, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Product, Size]:
-    return product_job(s, x, s.constant(weight).packed(s.cpu, (0, 1)), 1, weight.shape[0], bias)
+    start, shape = Address(result, side * size), [1, batch, size]
+    job = Recurrence(own, given.result.data, cells[0] if cells else None, start, steps, stride, bool(side))
+    s.launch(Kernel(job, 2 * steps * batch * size * columns))
+    last = Address(result, start.offset + (0 if side else (steps - 1) * batch * stride))
+    states = [(last, [0, stride, 1]), *((cell, dense_strides(shape)) for cell in cells if cell)]
+    return [s.written(address, shape, strides) for address, strides in states]

@@ -18,6 +18,7 @@ from fxfusion.targets.codegen.schedule import loops
 from fxfusion.targets.codegen.schedule.epilogues import Fresh
 from fxfusion.targets.codegen.schedule.lazy import Lazy, loaded
 from fxfusion.targets.codegen.schedule.tasks import add_loop
+from fxfusion.targets.codegen.schedule.transposing import transposing
 from fxfusion.targets.codegen.schedule.weights import Constant
 
 MAX_DEPTH = 40
@@ -45,6 +46,7 @@ class Scheduler:
         self.needs: list[Size] = []  # where one of these is not positive, torch must run, if only to raise
         self.call: Any = None  # the one in hand
         self.fresh: Fresh | None = None
+        self.in_pieces: set[Buffer] = set()  # those that several steps write
         self._constants: dict[Tensor, Constant] = {}
         self._lazy: dict[Tensor, Lazy] = {}
         self._once: dict[Any, Any] = {}
@@ -140,8 +142,27 @@ class Scheduler:
 
     def copied(self, x: Tensor, order: Order, buffer: Buffer | None = None) -> Tensor:
         buffer = buffer or Buffer(x.dtype, x.numel)
-        self.run(loops.storing(self[x], buffer, order, keeps_walk=buffer.place is not None))
-        return self.written(Address(buffer), x.shape, dense_strides(x.shape, order))
+        lazy, strides = self[x], dense_strides(x.shape, order)
+        self.run(transposing(lazy, buffer, order) or loops.storing(lazy, Address(buffer), strides, order))
+        return self.written(Address(buffer), x.shape, strides)
+
+    def redirectable(self, x: Tensor, axis: int, order: Order) -> Result | None:
+        """The result that x is, in this order with this axis last, if its kernel may store it elsewhere."""
+        self.absorb(x)
+        lazy = self[x]
+        if lazy.depth or not lazy.call or len(lazy.call.users) != 1 or not (found := lazy.located()):
+            return None
+        step = next((step for step in reversed(self.steps) if found[0].buffer in step.buffers), None)
+        result = step.result if isinstance(step, Kernel) and lazy.call in step.calls else None
+        if not result or result.data != found[0] or result.copy or result.stride != x.shape[axis]:
+            return None
+        dense = dense_strides(x.shape, order)
+        is_whole = x.numel == found[0].buffer.size and x.shape[axis] != 1 == dense[axis]
+        return (
+            result
+            if is_whole and all(n == 1 or a == b for n, a, b in zip(x.shape, dense, found[1]))
+            else None
+        )
 
     def run(self, loop: Member, own: bool = False) -> None:
         loop.calls |= {self.call: None} if own or not loop.calls else {}

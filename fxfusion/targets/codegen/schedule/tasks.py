@@ -35,7 +35,7 @@ def add_loop(steps: list[Step], new: Member, threads: int) -> None:
 
 
 def _writers(step: Loops, new: Member) -> list[Member]:
-    return [each for each in step.loops if each.written in new.operands]
+    return [each for each in step.loops if each.written in new.operands and each.written is not new.written]
 
 
 def _shared_tasks(step: Loops, new: Member, threads: int) -> Size | None:
@@ -51,5 +51,6 @@ def _shared_tasks(step: Loops, new: Member, threads: int) -> Size | None:
         return None
     work = sum(each.rows * each.work for each in (*step.loops, new))
     is_tiny = type(work) is int and work <= TINY_WORK
-    fits = largest <= CACHED_BYTES * example(tasks)
+    # A step that keeps nothing to itself yet has nothing to lose, and the last cache may still hold a larger share.
+    fits = largest <= CACHED_BYTES * example(tasks) * (3 if step.loops == step.kernels == writers else 1)
     return tasks if is_tiny or (fits and are_enough(tasks, threads)) else None
