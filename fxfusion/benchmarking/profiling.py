@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +19,7 @@ from fxfusion.capturing.methods import as_module
 from fxfusion.errors import InputError
 from fxfusion.front.runner import PassRunner
 from fxfusion.runtime.module import OptimizedModule
+from fxfusion.runtime.saving import engine_calls
 from fxfusion.support.module_copies import named_tensors, structural_copy
 from fxfusion.support.randomness import timed_draws
 from fxfusion.support.timing import MIN_ROUNDS
@@ -36,6 +37,7 @@ class Profile:
     chains: list[Chain]  # the dearest first
     runs: int
     threads: int
+    has_native_chains: bool = False  # they were timed op by op, under the target native
 
     @property
     def seconds(self) -> float:
@@ -56,7 +58,12 @@ class Profile:
             f"{self.seconds * 1e3:.3f} ms in {len(self.rows)} calls (threads: {self.threads}; runs: {self.runs})",
             _table("By kernel or op", totals, ("GFLOP/s", "name", "calls"), limit),
             _table("Calls", calls, ("GFLOP/s", "name", "computes", "source"), limit),
-            _table("Unfused chains, which a pass could fuse", chains, ("times", "ops", "source"), limit),
+            _table(
+                f"Unfused chains{' under native' * self.has_native_chains}, which a pass could fuse",
+                chains,
+                ("times", "ops", "source"),
+                limit,
+            ),
         ]
         return "\n\n".join(parts)
 
@@ -104,9 +111,18 @@ def profile(
     check_seconds(seconds)
     runner, model = PassRunner(**settings), as_module(model)
     args, kwargs = real_examples("profile", model, example_inputs, example_kwargs)
-    module: Any = model
-    if not isinstance(model, OptimizedModule) or settings or dynamic_shapes is not None:
-        module = runner.run(model, args, kwargs, dynamic_shapes).module
+    if isinstance(model, OptimizedModule) and not settings and dynamic_shapes is None:
+        return _timed(model, args, kwargs, seconds)
+    module = runner.run(model, args, kwargs, dynamic_shapes).module
+    if runner.names_target or runner.budget or not engine_calls(module):  # type: ignore[arg-type]
+        return _timed(module, args, kwargs, seconds)
+    # A region hides its chains, and a pass sees them all the same.
+    apart = PassRunner(**settings | {"target": "native", "verify": False, "dump_dir": None})
+    chains = _timed(apart.run(model, args, kwargs, dynamic_shapes).module, args, kwargs, seconds / 2).chains
+    return replace(_timed(module, args, kwargs, seconds / 2), chains=chains, has_native_chains=True)
+
+
+def _timed(module: Any, args: Any, kwargs: Any, seconds: float) -> Profile:
     for leaf in pytree.tree_leaves((args, kwargs, [*named_tensors(module)])):
         if torch.is_tensor(leaf) and not leaf.is_cpu:
             raise InputError(f"profile times work on the CPU only, and found a tensor on {leaf.device}")

@@ -189,7 +189,7 @@ def _settings(given: Given) -> dict[str, Any]:
         settings["calibration"] = given["calibration"] = examples.read_calibration_file(given["calibration"])
     settings |= {
         "switches": from_file | on | off,
-        "target": given["target"] or "native",
+        "target": given["target"],
         "options": dict(given.get("options", ())),
     }
     PassRunner(**settings)

@@ -112,7 +112,7 @@ pass_options = _together(
         "--target",
         metavar="NAME",
         help="What to lower the graph for: portable, native, codegen, inductor, onnxruntime, auto or a plug-in's. "
-        "Default: native, or portable for a .pt2 output.",
+        "Default: codegen (native without a C compiler), or portable for a .pt2 output.",
     ),
     click.option(
         "--freeze/--no-freeze", default=None, help="Whether weights are constants. Default: they are."

@@ -44,9 +44,11 @@ from fxfusion.shapes.propagation import complete
 from fxfusion.support.garbage_collection import without_full_collections
 
 # Importing anything from there registers the built-in passes and targets.
+from fxfusion.targets.codegen.runtime.compiler import why_no_compiler
 from fxfusion.targets.regions import hand_over, left_in_torch
 
 logger = logging.getLogger("fxfusion")
+DEFAULT_TARGET = "codegen"
 Subject = tuple[Any, Any, Any, Any]  # the arguments of ``run``
 
 
@@ -68,7 +70,7 @@ class PassRunner:
         passes: Sequence[Any] | None = None,
         switches: Mapping[str, Any] | str | os.PathLike[str] | None = None,
         options: Mapping[str, Any] | None = None,
-        target: str = "native",
+        target: str | None = None,
         freeze: bool | None = None,
         verify: bool | None = None,
         tune: bool = False,
@@ -91,14 +93,14 @@ class PassRunner:
         )
         self.switches = switches
         self.options = dict(options or {})
-        self.target = target
+        self.target, self.names_target = DEFAULT_TARGET if target is None else target, target is not None
         self.freeze = freeze
         self.verify = verify if verify is None else bool(verify)
         self.tune = tune
         self.max_rewrites = max_rewrites
         self.dump_dir = dump_dir
         self.schedule(frozen=True)  # a wrong name or order is reported before the model is captured
-        inputs.check_precision(precision, target)
+        inputs.check_precision(precision, self.target)
         inputs.check_max_error(max_error)
         self.budget: Settings | None = None
         if not (precision is calibration is max_error is None):
@@ -174,13 +176,25 @@ class PassRunner:
         if self.budget and budget is None:
             lossy = [info.name for info, _ in self.schedule(frozen=True) if info.is_lossy]
             runner.budget, runner.switches = None, self._switches() | dict.fromkeys(lossy, False)
-        chain = [*map(_installed, with_fallbacks(target))] if self.passes is None else []
+        runner.check_installed()
         with without_full_collections():
             captured = capture_model(*subject, self.freeze)
+            note = runner._do_without_compiler(captured.graph)
+            chain = with_fallbacks(runner.target) if self.passes is None else []
             targets = [info.create(runner._context(captured.graph.frozen)) for info in chain]
             report = runner.rewrite(captured, targets=targets, budget=budget)
             module = build_module(captured, [each.finish for each in targets])
+        report.notes += [note] if note else []
         return Built(module, report, captured)
+
+    def _do_without_compiler(self, graph: Graph) -> str | None:
+        """Makes `native` the default where nothing can be compiled, and gives the note that says so."""
+        is_needed = self.names_target or (self.budget and self.budget.precision)
+        would_compile = self.target == DEFAULT_TARGET and self.passes is None and graph.frozen
+        if is_needed or not would_compile or not (reason := why_no_compiler()):
+            return None
+        self.target = "native"
+        return f"The target is native, which is slower than codegen, because {reason}"
 
     def check_installed(self) -> None:
         """Raises now what a run would, if the target needs a package that is missing."""
