@@ -27,7 +27,7 @@ def example_reader(captured: Captured) -> Callable[[fx.Node, fx.Node], Any]:
     # ATen's writes go to copies, and its draws are undone. Any other side effect would happen for real.
     may_run = is_real and all(effects.is_aten(node) for part in graph.with_bodies() for node in part.barriers)
     given = dict(zip(graph.placeholders, examples))
-    computed = cache(lambda: RealValues(graph, examples, Copier(graph)))
+    computed = cache(lambda: RealValues(graph, examples, Copier(graph), alone=True))
 
     def read(node: fx.Node, reader: fx.Node) -> Any:
         if not may_run or (node in given and not graph.written):

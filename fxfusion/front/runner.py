@@ -219,6 +219,8 @@ class PassRunner:
         graph, report, quantized = captured.graph, Report(), quantized_weights(captured)
         budget = budget or (Budget(self.budget) if self.budget else None)
         ledger = ledger or Ledger(self.max_rewrites)
+        if targets and graph.frozen and graph.inference and self.max_rewrites != 0:
+            targets[0].prepare(graph)
         if self.tune:
             from fxfusion.front.tuning import Tuner
 

@@ -255,4 +255,6 @@ def observes_layout(node: fx.Node) -> bool:
             return False
         # Behind a result that has no type, nobody could tell what layout to restore.
         return "val" not in node.meta or "operand_layouts" in node.meta or not _takes_any_layout(node)
-    return node.op == "output" or (is_call(node) and target is not operator.getitem)
+    return node.op == "output" or (
+        is_call(node) and target is not operator.getitem and "any_layout" not in node.meta
+    )

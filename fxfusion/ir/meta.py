@@ -44,6 +44,7 @@ class Effects(TypedDict, total=False):
 
 
 class Emitting(TypedDict, total=False):
+    any_layout: bool  # of a region whose result does not depend on the strides of its operands
     operand_layouts: list[Any]  # the fakes whose strides its operands must have
     keeps_layout: Literal["same", "restore"]  # the strides of its result can be observed
     own_memory: list[bool]  # for the output node: which results shared memory with no other

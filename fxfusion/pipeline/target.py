@@ -50,6 +50,9 @@ class Target:
     name: str
     context: PassContext
 
+    def prepare(self, graph: Graph) -> None:
+        """A first step on a frozen graph with shapes. Only the check of the finished module covers it."""
+
     def supports(self, node: Value) -> Any:
         """True if the engine can run this call, otherwise False or Reject(why)."""
         raise NotImplementedError

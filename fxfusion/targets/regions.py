@@ -204,6 +204,11 @@ class _HandOver:
             alone,
         )
 
+        is_pinned = any(
+            "operand_layouts" in node.meta and "fused" not in node.meta for node in boundary.members
+        )
+        takes_any_layout = not self.engine.guarded and not is_pinned
+
         def call() -> Any:
             recorder, shapes = active_recorder.get(), graph.inference
             assert recorder is not None and shapes is not None
@@ -211,6 +216,7 @@ class _HandOver:
             vals = tuple(shapes.dense(val.shape, range(val.ndim), val.dtype, val.device) for val in fakes)
             operands = tuple(recorder.unwrap(graph.value(node)) for node in inputs)
             meta = {"attribute": compiled, "val": vals, "allocates": True}
+            meta |= {"any_layout": True} if takes_any_layout else {}
             meta |= {"differentiable": True} if self.only_fused else {}
             node = recorder.graph.create("call_module", "region", operands, {}, meta)
             return [

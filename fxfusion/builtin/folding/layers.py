@@ -59,10 +59,10 @@ class Layer:
             shape[0], shape[axis] = self.groups, -1
         return scaled(grouped, scale.reshape(shape), dead_channels).flatten(0, 1)
 
-    def call(self, x: Any, weight: Any, bias: Any) -> Any:
+    def call(self, x: Any, weight: Any, bias: Any, channels: int | None = None) -> Any:
         """The same layer, on other operands."""
         if self.node.op == "matmul":
             return x @ weight if bias is None else x @ weight + bias
         if isinstance(bias, Tensor) and bias.shape in ((), (1,)):
-            bias = bias.repeat(self.node.shape[self.axis])
+            bias = bias.repeat(channels or self.node.shape[self.axis])
         return self.node.with_args(**dict(zip(self.names, (x, weight, bias))))

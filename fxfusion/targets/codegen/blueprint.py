@@ -36,7 +36,7 @@ class Blueprint:
     types: dict[str, Any]  # a Type, a list of them, or a size
     examples: dict[Any, int]  # the example's value for each symbol
     groups: dict[str, Any]  # equal for the calls of one match.fuse()
-    sources: dict[str, str]  # the model's line
+    sources: dict[str, str]  # the model's line. It holds a path, and so is not saved.
     threads: int = 2  # that the schedule is made for. It is right for any number.
 
     @staticmethod

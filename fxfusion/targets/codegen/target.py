@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import fx
 
-from fxfusion import REG_TARGET, Reject, Target, TensorDesc, Value
+from fxfusion import REG_TARGET, Graph, Reject, Target, TensorDesc, Value
 from fxfusion.errors import Refused
 from fxfusion.targets.codegen.blueprint import Blueprint
 from fxfusion.targets.codegen.forms.calls import try_form
 from fxfusion.targets.codegen.runtime.code import Code
-from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, working_compiler
+from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, why_no_compiler, working_compiler
 from fxfusion.targets.codegen.runtime.region import CodegenRegion
+from fxfusion.targets.codegen.slice_writes import make_slice_writes_pure
 
 
 @REG_TARGET("codegen")
@@ -54,6 +55,10 @@ class Codegen(Target):
     def _without_kernels(self, refusal: Refused) -> Reject:
         self._warn(f"fxfusion falls back on PyTorch's own kernels, which are slower, because {refusal}")
         return Reject(str(refusal))
+
+    def prepare(self, graph: Graph) -> None:
+        if graph.written and not why_no_compiler():
+            make_slice_writes_pure(graph)
 
     def supports(self, node: Value) -> Any:
         if isinstance(self._compiler, Reject):

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from fxfusion.targets.codegen.forms.pointwise import apply, check_fits
+from fxfusion.targets.codegen.forms.pointwise import apply, check_fits, converted
 from fxfusion.targets.codegen.forms.table import ANY, INTEGERS, Call, fixed, form, require
-from fxfusion.targets.codegen.ir.expressions import A, B, Op
+from fxfusion.targets.codegen.ir.expressions import A, B, C, D, Op
 from fxfusion.targets.codegen.ir.sizes import Index, Size, least, most, never_negative
 from fxfusion.targets.codegen.ir.tensors import (
+    Counting,
     Joined,
     LookedUp,
     Tensor,
@@ -124,6 +125,44 @@ def _split(call: Call, input: Tensor, dim: int, split_size: Any = None, chunks: 
 def _cat(call: Call, tensors: Sequence[Tensor], dim: int, is_stack: bool = False) -> Tensor:
     pieces = [each if each.dtype == call.dtype else apply(call, A, each) for each in tensors]
     return Joined(call.shape, call.dtype, pieces, dim % len(call.shape), is_stack)
+
+
+@form("slice_scatter", ANY)
+def _slice_scatter(
+    call: Call, input: Tensor, src: Tensor, dim: int, start: Any, end: Any, step: Size
+) -> Tensor:
+    axis = axis_of(input, dim)
+    size, count = input.shape[axis], src.shape[axis]
+    first, src = most(_from_start(start or 0, size), 0), converted(call, src)
+    call.need(size - first - (count - 1) * step)
+    call.equate(resized(src.shape, axis, size), input.shape)
+    if step != 1:
+        fixed(step)
+        spread = shifted(src, axis, size, lambda i: least(most(i - first, 0) // step, count - 1))
+        place = Counting([size, *[1] * (input.ndim - axis - 1)], torch.int64, lambda index: index[0] - first)
+        is_written = (A >= 0) & (A < B) & Op.EQUAL(Op.FLOOR_DIVIDE(A, step) * step, A)
+        kinds = [torch.int64, torch.int64, call.dtype, call.dtype]
+        return apply(call, Op.SELECT(is_written, C, D), place, count * step, spread, input, within=kinds)
+    before = shifted(input, axis, first, lambda i: i)
+    after = shifted(input, axis, size - first - count, lambda i: i + first + count)
+    return _cat(call, [each for each in (before, src, after) if each.shape[axis] != 0], axis)
+
+
+@form("select_scatter", ANY)
+def _select_scatter(call: Call, input: Tensor, src: Tensor, dim: int, index: Size) -> Tensor:
+    axis = axis_of(input, dim)
+    call.need(_from_start(index, input.shape[axis]) + 1)
+    return _slice_scatter(call, input, reshaped(src, resized(input.shape, axis, 1)), axis, index, None, 1)
+
+
+@form("copy", ANY)
+def _copy(call: Call, input: Tensor, src: Any) -> Tensor:
+    return expanded(converted(call, src), input.shape) if isinstance(src, Tensor) else _fill(call, input, src)
+
+
+@form("fill", ANY)
+def _fill(call: Call, input: Tensor, value: Any) -> Tensor:
+    return expanded(apply(call, A, value), input.shape)
 
 
 @form("stack", ANY)

@@ -215,7 +215,7 @@ def _masked_fill(call: Call, input: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 
 @form("to", ANY)
-def _to(call: Call, input: Tensor, other: Any = None) -> Tensor:
+def converted(call: Call, input: Tensor, other: Any = None) -> Tensor:
     if input.dtype in FLOAT and call.dtype in INTEGERS:
         return apply(call, Op.TRUNCATED(A, torch.iinfo(call.dtype).bits), input, within=torch.float32)
     return input if input.dtype == call.dtype else apply(call, A, input)

@@ -72,7 +72,9 @@ class Carried:
                 "identity": _identity(source),
                 "cpu": tuple(compiler.cpu),
                 "features": _needed_features(compiler),
-                "libraries": {name: (_digest(each.content), each.content) for name, each in built.items()},
+                "libraries": {
+                    name: (_digest(each.compressed), each.compressed) for name, each in built.items()
+                },
             }
         )
 
@@ -93,6 +95,6 @@ class Carried:
         if _digest(content) != digest:
             raise Refused("the code that it carries is damaged.")
         try:
-            return _loaded.get(digest) or _loaded.setdefault(digest, libraries.from_content(content))
+            return _loaded.get(digest) or _loaded.setdefault(digest, libraries.from_compressed(content))
         except OSError as error:
             raise Refused(f"the code that it carries cannot be loaded ({error}).") from None

@@ -106,7 +106,10 @@ class Code:
         self._constants = _array(each.data_ptr() for each in self.tensors)
         self.plain_weights = PlainWeights(program.constants, set(map(id, self.tensors)))
         self.steps = [
-            (step.name, [(op_name(call), blueprint.sources[call.name]) for call in step.calls if call])
+            (
+                step.name,
+                [(op_name(call), blueprint.sources.get(call.name, "")) for call in step.calls if call],
+            )
             for step in steps
         ]
         self.groups_apart = program.groups_apart

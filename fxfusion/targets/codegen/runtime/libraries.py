@@ -8,7 +8,9 @@ import hashlib
 import itertools
 import os
 import weakref
+import zlib
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from fxfusion.support.float_mode import same_float_mode
@@ -20,7 +22,12 @@ Warn = Callable[[str], None]
 
 
 class Library(ctypes.CDLL):
-    content: bytes  # of its file, for a saved module to carry
+    content: bytes  # of its file
+
+    @cached_property
+    def compressed(self) -> bytes:
+        """For a saved module to carry. It is one object, so a pickle holds it once."""
+        return zlib.compress(self.content)
 
 
 def cache_folder() -> Path:
@@ -60,10 +67,10 @@ def cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> Li
         return library
 
 
-def from_content(content: bytes) -> Library:
+def from_compressed(content: bytes) -> Library:
     """Raises OSError."""
     with temporary_folder() as folder:
-        (path := folder / "carried.so").write_bytes(content)
+        (path := folder / "carried.so").write_bytes(zlib.decompress(content))
         return _load(path)
 
 

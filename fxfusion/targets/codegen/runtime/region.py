@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -136,14 +137,20 @@ class CodegenRegion(nn.Module):
                 ):  # a tracer keeps what it sees, and whoever has that can move it
                     weights = [weight.clone() for weight in plain_weights()]
             else:
-                inputs, weights = [*map(readable, inputs)], plain_weights()
+                inputs, weights = [readable(x).contiguous() for x in inputs], plain_weights()
             results = blueprint.module.forward(*inputs, *weights)
         return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
     def __reduce__(self) -> tuple[Any, ...]:
         blueprint, plain_weights = self._parts
         weights = [*map(self_contained, plain_weights())]
-        return CodegenRegion, (blueprint, weights, self._warn, None, self._code_to_carry())
+        return CodegenRegion, (
+            replace(blueprint, sources={}),
+            weights,
+            self._warn,
+            None,
+            self._code_to_carry(),
+        )
 
     def _code_to_carry(self) -> Mapping[str, Any] | None:
         return self.code.carried.saved if self.code else self._carried
