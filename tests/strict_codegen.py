@@ -13,13 +13,14 @@ from fxfusion.targets.codegen import winograd_pass
 from fxfusion.targets.codegen.render import source
 from fxfusion.targets.codegen.runtime import code, region
 from fxfusion.targets.codegen.runtime.memory import Block, Memory
+from fxfusion.targets.codegen.schedule import layouts, planar, program, transposing, windows
 
 THREADS_VARIABLE = "FXFUSION_TEST_THREADS"
 
 
 @contextmanager
 def as_if_large(threads=None):
-    """Threads share even a few rows, and any 3x3 conv with a few channels is worth Winograd's algorithm.
+    """Threads share even a few rows, small images may be planar, and any 3x3 conv with a few channels is Winograd's.
 
     The workspace starts as NaNs, so that reading what no step has written shows. It has no spare room, so that
     AddressSanitizer sees a step run past its end.
@@ -36,7 +37,20 @@ def as_if_large(threads=None):
         mock.patch.object(code, "MIN_SHARED_WORK", 0),
         mock.patch.object(source, "TASK_ELEMENTS", 32),
         mock.patch.multiple(winograd_pass, MAX_WEIGHT_GROWTH=3, TRANSFORM_COST=0, WEIGHT_COST=0),
+        mock.patch.multiple(layouts, FEW_PIXELS=0, FEW_LINES=0),
+        mock.patch.object(planar, "RUN_PIXELS", 8),
+        mock.patch.object(transposing, "FEWEST_ELEMENTS", 0),
         mock.patch.object(torch, "get_num_threads", lambda: threads),
+    ):
+        yield
+
+
+@contextmanager
+def channels_last():
+    """Images take the layout that they have in the middle of a wide network."""
+    with (
+        mock.patch.object(program, "planar_convs", lambda *_: set()),
+        mock.patch.object(windows, "_is_planar", lambda x: False),
     ):
         yield
 

@@ -117,7 +117,8 @@ def profile(
     if runner.names_target or runner.budget or not engine_calls(module):  # type: ignore[arg-type]
         return _timed(module, args, kwargs, seconds)
     # A region hides its chains, and a pass sees them all the same.
-    apart = PassRunner(**settings | {"target": "native", "verify": False, "dump_dir": None})
+    settings.update(target="native", verify=False, dump_dir=None)
+    apart = PassRunner(**settings)
     chains = _timed(apart.run(model, args, kwargs, dynamic_shapes).module, args, kwargs, seconds / 2).chains
     return replace(_timed(module, args, kwargs, seconds / 2), chains=chains, has_native_chains=True)
 

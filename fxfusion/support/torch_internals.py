@@ -13,7 +13,7 @@ import torch.fx.experimental._config as shape_config
 import torch.nn.modules.module as nn_module
 import torch.utils._pytree as pytree
 from torch._C._dynamo.guards import TensorGuards
-from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
+from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._library.custom_ops import CustomOpDef

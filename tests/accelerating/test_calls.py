@@ -252,7 +252,7 @@ def test_copies_are_plain_models_and_the_result_can_be_optimised():
     ):
         assert "forward" not in vars(twin)
         assert_close(twin(x), model(x))
-    again, result = accelerate(fast), fxfusion.PassRunner().run(fast, x)
+    again, result = accelerate(fast), fxfusion.PassRunner(target="native").run(fast, x)
     assert_close([again(x), result.module(x)], [model(x)] * 2)
     assert built(again) == {"": 1} and result.report.nodes_after == 1
     assert_close(torch.export.export(fast, (x,)).module()(x), model(x))

@@ -168,7 +168,7 @@ def test_the_check_before_a_call_does_not_walk_the_model():
 def test_large_weights_are_not_compared_at_each_call_and_are_packed_once():
     model = nn.Sequential(nn.Embedding(512, 512), nn.Linear(512, 512), nn.Linear(512, 512)).eval()
     model[2].weight = model[0].weight
-    reference, fast = copy.deepcopy(model), accelerate(model)
+    reference, fast = copy.deepcopy(model), accelerate(model, target="native")
     for shape in [(4,), (8,), (2, 4)]:
         assert_close(fast(ids := torch.randint(512, shape)), reference(ids), atol=1e-3, rtol=1e-4)
     assert fast[2].weight is fast[0].weight

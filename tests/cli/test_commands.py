@@ -149,5 +149,5 @@ def test_a_failed_save_leaves_the_old_file(failure, status, run, monkeypatch):
 
 def test_the_report_comes_to_the_point(run):
     first, *rest = run("optimize models.py:net").stdout.splitlines()
-    assert "In torch:" in first and "MKL" not in "".join(rest)
+    assert "codegen compiled 1 region. Left in torch: nothing." in first and "MKL" not in "".join(rest)
     assert sum(line.startswith("Other passes") for line in rest) == 1

@@ -16,7 +16,7 @@ def test_the_calibration_file_gives_the_example_too(run):
 
 
 def test_mistakes(fails):
-    assert "Use target='codegen'" in fails("bench cnn --precision int8")
+    assert "Use target='codegen'" in fails("bench cnn --precision int8 --target native")
     assert "precision must be" in fails("bench cnn --target codegen --precision half")
     assert "max_error must be a number above 0" in fails("bench cnn --max-error 0")
     assert "models.py is not a list of tensors" in fails("bench cnn --calibration models.py")

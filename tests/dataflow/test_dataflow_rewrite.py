@@ -260,7 +260,7 @@ def test_the_result_is_an_ordinary_graph_module():
         lambda model, x: make_fx(model)(x),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: fxfusion.optimize(model, x, passes=[]),
-        lambda model, x: fxfusion.optimize(model, x),
+        lambda model, x: fxfusion.optimize(model, x, target="native"),
     ],
     ids=["make_fx", "export", "captured", "optimized"],
 )

@@ -109,10 +109,10 @@ def test_what_the_model_does_only_outside_a_trace_is_found(verify):
 
 def test_a_layout_that_is_not_restored_is_caught(monkeypatch):
     model, x = convs()
-    assert verified(model, x).report["builtin.ChannelsLast"].effect_times
+    assert verified(model, x, target="native").report["builtin.ChannelsLast"].effect_times
     monkeypatch.setattr(layouts, "restore", lambda node, *_: node)
     with pytest.raises(PassError, match=f"{DIFFERS}.*output has the strides.*bisect"):
-        verified(model, x)
+        verified(model, x, target="native")
 
 
 def as_program(model, x):
@@ -124,17 +124,21 @@ def as_program(model, x):
 )
 def test_a_fault_of_packing_is_caught_in_every_kind_of_model(form, monkeypatch):
     model, x = convs()
-    assert "fresh values" in summary(verified(form(model, x), x))
+    assert "fresh values" in summary(verified(form(model, x), x, target="native"))
     monkeypatch.setattr(Packing, "run", lambda own: own.function(own.weight.flip(0), *own.options))
     with pytest.raises(PassError, match=f"{DIFFERS}on the example inputs"):
-        verified(form(model, x), x)
+        verified(form(model, x), x, target="native")
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_backend_s_graphs_are_compared(dynamic, monkeypatch):
     model, x = convs()
-    settings = {"backend": "fxfusion", "dynamic": dynamic, "options": {"verify": True, "freeze": True}}
+    settings = {
+        "backend": "fxfusion",
+        "dynamic": dynamic,
+        "options": {"verify": True, "freeze": True, "target": "native"},
+    }
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", "Could not (verify|compare)")
         torch.testing.assert_close(torch.compile(model, **settings)(x), model(x))

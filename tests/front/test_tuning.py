@@ -24,7 +24,7 @@ def tuned(monkeypatch, *new_times):
 
     monkeypatch.setattr(tuning, "time_interleaved", measure)
     x = torch.randn(4, 32)
-    result = fxfusion.PassRunner(tune=True).run(MODEL, x)
+    result = fxfusion.PassRunner(tune=True, target="native").run(MODEL, x)
     assert difference(MODEL(x), result.module(x)) is None
     assert not remaining  # three layers of one shape are timed once
     return result

@@ -13,7 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz-seed", type=int, default=0, help="another seed gives other programs")
     parser.addoption("--fuzz-first", type=int, default=0, help="the number of the program to start from")
     parser.addoption(
-        "--fuzz-targets", default="portable,native", help="the targets that each program is run on"
+        "--fuzz-targets", default="portable,native,codegen", help="the targets that each program is run on"
     )
 
 

@@ -57,7 +57,7 @@ def test_every_built_in_pass_fires_on_some_program(name):
 
     def fires(fragment, seed):
         program = dataclasses.replace(build(seed, [(fragment, seed)]), traced=True, dynamic=False)
-        runner = PassRunner(tune=seed % 2 == 1, passes=passes)
+        runner = PassRunner(tune=seed % 2 == 1, passes=passes, target="native")
         with as_if_large():
             return program.case().run(runner).report[name].effect_times
 

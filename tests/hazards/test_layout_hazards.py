@@ -20,12 +20,16 @@ NORMS = {
 }
 
 
+on_both_targets = pytest.mark.parametrize("target", ["native", "codegen"])
+
+
+@on_both_targets
 @pytest.mark.parametrize("norm", NORMS)
-def test_statistics_behind_a_lowered_conv_are_as_accurate_as_in_eager(norm):
+def test_statistics_behind_a_lowered_conv_are_as_accurate_as_in_eager(norm, target):
     model = Fn(lambda self, x: NORMS[norm](self.conv(x)), conv=nn.Conv2d(3, 8, 3))
     x = torch.rand(1, 3, 384, 384) * 0.1 + 0.8
-    module = fxfusion.optimize(model, x)
-    assert ops(module)["mkldnn::_convolution_pointwise"] == 1
+    module = fxfusion.optimize(model, x, target=target)
+    assert ops(module)["mkldnn::_convolution_pointwise" if target == "native" else "call_module"] == 1
     with torch.no_grad():
         actual, eager, exact = module(x), model(x), model.double()(x.double())
     assert (actual - exact).abs().max() <= 4 * (eager - exact).abs().max() + 1e-6 * exact.abs().max()
@@ -41,7 +45,7 @@ def test_a_custom_op_gets_its_layout_back_unless_it_takes_any(declared):
     if declared:
         fxfusion.ops.declare(twice, fxfusion.ops.ANY_LAYOUT)
     model, x = Fn(lambda self, x: twice(self.conv(x)), conv=nn.Conv2d(2, 4, 3)), torch.randn(1, 2, 5, 5)
-    module = fxfusion.optimize(model, x)
+    module = fxfusion.optimize(model, x, target="native")
     (call,) = [node for node in module.graph.nodes if "twice" in str(node.target)]
     assert ("contiguous" in str(call.args[0].target)) != declared
     assert difference(model(x), module(x)) is None
@@ -73,12 +77,13 @@ KERNELS = {
 }
 
 
+@on_both_targets
 @pytest.mark.parametrize("example", ["windows", "a slice", "dense"])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_kernel_that_a_pass_brings_in_is_right_for_any_strides_of_the_input(kernel, example):
+def test_a_kernel_that_a_pass_brings_in_is_right_for_any_strides_of_the_input(kernel, example, target):
     model = Fn(KERNELS[kernel], conv=nn.Conv2d(2, 2, 1), wide=torch.randn(8192, 8))
     k = torch.randn(2, 2, 6, 8)
-    module = fxfusion.optimize(model, (ODD_STRIDES[example](), k))
+    module = fxfusion.optimize(model, (ODD_STRIDES[example](), k), target=target)
     for name, make in ODD_STRIDES.items():
         x = make()
         with torch.no_grad():
@@ -88,6 +93,6 @@ def test_a_kernel_that_a_pass_brings_in_is_right_for_any_strides_of_the_input(ke
 def test_attention_on_windows_that_the_model_cuts():
     model = Fn(lambda self, x, k: (x.exp().unfold(-1, 8, 1) @ k.mT).softmax(-1) @ k)
     inputs = torch.randn(2, 2, 13), torch.randn(2, 2, 6, 8)
-    module = fxfusion.optimize(model, inputs)
+    module = fxfusion.optimize(model, inputs, target="native")
     assert ops(module)["scaled_dot_product_attention"] == 1
     assert difference(model(*inputs), module(*inputs)) is None

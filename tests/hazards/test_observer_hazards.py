@@ -16,13 +16,14 @@ SDPA = "scaled_dot_product_attention"
 
 
 def assert_agrees(model, *inputs, **settings):
-    """Wherever the model's answer is not NaN."""
-    module = fxfusion.optimize(model, inputs, **settings)
-    with torch.no_grad():
-        expected, actual = model(*inputs), module(*inputs)
-    known = ~expected.isnan()
-    assert known.any()
-    torch.testing.assert_close(actual[known], expected[known], rtol=1e-4, atol=1e-4)
+    """Wherever the model's answer is not NaN. Gives the native module."""
+    for target in ("codegen", "native"):
+        module = fxfusion.optimize(model, inputs, **{"target": target} | settings)
+        with torch.no_grad():
+            expected, actual = model(*inputs), module(*inputs)
+        known = ~expected.isnan()
+        assert known.any()
+        torch.testing.assert_close(actual[known], expected[known], rtol=1e-4, atol=1e-4)
     return module
 
 
@@ -129,5 +130,5 @@ def test_the_graph_is_walked_once_for_each_sweep(monkeypatch):
     walks, walk = [], observers._observed_nodes
     monkeypatch.setattr(observers, "_observed_nodes", lambda *args: walks.append(1) or walk(*args))
     model = nn.Sequential(*(layer for _ in range(20) for layer in (nn.Conv2d(2, 2, 1), nn.ReLU()))).eval()
-    assert ops(fxfusion.optimize(model, torch.randn(1, 2, 2, 2)))["relu"] == 0
+    assert ops(fxfusion.optimize(model, torch.randn(1, 2, 2, 2), target="native"))["relu"] == 0
     assert len(walks) == 2  # one for NaN and one for the sign of zero

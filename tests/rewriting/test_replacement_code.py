@@ -75,7 +75,7 @@ def test_reading_the_matched_value_inserts_after_it_once(recursive):
     first = after_exp(lambda y: y + 1, recursive=recursive)
     second = after_exp(lambda y: y * 2)
     x = torch.randn(3)
-    result = fxfusion.PassRunner().run(Fn(lambda m, x: ((y := x.exp()).sin(), y)), x)
+    result = fxfusion.PassRunner(target="native").run(Fn(lambda m, x: ((y := x.exp()).sin(), y)), x)
     assert [result.report[cls.__name__].effect_times for cls in (first, second)] == [1, 1]
     assert calls(result.module) == {"exp": 1, "add": 1, "mul": 1, "sin": 1}
 

@@ -76,7 +76,9 @@ def test_a_report_reads_back():
 
 def test_a_switch_file_switches():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout()).eval()
-    result = fxfusion.PassRunner(switches=FOLDER / "switches.json").run(model, torch.randn(2, 3, 5, 5))
+    result = fxfusion.PassRunner(switches=FOLDER / "switches.json", target="native").run(
+        model, torch.randn(2, 3, 5, 5)
+    )
     assert [rewrite.pass_name for rewrite in result.report.rewrites] == [
         "builtin.FoldBatchNorm",
         "builtin.OneDnnConv",

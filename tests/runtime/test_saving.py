@@ -85,7 +85,7 @@ def test_a_portable_result_goes_to_onnx(tmp_path, dims, batch):
 
 def test_a_native_result_is_packed_again_by_a_copy_and_by_a_new_process(tmp_path):
     model, given = network(), inputs(5)
-    fast = fxfusion.optimize(model, *inputs(), BATCH)
+    fast = fxfusion.optimize(model, *inputs(), BATCH, target="native")
     assert fast.packed
     twin = copy.deepcopy(fast)
     assert all(twin.packed[name] is not held for name, held in fast.packed.items())

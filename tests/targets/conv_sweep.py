@@ -9,6 +9,7 @@ import random
 import sys
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ import fxfusion
 from fxfusion.support.comparison import difference
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from strict_codegen import as_if_large, no_needless_rerun
+from strict_codegen import as_if_large, channels_last, no_needless_rerun
 
 EPILOGUES = {
     "none": lambda y, residual: y,
@@ -94,7 +95,7 @@ def cases(count, seed):
     for index in range(count):
         rng = random.Random(f"{seed} {index}")
         torch.manual_seed(rng.getrandbits(32))
-        geometry, transposed = random_geometry(rng), rng.random() < 0.15
+        geometry, transposed = random_geometry(rng), rng.random() < 0.3
         padding_apart = not transposed and rng.random() < 0.2
         model = Block(geometry, rng.choice(list(EPILOGUES)), rng.random() < 0.5, padding_apart, transposed)
         images = [random_image(rng, geometry, transposed) for _ in range(rng.choice([1, 1, 4]))]
@@ -134,9 +135,9 @@ def main():
     wrong = 0
     for target in options.targets:
         tally = Counter()
-        for model, images in cases(options.convs, options.seed):
+        for index, (model, images) in enumerate(cases(options.convs, options.seed)):
             print(*str(model).split(), "on", *(list(image.shape) for image in images), flush=True)
-            with as_if_large(), no_needless_rerun():
+            with as_if_large(), no_needless_rerun(), channels_last() if index % 2 else nullcontext():
                 tally.update(outcomes(model, images, target))
         print(f"{target}: {tally['right']} right, {tally['wrong']} wrong, {tally['refused']} refused")
         wrong += tally["wrong"]

@@ -316,7 +316,7 @@ def test_generate_with_a_cache_gives_eagers_tokens(reports, freeze):
 @torch.no_grad()
 def test_the_graphs_of_a_model_share_their_packed_weights():
     model = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512)).eval()
-    fast = compiled(model, dynamic=False, freeze=True)
+    fast = compiled(model, dynamic=False, freeze=True, target="native")
     for rows in (4, 9):
         assert_close(fast(x := torch.randn(rows, 512)), model(x))
     modules = [each.run.__self__ for each in gc.get_objects() if type(each) is _Snapshot]

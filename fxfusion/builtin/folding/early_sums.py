@@ -136,7 +136,7 @@ class MeanOfPixels(_EarlySum):
             weight = weight.unflatten(0, (layer.groups, -1)).transpose(1, 2).flatten(0, 1)
         for axis in range(layer.axis + 1, 0):
             if not all(reads := _pixels_read(layer, axis)):
-                return Reject("a tap reads nothing but padding")
+                return Reject("a tap reads only padding")
             later = [slice(None)] * (-1 - axis)
             means = {
                 each: x[(..., slice(each.start, each.stop, each.step), *later)].mean(axis, True)

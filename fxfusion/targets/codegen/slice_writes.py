@@ -17,7 +17,7 @@ from fxfusion.targets.codegen.forms.table import ANY
 
 aten = torch.ops.aten
 MAX_WRITES = 64  # into one buffer. Every few of them copy it.
-_SCATTERS = {
+_SCATTERS: dict[Any, tuple[Any, tuple[str, ...]]] = {
     aten.slice.Tensor: (aten.slice_scatter.default, ("dim", "start", "end", "step")),
     aten.select.int: (aten.select_scatter.default, ("dim", "index")),
 }
@@ -75,7 +75,9 @@ def _purify(graph: Graph, root: fx.Node, paths: dict[fx.Node, Path]) -> None:
     latest = root
 
     def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        meta = {key: reader.meta[key] for key in ("stack_trace", "nn_module_stack") if key in reader.meta}
+        meta: dict[str, Any] = {
+            key: reader.meta[key] for key in ("stack_trace", "nn_module_stack") if key in reader.meta
+        }
         infer_node(graph, node := graph.create("call_function", target, args, kwargs, meta), may_guard=True)
         return node
 
@@ -96,8 +98,8 @@ def _purify(graph: Graph, root: fx.Node, paths: dict[fx.Node, Path]) -> None:
     }
     for reader in sorted(readers):
         with graph.fx.inserting_before(reader):
-            now = {node: sliced(latest, paths[node]) for node in reader.all_input_nodes if node in paths}
-            args, kwargs = fx.map_arg((reader.args, reader.kwargs), lambda node, now=now: now.get(node, node))
+            now = {x: sliced(latest, paths[x]) if x in paths else x for x in reader.all_input_nodes}
+            args, kwargs = fx.map_arg((reader.args, reader.kwargs), now.__getitem__)
             if reader not in paths:
                 reader.args, reader.kwargs = args, kwargs
             elif op_name(reader) == "zero":

@@ -61,7 +61,8 @@ def test_an_addmm_that_is_no_linear_is_refused(options, bias, reason):
 @pytest.mark.parametrize("function", [lambda self, a, b, c: a @ b + c, lambda self, a, b, c: a @ b.T + c])
 def test_two_matrices_that_are_not_weights_give_addmm(function):
     examples = torch.randn(4, 4), torch.randn(4, 4), torch.randn(4)
-    assert ops(assert_fires("builtin.MatMulAdd", Fn(function), examples, passes=None).module)["addmm"] == 1
+    result = assert_fires("builtin.MatMulAdd", Fn(function), examples, passes=None, target="native")
+    assert ops(result.module)["addmm"] == 1
 
 
 def test_a_flattened_addmm_becomes_a_linear_next_to_its_activation():

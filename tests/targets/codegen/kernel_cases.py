@@ -41,7 +41,7 @@ def products():
             lambda m, x: torch.baddbmm(m.b, x, m.w), [3, 4, 9], w=weight(3, 9, 21), b=weight(3, 1, 21)
         ),
         "scaled": case(lambda m, x, y, z: torch.addmm(z, x, y, beta=0.5, alpha=-2), [4, 6], [6, 9], [4, 1]),
-        "vectors": case(lambda m, x, v: (x @ v, v @ x.mT), [2, 5, 11], [11]),
+        "vectors": case(lambda m, x, v: (x @ v, v @ x.mT, x @ v[:, None], v @ v), [2, 5, 11], [11]),
     }
 
 
@@ -58,6 +58,7 @@ def convs():
         "wide groups": case(nn.Conv2d(6, 51, 3, padding=1, groups=3), [2, 6, 5, 4]),
         "narrow groups": case(nn.Conv2d(24, 16, 3, padding=1, groups=8), [2, 24, 5, 4]),
         "1-D": case(nn.Conv1d(10, 21, 5, 2, 4, 2), [2, 10, 33]),
+        "transposed": case(nn.ConvTranspose2d(8, 9, 3, 2, 1, 1), [2, 8, 4, 5]),
         "no batch": case(nn.Conv2d(8, 9, 2), [8, 4, 5]),
         "Winograd's, of whole tiles": case(nn.Conv2d(16, 32, 3, padding=1), [2, 16, 8, 12]),
         "Winograd's, of cut tiles": case(nn.Conv2d(11, 21, 3, padding=(0, 2)), [3, 11, 13, 9]),
@@ -85,6 +86,45 @@ def sliding_windows():
         "average": case(nn.AvgPool2d(3, 2, 1, ceil_mode=True), [2, 9, 8, 7]),
         "average without padding": case(nn.AvgPool2d(3, 1, 1, count_include_pad=False), [1, 17, 4, 5]),
         "adaptive": case(nn.AdaptiveAvgPool2d((2, 3)), [2, 4, 6, 6]),
+    }
+
+
+def planar_convs():
+    def transposed(*geometry, **keywords):
+        return case(nn.ConvTranspose2d(*geometry, **keywords), [2, geometry[0], 7, 19])
+
+    return {
+        **{f"{n} columns": case(nn.Conv2d(3, n, (2, 3)), [2, 3, 9, 23]) for n in (1, 2, 3, 8, 21)},
+        "padded": case(nn.Conv2d(2, 5, (3, 5), padding=(1, 4), bias=False), [1, 2, 6, 33]),
+        "strided and dilated": case(nn.Conv2d(3, 9, (3, 2), (2, 3), (1, 3), (1, 2)), [3, 3, 8, 40]),
+        "windows in the padding": case(nn.Conv2d(2, 5, 2, 1, 3), [1, 2, 1, 2]),
+        "a line of several runs": case(nn.Conv1d(2, 3, 5, dilation=2), [2, 2, 1000]),
+        "several sums of taps": case(nn.Conv2d(100, 3, 4), [1, 100, 6, 20]),
+        "groups": case(nn.Conv2d(6, 9, 3, padding=1, groups=3), [2, 6, 5, 4]),
+        "depthwise": case(nn.Conv2d(3, 3, 3, groups=3), [2, 3, 11, 37]),
+        "a volume": case(nn.Conv3d(2, 4, 3, (2, 1, 2), (2, 0, 1)), [2, 2, 5, 6, 18]),
+        "a slice": case(lambda m, x: m.conv(x[:, 1:, 2:, :-1]), [2, 4, 8, 20], conv=nn.Conv2d(3, 4, 2)),
+        "transposed": transposed(3, 5, 3),
+        "transposed, in two places": transposed(4, 9, 3, 2, 1, 1),
+        "transposed, with places that no tap reaches": transposed(2, 4, 3, 2, 3, dilation=2),
+        "transposed, in five places": transposed(4, 6, (2, 3), (3, 5), groups=2),
+        "a transposed volume": case(nn.ConvTranspose3d(3, 4, 3, 2, 1), [2, 3, 3, 4, 9]),
+    }
+
+
+def poolings():
+    return {
+        "pairs": case(nn.MaxPool2d(2), [2, 3, 7, 71]),
+        "pairs of a volume": case(nn.AvgPool3d(2), [2, 3, 4, 5, 16]),
+        "pairs, rounded up": case(nn.MaxPool1d(2, ceil_mode=True), [2, 3, 33]),
+        "overlapping": case(nn.MaxPool2d(3, 2, 1), [2, 3, 9, 40]),
+        "negatives": case(nn.MaxPool1d(3, 1, 1), -1 - torch.rand(2, 3, 19)),
+        "dilated": case(nn.MaxPool3d(2, (1, 2, 3), 1, 3, ceil_mode=True), [1, 2, 5, 8, 21]),
+        "a long stride": case(nn.AvgPool2d(5, 7, 2, count_include_pad=False), [1, 2, 9, 60]),
+        "a line of several pieces": case(nn.AvgPool1d(9, 2, 4), [1, 2, 5000]),
+        "a channels-last volume": case(
+            lambda m, x: F.max_pool3d(x.movedim(-1, 1), 3, 2, 1), [2, 5, 4, 6, 19]
+        ),
     }
 
 
@@ -147,11 +187,14 @@ def recurrences():
     }
 
 
+PLANAR_FAMILIES = planar_convs, poolings
 # The kernels that each family must reach.
 FAMILIES = {
     products: {"product"},
     convs: {"product", "winograd"},
     sliding_windows: {"sliding"},
+    planar_convs: {"planar"},
+    poolings: {"pooling"},
     attentions: {"attention"},
     recurrences: {"product", "recurrence"},
 }

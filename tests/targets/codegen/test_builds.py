@@ -1,5 +1,6 @@
 """The kernels for other CPUs and compilers. Each build compiles them all, so most wait for --all-builds."""
 
+import itertools
 import os
 import platform
 import shutil
@@ -8,7 +9,7 @@ import subprocess
 import pytest
 import torch.nn.functional as F
 from targets.codegen import emulator
-from targets.codegen.kernel_cases import FAMILIES
+from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES
 from targets.codegen.pass_cases import PASSES
 from targets.codegen.precision_cases import narrow_products
 from targets.codegen.together import Together, case
@@ -34,7 +35,7 @@ def needs(*programs):
 def elementary(m, x):
     x = 4 * x
     return (
-        [f(x) for f in (F.silu, F.gelu, F.softplus, F.elu, F.tanh)],
+        [f(x) for f in (F.silu, F.gelu, F.softplus, F.elu, F.tanh, F.mish)],
         x.exp(),
         x.erf(),
         x.softmax(0),
@@ -45,8 +46,9 @@ def elementary(m, x):
 def assert_all_agree(lanes):
     assert system_compiler().cpu.lanes in lanes
     tables = [family() for family in (*FAMILIES, narrow_products)] + [cases()[0] for cases in PASSES.values()]
-    for cases in [*tables, {"elementary functions": case(elementary, [7, 37])}]:
-        built = Together(cases)
+    tables.append({"elementary functions": case(elementary, [7, 37])})
+    for cases, family in itertools.zip_longest(tables, FAMILIES):
+        built = Together(cases, planar=family in PLANAR_FAMILIES)
         assert built.left_to_torch == []
         built.assert_agrees()
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from strict_codegen import no_needless_rerun
 from targets.codegen.blocks import block
-from targets.codegen.kernel_cases import FAMILIES, exact_in, tied, with_cache
-from targets.codegen.together import Together, case, kernels_of, regions_of, steps_of
+from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES, exact_in, tied, with_cache
+from targets.codegen.together import Together, case, jobs_of, kernels_of, regions_of, steps_of
 from torch import nn
 
 import fxfusion
@@ -13,16 +13,19 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_agree_with_eager_on_one_two_and_three_threads(family):
-    built = Together(family())
+    built = Together(family(), planar=family in PLANAR_FAMILIES)
     assert built.left_to_torch == []
-    assert set(kernels_of(built.module)) == FAMILIES[family]
-    assert len(kernels_of(built.module)) >= len(built.cases)
+    assert set(jobs_of(built.module)) == FAMILIES[family]
+    assert len(jobs_of(built.module)) >= len(built.cases)
     built.assert_agrees()
 
 
-def test_random_blocks_agree_with_eager(blocks):
+@pytest.mark.parametrize("planar", [False, True])
+def test_random_blocks_agree_with_eager(blocks, planar):
     dynamic = blocks[0] // len(blocks) % 4 == 3
-    built = Together(dict(block(seed, dynamic) for seed in blocks), {"n": 40} if dynamic else None)
+    built = Together(
+        dict(block(seed, dynamic) for seed in blocks), {"n": 40} if dynamic else None, planar=planar
+    )
     assert built.left_to_torch == []
     built.assert_agrees()
     if dynamic:

@@ -33,25 +33,30 @@ def test_every_fusion_has_cases():
 @pytest.mark.parametrize("name", PASSES)
 def test_a_pass_fires_but_not_on_near_misses(name):
     hits, misses = PASSES[name]()
-    built = Together(hits | misses)
+    built = Together(hits | misses, planar=False)
     assert built.rewritten_by(name) == set(hits)
     assert built.left_to_torch == []
     if name in STEPS:
         assert STEPS[name] in steps_of(built.module)
     built.assert_agrees()
+    Together(hits | misses).assert_agrees()
 
 
 def test_with_the_passes_off_each_kernel_computes_one_call():
-    built = Together({name: first_case(name) for name in PASSES}, off=PASSES)
-    assert all(len(calls) == 1 for name, calls in steps_of(built.module) if name != "loop")
+    built = Together({name: first_case(name) for name in PASSES}, off=PASSES, planar=False)
+    assert all(
+        len(calls) == 1 for name, calls in steps_of(built.module) if name not in ("loop", "transposition")
+    )
     assert "winograd" not in kernels_of(built.module)
     built.assert_agrees()
 
 
 @pytest.mark.parametrize("off", [[], ["builtin.SqueezeExcitation"]], ids=["on", "off"])
 def test_a_gated_image_is_never_stored(off):
-    steps = steps_of(Together({"block": first_case("builtin.SqueezeExcitation")}, off=off).module)
-    assert any("mul" in calls for name, calls in steps if name == "loop") == bool(off)
+    steps = steps_of(
+        Together({"block": first_case("builtin.SqueezeExcitation")}, off=off, planar=False).module
+    )
+    assert any("mul" in calls for name, calls in steps if name != "product") == bool(off)
 
 
 def test_a_rotation_is_one_loop():

@@ -3,7 +3,6 @@
 import copy
 import io
 import re
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -12,15 +11,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Fn, randomized
-from processes import python
 from strict_codegen import reruns
 from targets.codegen.kernel_cases import exact_in, tied, with_cache
 from targets.codegen.pass_cases import PASSES
 from targets.codegen.together import Together, case, kernels_of, regions_of
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fxfusion
 from fxfusion.support.comparison import difference
+from fxfusion.targets.codegen.runtime import memory
 from fxfusion.targets.codegen.runtime.compiler import Compiler
 
 
@@ -54,7 +54,7 @@ def test_new_sizes_compile_nothing():
     }
     built = Together(cases, {"batch": 2, "height": 32, "width": 40, "length": 9})
     assert built.left_to_torch == []
-    assert set(kernels_of(built.module)) == {"product", "sliding", "winograd", "attention"}
+    assert set(kernels_of(built.module)) == {"product", "sliding", "winograd", "attention", "planar"}
     with mock.patch.object(Compiler, "region", side_effect=AssertionError("it compiles")):
         for sizes in [(2, 32, 40, 9), (1, 12, 72, 2), (5, 20, 16, 130)]:
             built.assert_agrees(dict(zip(["batch", "height", "width", "length"], sizes)))
@@ -75,11 +75,11 @@ def test_inputs_may_lie_otherwise_than_the_example():
 
 
 def test_a_kernel_gets_more_scratch_when_it_needs_it():
-    built = Together({"wide": case(nn.MaxPool2d(3, 1), [1, 4, 11, 5000])})
+    built = Together({"wide": case(nn.MaxPool2d(3, 1), [1, 4, 11, 5000])}, planar=False)
     (region,) = regions_of(built.module)
-    with mock.patch.object(region._memory, "scratch_bytes", 4096):
+    with mock.patch.object(region.code.memory, "scratch_bytes", 4096):
         built.assert_agrees(threads=[3])
-        assert region._memory.scratch_bytes > 4096
+        assert region.code.memory.scratch_bytes > 4096
 
 
 def test_python_threads_share_a_module():
@@ -109,45 +109,65 @@ def with_every_packing():
     )
 
 
-def saved(module):
-    torch.save(module, file := io.BytesIO())
-    file.seek(0)
-    return file
+@pytest.mark.parametrize("shape", [(2, 3, 32, 32), (2, 3, 12, 12)])
+def test_a_state_dict_holds_the_weights_and_loads_into_a_like_module(shape):
+    x, models = torch.randn(shape), (network(), network())
+    first, second = (fxfusion.optimize(model, x) for model in models)
+    twin, state = copy.deepcopy(second), first.state_dict()
+    second.load_state_dict(state)
+    for weight in state.values():
+        weight.zero_()
+    with reruns() as given_up:
+        assert difference([models[0](x), models[0](x), models[1](x)], [first(x), second(x), twin(x)]) is None
+    assert not given_up
+    with pytest.raises(RuntimeError, match=r"Missing key.*weight0"):
+        second.load_state_dict({})
 
 
-def test_a_saved_module_holds_no_machine_code_and_compiles_as_it_loads():
+def test_every_packing_gives_its_weight_back():
     built = with_every_packing()
-    with zipfile.ZipFile(saved(built.module)) as archive:
-        content = b"".join(map(archive.read, archive.namelist()))
-    assert b"CodegenRegion" in content
-    assert b"\x7fELF" not in content and b"#include" not in content
-    original, built.module = built.module, torch.load(saved(built.module), weights_only=False)
-    assert kernels_of(built.module) == kernels_of(original)
+    torch.save(built.module, file := io.BytesIO())
+    original, built.module = built.module, torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert difference(original.state_dict(), built.module.state_dict()) is None
     built.assert_agrees()
-    assert torch.equal(copy.deepcopy(original)(built.example)[0], built.module(built.example)[0])
+    assert copy.deepcopy(original)(built.example)[0].equal(original(built.example)[0])
 
 
-def test_without_a_compiler_a_saved_module_runs_in_torch(monkeypatch):
-    built = with_every_packing()
-    file = saved(built.module)
-    monkeypatch.setenv("CC", "no-such-compiler")
-    with pytest.warns(UserWarning, match="op by op.*Install GCC") as caught:
-        loaded = torch.load(file, weights_only=False)
-    assert len(caught) == 1
-    assert built.differences(built.example, loaded(built.example)) == {}
+def large_result():
+    x = torch.randn(memory.LARGE_RESULT // 4)
+    return fxfusion.optimize(nn.ReLU().eval(), x, verify=False), x
 
 
-def test_a_new_process_loads_a_saved_module(tmp_path):
-    model, x = network(), torch.randn(2, 3, 12, 12)
-    torch.save((fxfusion.optimize(model, x, target="codegen"), x, model(x).detach()), tmp_path / "saved.pt")
-    code = """
-import torch, warnings
-warnings.filterwarnings("error", ".*op by op")
-module, x, expected = torch.load("saved.pt", weights_only=False)
-torch.testing.assert_close(module(x), expected)
-"""
-    done = python("-c", code, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+def test_a_large_result_that_was_dropped_serves_again():
+    module, x = large_result()
+    storage = StorageWeakRef(module(x).untyped_storage())
+    assert StorageWeakRef((y := module(-x)).untyped_storage()) == storage
+    assert torch.equal(y, (-x).relu()) and y._base is None
+    assert y.resize_(len(x) + 1)[:-1].equal((-x).relu())
+
+
+KEEPERS = {
+    "itself": (lambda y: y, lambda kept: kept),
+    "a view": (lambda y: y[None], lambda kept: kept[0]),
+    "an array": (lambda y: y.numpy(), torch.from_numpy),
+    "its storage": (lambda y: y.untyped_storage(), lambda kept: torch.empty(0).set_(kept)),
+    "a capsule": (torch.to_dlpack, torch.from_dlpack),
+    "a lazy copy": (torch._lazy_clone, lambda kept: kept),
+}
+
+
+@pytest.mark.parametrize("name", KEEPERS)
+def test_a_large_result_that_anything_still_holds_is_left_alone(name):
+    (module, x), (keep, read) = large_result(), KEEPERS[name]
+    kept = keep(module(x))
+    module(-x)
+    assert torch.equal(read(kept), x.relu())
+
+
+def test_a_large_result_that_was_shared_with_another_process_does_not_serve_again():
+    module, x = large_result()
+    module(x).share_memory_()
+    assert not module(x).is_shared()
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")

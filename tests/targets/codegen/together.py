@@ -1,8 +1,11 @@
 """Many cases as one model, since each region costs a compilation."""
 
+import re
+from contextlib import nullcontext
+
 import torch
 from helpers import Fn
-from strict_codegen import as_if_large, reruns
+from strict_codegen import as_if_large, channels_last, reruns
 from torch import nn
 
 import fxfusion
@@ -21,7 +24,13 @@ def steps_of(module):
 
 
 def kernels_of(module):
-    return [name for name, _ in steps_of(module) if name != "loop"]
+    return [name for name, _ in steps_of(module) if name not in ("loop", "transposition")]
+
+
+def jobs_of(module):
+    """As ``kernels_of``, with each of those that share a step."""
+    names = re.findall(r"kernels\[(\w+)\]", "".join(region.code.source for region in regions_of(module)))
+    return [name.lower() for name in names if name != "TRANSPOSITION"]
 
 
 def case(function, *shapes, **parts):
@@ -42,11 +51,11 @@ class Many(nn.Module):
 class Together:
     """In a shape, a letter is a dynamic size."""
 
-    def __init__(self, cases, sizes=None, off=(), **settings):
+    def __init__(self, cases, sizes=None, off=(), planar=True, **settings):
         self.cases, self.model = cases, Many(model for model, _ in cases.values())
         self.example = self.inputs(sizes)
         dims = [[_dims(shape) for shape in shapes] for _, shapes in cases.values()]
-        with as_if_large():
+        with as_if_large(), nullcontext() if planar else channels_last():
             switches = dict.fromkeys(["builtin.BatchLinears", *off], "off")  # that one would mix the cases
             runner = fxfusion.PassRunner(target="codegen", switches=switches, **settings)
             result = runner.run(self.model, (self.example,), dynamic_shapes=sizes and (dims,))

@@ -18,7 +18,7 @@ ACTIVATIONS = [
 
 
 def lowered(model, *inputs, **keywords):
-    module = fxfusion.optimize(torch.fx.symbolic_trace(model.eval()), inputs, **keywords)
+    module = fxfusion.optimize(torch.fx.symbolic_trace(model.eval()), inputs, target="native", **keywords)
     with torch.no_grad():
         expected, actual = model(*inputs), module(*inputs)
     assert difference(expected, actual) is None
@@ -190,7 +190,7 @@ def test_experts_and_gates_are_merged_apart_so_that_the_activation_goes_inside()
 
 
 def test_linears_that_are_merged_apart_are_no_refusal():
-    report = fxfusion.PassRunner().run(*mmoe()).report["builtin.MergeLinears"]
+    report = fxfusion.PassRunner(target="native").run(*mmoe()).report["builtin.MergeLinears"]
     assert (report.effect_times, list(report.rejections)) == (2, [])
 
 

@@ -104,7 +104,7 @@ def test_keys_that_go_into_a_cache_stay():
 
 def test_other_targets_do_without_it():
     result = fxfusion.PassRunner().run(attention(), randn(2, 5, 8))
-    assert result.report[PASS].skipped == "the target is native"
+    assert result.report[PASS].skipped == "the target is codegen"
 
 
 def test_a_module_that_calls_the_op_loads_in_a_new_process(tmp_path):

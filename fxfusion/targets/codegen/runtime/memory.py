@@ -72,7 +72,7 @@ class Memory:
 
     def _dropped(self, size: int) -> torch.UntypedStorage | None:
         """If none fits, all are freed before more is asked for. Each is taken out first, for other threads' sake."""
-        unfit = []
+        unfit: list[tuple[torch.UntypedStorage, int]] = []
         with suppress(IndexError):
             for _ in range(len(self._lent)):
                 storage, address = self._lent.popleft()

@@ -76,8 +76,8 @@ class Program:
     def kernels(self) -> set[str]:
         steps = [step for step in self.steps if isinstance(step, Kernel)]
         helpers = (FORMATS[panels.format].kernel for step in steps for panels in step.weights)
-        by_rows = (each for step in self.steps if isinstance(step, Loops) for each in step.kernels)
-        return {*(each.name for each in (*steps, *by_rows)), *filter(None, helpers)}
+        by_rows = (each.name for step in self.steps if isinstance(step, Loops) for each in step.kernels)
+        return {*(step.name for step in steps), *by_rows, *filter(None, helpers)}
 
     @property
     def groups_apart(self) -> dict[Any, list[list[str]]]:

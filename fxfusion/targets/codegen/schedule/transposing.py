@@ -24,10 +24,10 @@ def transposing(x: Lazy, buffer: Buffer, order: Order) -> RowKernel | None:
     for size, source, target in ((x.shape[a], found[1][a], targets[a]) for a in order if x.shape[a] != 1):
         size *= axes.pop()[0] if axes and axes[-1][1] == size * source else 1
         axes.append((size, source, target))
-    *outer, across = axes
-    down = next((axis for axis in outer if axis[1] == 1), None)
-    if not down or len(axes) > 5 or min(example(down[0]), example(across[0])) < SMALLEST_SIDE:
+    down = next((axis for axis in axes[:-1] if axis[1] == 1), None)
+    if not down or len(axes) > 5 or min(example(down[0]), example(axes[-1][0])) < SMALLEST_SIDE:
         return None
+    *outer, across = axes
     outer.remove(down)
     sizes, source, target = map(list, zip(*[(1, 0, 0)] * (5 - len(axes)), *outer, down, across))
     squares = math.prod([*sizes[:3], *(ceil_div(side, SQUARE) for side in sizes[3:])])

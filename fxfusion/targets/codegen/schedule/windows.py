@@ -29,7 +29,7 @@ from fxfusion.targets.codegen.ir.sizes import Size, ceil_div, dense_strides, exa
 from fxfusion.targets.codegen.ir.steps import Kernel
 from fxfusion.targets.codegen.ir.tensors import Pointwise, Tensor, constant, padded, reread, shifted
 from fxfusion.targets.codegen.schedule import winograd
-from fxfusion.targets.codegen.schedule.lazy import loaded
+from fxfusion.targets.codegen.schedule.lazy import Lazy, loaded
 from fxfusion.targets.codegen.schedule.planar import planar_conv, pooled_by_lines
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, new_result, schedules
 from fxfusion.targets.codegen.schedule.transposed import as_plain_conv
@@ -43,13 +43,16 @@ FEW_CHANNELS = 7  # up to here, a row of the window is read as one run
 @schedules(Pool)
 def _pool(s: Scheduler, y: Pool) -> Tensor:
     x = y.x
-    innermost = next((axis for axis in reversed(s[x].order) if x.shape[axis] != 1), 1)
-    if x.ndim == 5 or (fits_by_lines(y.axes) and (innermost != 1 or type(x.shape[1]) is not int)):
+    if x.ndim == 5 or (fits_by_lines(y.axes) and (_is_planar(s[x]) or type(x.shape[1]) is not int)):
         return pooled_by_lines(s, y)
     if y.takes_maximum:
         return _sliding(s, y, x, None, None)
     ones = torch.ones(x.shape[1], 1, *(axis.kernel for axis in y.axes), dtype=y.dtype, device="cpu")
     return _sliding(s, y, x, constant(ones), None)
+
+
+def _is_planar(x: Lazy) -> bool:
+    return next((axis for axis in reversed(x.order) if x.shape[axis] != 1), 1) != 1
 
 
 def _sliding(
