@@ -24,14 +24,14 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def built():
     layers = [
-        nn.Conv2d(3, 32, 13),
+        nn.Conv2d(3, 32, 17),
         nn.BatchNorm2d(32),
         nn.ReLU(),
         nn.Conv2d(32, 32, 3),
         nn.ReLU(),
         nn.Flatten(2),
     ]
-    model, x = randomized(nn.Sequential(*layers)).eval(), torch.randn(2, 3, 32, 32)
+    model, x = randomized(nn.Sequential(*layers)).eval(), torch.randn(2, 3, 48, 48)
     fast = fxfusion.optimize(model, x, dynamic_shapes=({0: torch.export.Dim("batch")},))
     assert fast.report["builtin.Winograd"].effect_times
     return model, fast
@@ -43,7 +43,7 @@ def reloaded(module):
 
 
 def ops_of_a_call(model, module, batch=3):
-    x = torch.randn(batch, 3, 32, 32)
+    x = torch.randn(batch, 3, 48, 48)
     with torch.no_grad(), torch.profiler.profile() as profile:
         y = module(x)
     assert difference(model(x), y) is None
@@ -53,14 +53,14 @@ def ops_of_a_call(model, module, batch=3):
 def test_without_a_compiler_the_default_is_native_with_a_note_and_no_warning(built, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with warnings.catch_warnings(action="error"):
-        fast = fxfusion.optimize(built[0], torch.randn(3, 3, 32, 32))
+        fast = fxfusion.optimize(built[0], torch.randn(3, 3, 48, 48))
     (note,) = fast.report.notes
     assert "The target is native" in note and "Install GCC" in note
     assert "mkldnn::_convolution_pointwise" in ops_of_a_call(built[0], fast)
 
 
 def test_a_new_process_runs_the_carried_code_with_no_compiler_and_no_cache(built, tmp_path, monkeypatch):
-    (model, fast), x = built, torch.randn(5, 3, 32, 32)
+    (model, fast), x = built, torch.randn(5, 3, 48, 48)
     torch.save((reloaded(fast), x, model(x).detach()), tmp_path / "saved.pt")
     assert __file__.encode() not in (tmp_path / "saved.pt").read_bytes()
     monkeypatch.setenv("CC", "no-such-compiler")
