@@ -7,6 +7,7 @@ python -m benchmarks.problems KernelBench/level2 --batch-size 8 --sample 20 --pe
 
 from __future__ import annotations
 
+import copy
 import multiprocessing
 import os
 import random
@@ -16,6 +17,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +35,9 @@ from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 
 PEERS = ("Inductor", *READ_ONNX)
 MAX_EAGER_SECONDS, MAX_EAGER_BYTES = 10, 4e9
+SLOW_IMPORTS = ["benchmarks.peers", "torch._inductor.compile_fx", "torch.onnx._internal.exporter._core"]
 MAX_RATIO = 5  # so that a problem which algebra removes does not decide the mean
-SLOW = 0.9
+SLOW, LONG_CALL_SECONDS = 0.9, 0.1
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Outcome:
     name: str
     left_out: str | None = None
     failure: str | None = None
+    remark: str | None = None
     in_torch: dict[str, int] = field(default_factory=dict)
     milliseconds: float | None = None
     fastest_peer: str | None = None
@@ -62,11 +66,26 @@ def _peers(model: Any, inputs: Any, names: tuple[str, ...], folder: Path) -> dic
     return calls
 
 
+def _without_hopeless(calls: dict[str, Call]) -> dict[str, Call]:
+    """Leaves out a slow peer that takes twice as long as another."""
+    seconds = {}
+    for name in calls.keys() - {"codegen"}:
+        started = time.perf_counter()
+        calls[name]()
+        seconds[name] = time.perf_counter() - started
+    limit = max(2 * min(seconds.values()), LONG_CALL_SECONDS)
+    return {name: call for name, call in calls.items() if seconds.get(name, 0) <= limit}
+
+
+def _seeded(model: Any, inputs: Any) -> Any:
+    torch.manual_seed(0)
+    return model(*inputs)
+
+
 @torch.no_grad()
 def measure(
     file: Path, batch_size: int | None, peers: tuple[str, ...], seconds: float, folder: Path
 ) -> Outcome:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.parent / "inductor")
     torch.manual_seed(0)
     outcome, defined = Outcome(file.stem), defined_in(file)
     if batch_size and "batch_size" in defined:
@@ -74,17 +93,23 @@ def measure(
     with PeakMemory() as memory:
         workload = problem_in(defined, file)
         model, inputs, started = workload.model.eval(), workload.args, time.perf_counter()  # type: ignore[union-attr]
-        expected = model(*inputs)
+        expected = _seeded(model, inputs)
         eager_seconds = time.perf_counter() - started
     if eager_seconds > MAX_EAGER_SECONDS or memory.bytes > MAX_EAGER_BYTES:
         outcome.left_out = f"eager takes {eager_seconds:.0f} s and {memory.bytes / 1e9:.1f} GB"
         return outcome
-    result = fxfusion.PassRunner(target="codegen").run(model, inputs)
-    outcome.in_torch, outcome.failure = (
-        result.report.left_in_torch or {},
-        difference(expected, result.module(*inputs)),
-    )
-    calls = _peers(model, inputs, peers, folder) | {"codegen": lambda: result.module(*inputs)}
+    module = fxfusion.optimize(model, inputs)
+    outcome.in_torch = module.report.left_in_torch  # type: ignore[union-attr, assignment]
+    if problem := difference(expected, answer := _seeded(module, inputs)):
+        exact = _seeded(
+            copy.deepcopy(model).double(), [x.double() if x.is_floating_point() else x for x in inputs]
+        )
+        own, eagers = ((each - exact).abs().max() for each in (answer, expected))
+        outcome.remark = f"from float64, eager is {eagers:.1e} away and we are {own:.1e}"
+        outcome.failure = problem if own > 2 * eagers else None
+    del expected, answer
+    calls = _peers(model, inputs, peers, folder) | {"codegen": partial(module, *inputs)}
+    calls = _without_hopeless(calls)
     timings = time_interleaved(calls, seconds * len(calls), IDLE_SECONDS)
     own = timings.pop("codegen")
     outcome.ratio, outcome.fastest_peer = min(
@@ -95,7 +120,8 @@ def measure(
 
 
 def _measure_apart(file: Path, *settings: Any) -> Outcome:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    (context := multiprocessing.get_context("forkserver")).set_forkserver_preload(SLOW_IMPORTS)
+    with ProcessPoolExecutor(1, context) as process:
         try:
             return process.submit(measure, file, *settings).result()
         except Exception as error:  # a crash is one more row of the table
@@ -103,9 +129,8 @@ def _measure_apart(file: Path, *settings: Any) -> Outcome:
 
 
 def _row(each: Outcome) -> tuple[Any, ...]:
-    remark = (
-        each.left_out or each.failure or ", ".join(f"{count} {op}" for op, count in each.in_torch.items())
-    )
+    in_torch = ", ".join(f"{count} {op}" for op, count in each.in_torch.items())
+    remark = each.left_out or each.failure or each.remark or in_torch
     return each.name[:50], each.milliseconds, each.fastest_peer, each.ratio, remark[:100]
 
 
@@ -139,6 +164,7 @@ def main(
         raise click.UsageError(f"{folder} holds no such .py file")
     outcomes = []
     with tempfile.TemporaryDirectory() as temporary:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(temporary, "inductor"))
         for file in random.Random(0).sample(files, min(sample, len(files))) if sample else files:
             with tempfile.TemporaryDirectory(dir=temporary) as own:
                 outcomes.append(_measure_apart(file, batch_size, peers, seconds, Path(own)))
