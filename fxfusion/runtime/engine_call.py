@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -82,6 +83,11 @@ class EngineCall(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         return self  # the module around it has refused every conversion that changes anything
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if re.fullmatch(r"weight\d+", name):  # as torch.func.functional_call does
+            raise InputError(f"{name} is compiled in, and cannot be set. Give it to load_state_dict.")
+        super().__setattr__(name, value)
+
     def check_reach(self, method: str) -> None:
         if self.has_weights and not hasattr(self.compiled, "with_weights"):
             raise InputError(
@@ -89,18 +95,18 @@ class EngineCall(nn.Module):
                 "whole module with torch.save. For other weights, load them into the model and optimise it again."
             )
 
-    def _weights(self, method: str) -> dict[str, torch.Tensor]:
-        self.check_reach(method)
+    def _weights(self) -> dict[str, torch.Tensor]:
         held = self.compiled.weights() if self.has_weights else ()  # type: ignore[attr-defined]
         return {f"weight{place}": weight for place, weight in enumerate(held)}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:  # which is how tracers list a module's tensors
-            destination |= {prefix + name: weight for name, weight in self._weights("state_dict").items()}
+            self.check_reach("state_dict")
+            destination |= {prefix + name: weight for name, weight in self._weights().items()}
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         *_, missing, _, errors = rest
-        weights = self._weights("load_state_dict")
+        weights = self._weights()
         loaded = [
             load_weight(weight, state, prefix + name, missing, errors) for name, weight in weights.items()
         ]

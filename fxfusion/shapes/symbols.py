@@ -138,7 +138,11 @@ class Symbols:
             low, high = int(max(limits.lower, 1)), int(min(limits.upper, example * 4099))
             for size in sorted({low, example + 1, 2 * example, 3 * example, high} - {example}):
                 values = examples | {symbol: size}
-                if low <= size <= high and all(
-                    g.expr.xreplace(values) is not sympy.false for g in self.env.guards
-                ):
+                if low <= size <= high and self._meets_guards(values):
                     yield values
+
+    def _meets_guards(self, values: dict[sympy.Symbol, int]) -> bool:
+        try:
+            return all(guard.expr.xreplace(values) is not sympy.false for guard in self.env.guards)
+        except ZeroDivisionError:  # by a size that these values make 0
+            return False

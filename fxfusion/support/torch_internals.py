@@ -207,14 +207,26 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 
 def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A quick test of whether tensors are like these in all but their memory, and the dispatcher is as it is now.
-
-    It compares types, dispatch keys, dtypes, devices, sizes, strides and whether they need gradients. A dispatch key
-    does not say which mode is on, so under a mode nothing passes.
-    """
-    if torch._C._len_torch_dispatch_stack():
-        return lambda *tensors: False
+    """A quick test of whether tensors have these types, dispatch keys, dtypes, devices, sizes and strides."""
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+_is_included, _PRE_DISPATCH = (
+    torch._C._dispatch_tls_is_dispatch_key_included,
+    torch._C.DispatchKey.PreDispatch,
+)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hides work from dispatch modes and from torch.jit.trace."""
+    state = torch._C._get_tracing_state()
+    try:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        with without_dispatch_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def is_traced() -> bool:
@@ -225,6 +237,7 @@ def is_traced() -> bool:
             torch._C._len_torch_dispatch_stack()
             and not all(isinstance(mode, QuietMode) for mode in _get_current_dispatch_mode_stack())
         )
+        or _is_included(_PRE_DISPATCH)
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )

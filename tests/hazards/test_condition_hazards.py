@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from helpers import Fn
 from torch import nn
 
+import fxfusion
+
 
 def test_a_padded_conv_on_one_pixel_gives_its_bias(pipeline):
     pipeline.agrees(nn.Sequential(nn.Conv2d(8, 4, 1, padding=1, stride=3)).eval(), torch.randn(2, 8, 1, 1))
@@ -73,3 +75,23 @@ LOOKS_THROUGH = {
 @pytest.mark.parametrize("copy", LOOKS_THROUGH)
 def test_no_pass_looks_through_a_copy_that_is_written_to(pipeline, copy):
     pipeline.agrees(Fn(LOOKS_THROUGH[copy], conv=nn.Conv2d(4, 4, 3)), torch.randn(4, 4, 4, 4))
+
+
+def test_a_guard_that_divides_by_half_a_size(pipeline):
+    def forward(m, x):
+        return F.max_pool2d(x.permute(3, 2, 1, 0), 2).flatten(2, 3).roll(1, 0).softmax(2)
+
+    model, x, dims = Fn(forward), torch.randn(8, 12, 33, 33), dict.fromkeys([0, 3], torch.export.Dim.AUTO)
+    module = fxfusion.optimize(pipeline.prepared(model), x, dynamic_shapes=(dims,), target=pipeline.target)
+    torch.testing.assert_close(module(x), model(x))
+
+
+def test_attention_that_trains_with_a_mask_of_minus_infinity(pipeline):
+    def forward(m, x, hidden):
+        q, k, v = m.q(x), m.k(x), m.v(x)
+        return (q @ k.mT * 0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    model = Fn(forward, **{name: nn.Linear(8, 4) for name in "qkv"})
+    hidden = (torch.rand(2, 4, 4) > 0.5) & ~torch.eye(4, dtype=torch.bool)
+    result = pipeline.agrees(model, torch.randn(2, 4, 8), hidden, freeze=False, gradients=True)
+    assert result.report["builtin.Attention"].effect_times == 1

@@ -175,7 +175,7 @@ class Terms:
         hides_queries = weakest > _OVERWHELMING or (self.fills and not shares_tokens)
         if not (recast or rounds_differently or hides_queries):
             return query, bias
-        swamping = -_SCORE_RANGE / self.precision
+        swamping = -_SCORE_RANGE / max(self.precision, torch.finfo(bias.dtype).eps)
         highest = bias.amax(-1, keepdim=True)
         lost = highest <= max(swamping, weakest / 2)
         if weakest > _OVERWHELMING and not self.may_add_mask:

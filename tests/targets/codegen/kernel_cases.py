@@ -59,6 +59,7 @@ def convs():
         "narrow groups": case(nn.Conv2d(24, 16, 3, padding=1, groups=8), [2, 24, 5, 4]),
         "1-D": case(nn.Conv1d(10, 21, 5, 2, 4, 2), [2, 10, 33]),
         "transposed": case(nn.ConvTranspose2d(8, 9, 3, 2, 1, 1), [2, 8, 4, 5]),
+        "transposed, depthwise and cut": case(nn.ConvTranspose1d(2, 2, 2, padding=4, groups=2), [2, 2, 24]),
         "no batch": case(nn.Conv2d(8, 9, 2), [8, 4, 5]),
         "Winograd's, of whole tiles": case(nn.Conv2d(16, 32, 3, padding=1), [2, 16, 8, 12]),
         "Winograd's, of cut tiles": case(nn.Conv2d(11, 21, 3, padding=(0, 2)), [3, 11, 13, 9]),

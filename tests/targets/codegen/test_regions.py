@@ -16,6 +16,7 @@ from targets.codegen.kernel_cases import exact_in, tied, with_cache
 from targets.codegen.pass_cases import PASSES
 from targets.codegen.together import Together, case, kernels_of, regions_of
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fxfusion
@@ -122,6 +123,28 @@ def test_a_state_dict_holds_the_weights_and_loads_into_a_like_module(shape):
     assert not given_up
     with pytest.raises(RuntimeError, match=r"Missing key.*weight0"):
         second.load_state_dict({})
+    with pytest.raises(fxfusion.InputError, match="Give it to load_state_dict"):
+        torch.func.functional_call(second, state, x)
+
+
+TRACERS = {
+    "make_fx": lambda module, x: make_fx(module)(x),
+    "make_fx before dispatch": lambda module, x: make_fx(module, pre_dispatch=True)(x),
+    "jit.trace": lambda module, x: torch.jit.trace(module, x),
+    "export": lambda module, x: torch.export.export(module, (x,)).module(),
+    "compile": lambda module, x: torch.compile(module, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_tracer_sees_a_module_that_has_been_called_often(tracer):
+    model, (x, other) = nn.Sequential(nn.Linear(6, 20), nn.ReLU()).eval(), torch.randn(2, 3, 6)
+    module = fxfusion.optimize(model, x)
+    for _ in range(4):
+        module(x)
+    assert difference(model(other), TRACERS[tracer](module, x)(other)) is None
 
 
 def test_every_packing_gives_its_weight_back():
@@ -164,10 +187,12 @@ def test_a_large_result_that_anything_still_holds_is_left_alone(name):
     assert torch.equal(read(kept), x.relu())
 
 
-def test_a_large_result_that_was_shared_with_another_process_does_not_serve_again():
+def test_a_large_result_that_was_shared_or_locked_does_not_serve_again():
     module, x = large_result()
     module(x).share_memory_()
     assert not module(x).is_shared()
+    module(x).numpy()
+    assert module(x).untyped_storage().resizable()
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")

@@ -10,7 +10,6 @@
 #define PIXEL_VECTORS 3
 #define RUN (24 * LANES)         // the most pixels that are computed before they are stored
 #define INPUT_BYTES (128 << 10)  // of one run, which is read again for each panel
-#define LONGEST_SUM 1024         // as in product.c
 
 typedef struct {
   long input, weights;

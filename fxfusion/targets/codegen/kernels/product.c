@@ -4,7 +4,6 @@
 #define CACHED_BYTES (192 << 10)  // weights of this size stay there altogether
 #define BLOCK_BYTES (256 << 10)   // of input, which stays there while the panels pass
 #define TASK_WORK (1 << 19)       // multiply-adds
-#define LONGEST_SUM 1024          // of one chunk, since the error of a running sum grows with its length
 
 typedef struct {
   long rows, block, blocks;  // of one group

@@ -71,17 +71,17 @@ class Memory:
         return empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, dense_strides(shape))
 
     def _dropped(self, size: int) -> torch.UntypedStorage | None:
-        """If none fits, all are freed before more is asked for. Each is taken out first, for other threads' sake."""
+        """If none fits, all are freed before more is asked for. Each is taken out first, for other threads' sake.
+
+        One that was moved to shared memory has another address, and one that NumPy has seen cannot be resized.
+        """
         unfit: list[tuple[torch.UntypedStorage, int]] = []
         with suppress(IndexError):
             for _ in range(len(self._lent)):
                 storage, address = self._lent.popleft()
                 if storage_users(storage) > 1 or sys.getrefcount(storage) > 2:
                     self._lent.append((storage, address))
-                elif (storage.data_ptr(), storage.nbytes()) == (
-                    address,
-                    size,
-                ):  # not moved, as to shared memory
+                elif (storage.data_ptr(), storage.nbytes(), storage.resizable()) == (address, size, True):
                     self._lent.extend(unfit)
                     return storage
                 else:

@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fxfusion.errors import FxFusionError, InputError, Refused
 from fxfusion.runtime.addresses import PLAIN, readable
 from fxfusion.runtime.pickling import check_loaded, self_contained
-from fxfusion.support.torch_internals import is_traced, likeness, without_autocast, without_dispatch_modes
+from fxfusion.support.torch_internals import is_traced, likeness, untraced, without_autocast
 from fxfusion.targets.codegen.blueprint import Blueprint
 from fxfusion.targets.codegen.runtime.carried import Carried
 from fxfusion.targets.codegen.runtime.code import Code, Plan
 from fxfusion.targets.codegen.runtime.compiler import OneWarning, system_compiler, torch_lanes
+from fxfusion.targets.codegen.runtime.handles import handle_of
 from fxfusion.targets.codegen.runtime.stand_in import on_native
 
 
@@ -41,7 +41,8 @@ class CodegenRegion(nn.Module):
         carried: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._warn, self._carried = warn, carried
+        self._warn, self._carried, self._handle = warn, carried, handle_of(self)
+        self._weight_types = [(each.shape, each.dtype) for each in constants]
         self._native: list[nn.Module] = []  # in a list, so that it is no child
         self.code = code or self._loaded(blueprint, constants)
         self._parts = blueprint, self.code.plain_weights if self.code else [*constants].copy
@@ -106,9 +107,11 @@ class CodegenRegion(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if is_dynamo_compiling():  # which would cut this function up, and free what only an address refers to
-            return torch.compiler.disable(self.forward)(*inputs)  # type: ignore[no-any-return]
+            if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+                return torch.compiler.disable(self.forward)(*inputs)  # type: ignore[no-any-return]
+            return torch.ops.fxfusion.call_region(self._handle, [*inputs])  # type: ignore[no-any-return]
         is_like_last, plan = self._last[0]
-        if not is_like_last(*inputs) or forward_ad._current_level >= 0:
+        if not is_like_last(*inputs) or is_traced():
             plan = self._planned(inputs)
         return (plan and plan.call(inputs, 0)) or self._in_torch(inputs)
 
@@ -124,6 +127,11 @@ class CodegenRegion(nn.Module):
         steps = [(name, *cost, calls) for (name, calls), *cost in zip(self.code.steps, seconds, plan.flops)]
         return results, [*steps, ("region call", rest, 0, [])]
 
+    def fake_results(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        weights = (torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._weight_types)
+        with without_autocast():
+            return [x.new_empty(x.shape) for x in self._parts[0].module.forward(*inputs, *weights)]
+
     def _in_torch(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         blueprint, plain_weights = self._parts
         with without_autocast():
@@ -132,9 +140,7 @@ class CodegenRegion(nn.Module):
                     results = native([*map(readable, inputs)])
                     return [result.clone(memory_format=torch.contiguous_format) for result in results]
             if is_traced():
-                with (
-                    without_dispatch_modes()
-                ):  # a tracer keeps what it sees, and whoever has that can move it
+                with untraced():  # a tracer keeps what it sees, and whoever has that can move it
                     weights = [weight.clone() for weight in plain_weights()]
             else:
                 inputs, weights = [readable(x).contiguous() for x in inputs], plain_weights()

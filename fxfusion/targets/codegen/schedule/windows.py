@@ -36,7 +36,7 @@ from fxfusion.targets.codegen.schedule.transposed import as_plain_conv
 from fxfusion.targets.codegen.schedule.weights import panel_width
 
 CHANNELS_LAST = (0, 2, 3, 1)
-LONGEST_SUM = 1024  # as in product.c, which alone adds longer ones in parts
+LONGEST_SUM = 1024  # as in vectors.h. A producer cannot add a longer one in parts.
 FEW_CHANNELS = 7  # up to here, a row of the window is read as one run
 
 
@@ -81,7 +81,8 @@ def _convolution(s: Scheduler, y: Convolution) -> Tensor:
         return planar_conv(s, y)
     if y.is_transposed:
         return as_plain_conv(y)
-    if y.x.shape[1] == y.groups > 1 and y.ndim == 4 and not y.has_added_zeros:
+    is_cut = any(axis.padding < 0 for axis in y.axes)  # as a transposed conv may be
+    if y.x.shape[1] == y.groups > 1 and y.ndim == 4 and not (y.has_added_zeros or is_cut):
         x, columns = y.x, y.shape[1]
         if columns > y.groups:
             x = shifted(reread(x), 1, columns, lambda i: i // (columns // y.groups))
