@@ -105,6 +105,7 @@ def refresh_strides(graph: Graph, stretch: Iterable[fx.Node] | None = None) -> N
         if (
             changed.isdisjoint(node.all_input_nodes)
             or "val" not in node.meta
+            or "any_layout" in node.meta
             or effects.observes_layout(node)
         ):
             continue

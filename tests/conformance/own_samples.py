@@ -43,6 +43,14 @@ def _recurrent(function, gates):
     return Own(layer, ((5, 2, 3), (3 * gates, 3), (3 * gates,)))
 
 
+def _assembled(x):
+    y = x.cos()
+    y[:, 1::2] = x[:, 1::2].sin()
+    y[0] += x[-1]
+    y[-1, :1] = 3
+    return y
+
+
 def _made_from_sizes(x):
     rows, columns = x.shape
     ranges = torch.arange(columns) + torch.arange(2, columns + 2) + torch.arange(0, 3 * columns, 3)
@@ -113,6 +121,8 @@ _SAMPLES = {
         ],
         (IMAGE,),
     ),
+    "copy": Own(lambda x: aten.copy(x, x[:1].sin())),
+    "writes into slices": Own(_assembled),
     "operators": _on_truth_values(lambda x, y: (x & y, x | y, ~x)),
 }
 OWN_SAMPLES = {f"own: {name}": sample for name, sample in _SAMPLES.items()}

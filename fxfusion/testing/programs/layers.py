@@ -174,11 +174,11 @@ def bias_after_layer(b: Builder) -> str | list[str]:
 
 @fragment("SumOfChannels", "MeanOfRows", "MeanOfPixels")
 def sum_after_layer(b: Builder) -> str | list[str]:
-    x = b.pick(3, 4, 4)
+    x = b.pick(3, 4)
     is_image = len(b.shape(x)) == 4
     wide = b.one_of(nn.Conv2d, nn.ConvTranspose2d)(b.shape(x)[1], 16, 3, b.one_of(1, 2), b.one_of(1, 2))
     y = b.let(f"{b.part(wide)}({x})") if is_image else linear(b, x, 16)
-    axes = b.one_of(1, (2, 3), (1, 2, 3), 2) if is_image else b.one_of(1, -1, (1, 2))
+    axes = b.one_of(1, (2, 3), (1, 2, 3), 2) if is_image else b.one_of(1, 1, -1, (1, 2))
     return b.let(f"{y}.{b.one_of('sum', 'mean')}({axes}, keepdim={b.chance(0.5)})")
 
 
