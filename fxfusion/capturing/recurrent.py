@@ -1,4 +1,4 @@
-"""Keeps the length of a recurrent layer's input dynamic.
+"""Keeps the length of a recurrent layer's input dynamic, and its capture quick.
 
 torch finds the shape of its result by unrolling it, which fixes the length. So while export runs, an op that
 only has a rule for shapes stands in for it.
@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxfusion.shapes.rules import RECURRENT, recurrent_results
+from fxfusion.shapes.rules import RECURRENT, is_too_long_to_unroll, recurrent_results
 
 _LIBRARY = torch.library.Library("fxfusion", "FRAGMENT")
 _STAND_INS: dict[Any, Any] = {}  # by torch's function
@@ -27,10 +27,10 @@ for _name in RECURRENT:
 
 
 def stand_in_for(function: Any, args: Any, kwargs: Any) -> Any:
-    """The function itself, unless it is a recurrent layer on a padded input of dynamic length."""
+    """The function itself, unless it is a recurrent layer on a padded input of a long or dynamic length."""
     if function not in _STAND_INS or kwargs or len(args) != 9 or type(args[3]) is not bool:
         return function
-    return _STAND_INS[function] if isinstance(args[0].shape[int(args[8])], torch.SymInt) else function
+    return _STAND_INS[function] if is_too_long_to_unroll(args[0].shape[int(args[8])]) else function
 
 
 def restore_recurrent(program: ExportedProgram) -> None:

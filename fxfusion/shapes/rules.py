@@ -157,10 +157,14 @@ def recurrent_results(x: torch.Tensor, hx: Any, *options: Any) -> tuple[torch.Te
     return output.transpose(0, 1) if batch_first else output, *(each.new_empty(each.shape) for each in states)
 
 
+def is_too_long_to_unroll(length: Any) -> bool:
+    """The fake kernel of a recurrent layer does so, which takes milliseconds a step and fixes a dynamic length."""
+    return isinstance(length, torch.SymInt) or length > 8
+
+
 def _recurrent(name: str, x: torch.Tensor, *options: Any) -> Any:
-    """The fake kernel unrolls the steps, and so takes no dynamic length."""
-    is_dynamic = isinstance(x.shape[int(options[-1])], torch.SymInt)
-    return (recurrent_results if is_dynamic else getattr(torch.ops.aten, name).input)(x, *options)
+    is_long = is_too_long_to_unroll(x.shape[int(options[-1])])
+    return (recurrent_results if is_long else getattr(torch.ops.aten, name).input)(x, *options)
 
 
 _KERNELS: dict[str, Callable[..., torch.Tensor]] = {

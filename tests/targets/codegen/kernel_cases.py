@@ -184,6 +184,7 @@ def recurrences():
         "given states": recurrent(nn.LSTM(4, 6, 2, dropout=0.5), [3, 2, 4], [2, 2, 6], [2, 2, 6]),
         "weights beyond the cache": recurrent(nn.LSTM(3, 150), [3, 50, 3]),
         "gru": recurrent(nn.GRU(7, 21, 2, bidirectional=True), [5, 3, 7], [4, 3, 21]),
+        "too long to unroll": recurrent(nn.GRU(3, 5, 2, batch_first=True, bidirectional=True), [2, 40, 3]),
         "gru without a bias": recurrent(nn.GRU(2, 1, bias=False, batch_first=True), [1, 8, 2]),
     }
 

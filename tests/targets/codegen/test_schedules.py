@@ -141,6 +141,16 @@ def test_transposed_copies_and_long_rows_agree():
     built.assert_agrees()
 
 
+def test_windows_of_a_padded_image_take_few_loops():
+    def forward(m, x):
+        windows = F.pad(x, [4, 3, 4, 3]).view(2, 3, 3, 7, 3, 7).permute(0, 2, 4, 1, 3, 5)
+        return windows.reshape(18, 3, 7, 7).transpose(2, 3).sin(), F.pad(x.sin(), [4, 3]).view(2, 3, 14, 3, 7)
+
+    built = Together({"windows": case(forward, [2, 3, 14, 14])})
+    assert regions_of(built.module)[0].code.source.count("for (") < 100
+    built.assert_agrees()
+
+
 def assembled(m, x):
     y = torch.zeros(x.shape[0], 10)
     row = y[1]

@@ -47,6 +47,10 @@ FEW_ROWS = 4  # with fewer, threads share the innermost axis too
 Write = Callable[[Body, Size], None]
 
 
+class _Branching(Exception):
+    """Elements that are written out each have branches of their own, and the number of bodies is their product."""
+
+
 @dataclass
 class RowBody(Body):
     loop: Any = None
@@ -184,14 +188,17 @@ def storing(x: Lazy, start: Address, strides: Index, order: Sequence[int]) -> Lo
     }
     x = _with_whole_vectors(replace(x, order=order), alike, example(x.numel))
     factors = [(axis, x.shape[axis], 1) for axis in walk if x.shape[axis] != 1]  # axis, extent and step
+    unrolled = UNROLLED
     while True:
         place = len(factors) - 1
         while (
-            place > 0 and type(tail := math.prod(f[1] for f in factors[place:])) is int and tail <= UNROLLED
+            place > 0 and type(tail := math.prod(f[1] for f in factors[place:])) is int and tail <= unrolled
         ):
             place -= 1
         try:
             return _storing(x, start, strides, factors, place)
+        except _Branching:
+            unrolled = 0
         except Divided as error:
             axis, extent, step = factors[place]
             factors[place : place + 1] = (
@@ -205,7 +212,11 @@ def _storing(x: Lazy, target: Address, strides: Index, factors: list[Any], place
     place, (buffer, offset) = max(place, 0), target
     loop, start, ends = _nest(extents[:place], extents[place], 4096)
 
+    tries = itertools.count()
+
     def write(body: Body, j: Size) -> None:
+        if extents[place + 1 :] and next(tries) > 8 * x.branches:
+            raise _Branching
         for tail in itertools.product(*map(range, extents[place + 1 :])):
             index = [0] * x.ndim
             for (axis, _, step), i in zip(factors, (*loop.counters[:place], start + j, *tail)):
