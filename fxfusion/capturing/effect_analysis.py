@@ -41,6 +41,7 @@ def prune(graph: Graph, everything: bool) -> None:
             everything
             or node.op == "get_attr"
             or node.target in (operator.getitem, getattr, torch.ops.aten.sym_size.int)
+            or isinstance(node.meta.get("val"), torch.SymBool)
         ):
             graph.erase(node)
 
@@ -48,7 +49,8 @@ def prune(graph: Graph, everything: bool) -> None:
 def purify(graph: Graph) -> None:
     for writer in list(graph.barriers):
         if _is_unobserved_write(writer):
-            _make_pure(graph, writer)
+            _erase_versions_caused_by(graph, writer)
+            make_pure(graph, writer)
 
 
 def pin_operands(node: fx.Node) -> None:
@@ -89,7 +91,7 @@ def _is_unobserved_write(writer: fx.Node) -> bool:
     while pending:
         member = pending.pop()
         for user in member.users:
-            if user > writer or effects.is_opaque(user):
+            if (user > writer and not _is_idle_version(user)) or effects.is_opaque(user):
                 return False
             if user is not writer and user not in seen and member in effects.aliased_operands(user):
                 seen.add(user)
@@ -98,7 +100,18 @@ def _is_unobserved_write(writer: fx.Node) -> bool:
     return not any(effects.reads_storage(user) for user in writer.users)
 
 
-def _make_pure(graph: Graph, writer: fx.Node) -> None:
+def _erase_versions_caused_by(graph: Graph, cause: fx.Node) -> None:
+    for user in [user for user in cause.users if op_name(user) == "updated" and user.args[1] is cause]:
+        _erase_versions_caused_by(graph, user)
+        user.replace_all_uses_with(user.all_input_nodes[0])
+        graph.erase(user)
+
+
+def _is_idle_version(node: fx.Node) -> bool:
+    return op_name(node) == "updated" and all(map(_is_idle_version, node.users))
+
+
+def make_pure(graph: Graph, writer: fx.Node) -> None:
     assert isinstance(writer.target, OpOverload)
     before = writer.meta.get("val")
     meta = {key: item for key, item in writer.meta.items() if key not in ("val", "aliases", "as_written")}

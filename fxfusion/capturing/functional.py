@@ -1,31 +1,27 @@
-"""Pure stand-ins for mutating custom ops, which is how Inductor's graphs hold them after functionalisation."""
+"""Makes the writes of a replacement pure, for a graph that Inductor has functionalised."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxfusion.ir import aliasing, effects
-from fxfusion.ir.ops import STANDS_FOR, parameters
+from fxfusion.capturing.effect_analysis import make_pure
+from fxfusion.errors import Refused
+from fxfusion.ir import aliasing, versions
+from fxfusion.ir.graph import Graph
+from fxfusion.ir.ops import op_name, parameters
+from fxfusion.ir.pieces import piece_of
+from fxfusion.ir.traits import ops
+from fxfusion.shapes.propagation import infer_node
 from fxfusion.support.torch_internals import OpOverload
 
-_WRITE_MARK = re.compile(r"\(\w+!\)")
+aten = torch.ops.aten
 
 
-def by_name(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(zip((parameter.name for parameter in parameters(op)), args)) | dict(kwargs)
-
-
-def written_names(op: OpOverload, given: Mapping[str, Any]) -> tuple[str, ...]:
-    return tuple(p.name for p in parameters(op) if p.written and given.get(p.name) is not None)
-
-
-def has_stand_in(op: Any) -> bool:
+def can_run_on_copies(op: Any) -> bool:
+    """True for the custom ops that ``auto_functionalized`` holds, unless they write to a list of tensors."""
     return (
         isinstance(op, OpOverload)
         and op.namespace not in ("aten", "c10d", "_c10d_functional")
@@ -35,35 +31,61 @@ def has_stand_in(op: Any) -> bool:
     )
 
 
-@cache
-def stand_in(op: OpOverload, written: tuple[str, ...]) -> OpOverload:
-    """Takes the arguments of ``op``. Gives its results, and then the new contents of what it writes."""
+def functionalize(graph: Graph) -> None:
+    """Takes a graph with versions. A write that it cannot make pure stays, or raises Refused."""
+    for writer in graph.barriers:
+        _check_no_older_view(writer)
+    views = {
+        node: versions.oldest(node.all_input_nodes[1])
+        for node in graph.calls("updated")
+        if versions.is_update(node.args[1]) or versions.is_in_place(node.all_input_nodes[1])
+    }
+    for writer in list(graph.barriers):
+        if versions.is_in_place(writer):
+            make_pure(graph, writer)
+        elif can_run_on_copies(writer.target):
+            writer.meta["on_copies"] = True
+            graph.barriers.remove(writer)
+    for node in graph.calls("updated"):
+        if node in views:
+            _scatter(graph, node, views[node])
+        else:
+            del node.meta["views_of"]
+            node.meta["allocates"] = True
 
-    def on_copies(*args: Any, **kwargs: Any) -> Any:
-        given = by_name(op, args, kwargs)
-        copies = {name: given[name].clone() for name in written}
-        results = op(**(given | copies))
-        flat = (*([results] if torch.is_tensor(results) else results or ()), *copies.values())
-        return flat if len(flat) > 1 else flat[0]
 
-    name = f"{op.overloadpacket.__name__.strip('_')}_{len(STANDS_FOR)}"
-    declared = _WRITE_MARK.sub("", str(op._schema)).partition("(")[2].rpartition(" -> ")[0]
-    returns = ", ".join(["Tensor"] * (len(op._schema.returns) + len(written)))
-    torch.library.define(f"fxfusion_pure::{name}", f"({declared} -> ({returns})")
-    torch.library.impl(f"fxfusion_pure::{name}", "default", on_copies)
-    torch.library.register_fake(f"fxfusion_pure::{name}", on_copies)
-    twin = getattr(torch.ops.fxfusion_pure, name).default
-    STANDS_FOR[twin] = op
-    return twin
+def _check_no_older_view(writer: fx.Node) -> None:
+    """Such a view would see the write, and in the pure graph would not. Other pieces of a split lie apart."""
+    for target in versions.targets(writer):
+        path = [versions.oldest(target)]
+        while (whole := versions.viewed_by(path[-1])) is not None:
+            path.append(versions.oldest(whole))
+        cuts = {node.args[0] for node in path if op_name(node) == "getitem"}
+        for view in aliasing.views(path[-1:]):
+            first = versions.oldest(view)
+            is_apart = first in path or first in cuts or (op_name(first) == "getitem" and first.args[0] in cuts)
+            if view < writer and not is_apart and any(user > writer for user in view.users):
+                raise Refused(
+                    f"the replacement reads `{op_name(view)}`, a view from before its `{op_name(writer)}`, which "
+                    "is not functional, as a post-grad graph must be; take the view after the write"
+                )
 
 
-def pure_call(op: OpOverload, args: Any, kwargs: Any) -> tuple[OpOverload, list[fx.Node]] | None:
-    """The stand-in for a call and the nodes that the call writes, unless a view could see the write."""
-    if not has_stand_in(op):
-        return None
-    given = by_name(op, args, kwargs)
-    names = written_names(op, given)
-    written = [given[name] for name in names]
-    if not names or any(effects.aliased_operands(n) or len(aliasing.views([n])) > 1 for n in written):
-        return None
-    return stand_in(op, names), written
+def _scatter(graph: Graph, update: fx.Node, view: fx.Node) -> None:
+    whole, part = update.all_input_nodes
+    call: tuple[Any, ...]
+    if op_name(view) in ops.RESHAPE:
+        call = aten.reshape.default, part, list(whole.meta["val"].shape)
+    elif (piece := piece_of(graph.value(view))) is None:
+        raise Refused(
+            f"the replacement writes through `{op_name(view)}`, which is not functional, as a post-grad graph must be"
+        )
+    elif part.meta["val"].ndim < whole.meta["val"].ndim:
+        call = aten.select_scatter.default, whole, part, piece.axis, piece.start
+    else:
+        call = aten.slice_scatter.default, whole, part, piece.axis, piece.start, piece.start + piece.length, 1
+    with graph.fx.inserting_before(update):
+        pure = graph.create("call_function", call[0], call[1:], {}, {})
+    infer_node(graph, pure, may_guard=False)
+    update.replace_all_uses_with(pure)
+    graph.erase(update)

@@ -63,6 +63,13 @@ class Captured:
             node.meta["attribute"] for part in self.graph.with_bodies() for node in part.calls("get_attr")
         ]
         self.reached = [*self.state.values(), *filter(torch.is_tensor, read)]
+        self.graph.examples = dict(zip(self.graph.placeholders, self.examples))
+        held = (*self.examples, *self.state.values())
+        self.set_trains(self.training or any(torch.is_tensor(item) and item.requires_grad for item in held))
+
+    def set_trains(self, trains: bool) -> None:
+        for part in self.graph.with_bodies():
+            part.trains = trains and not self.graph.frozen
 
     @property
     def examples(self) -> list[Any]:

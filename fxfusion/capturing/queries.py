@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfusion.capturing import spellings
 from fxfusion.capturing.binding import NUMBERS, kind_of
@@ -147,10 +148,11 @@ def shortcut(recorder: Recorder, op: OpOverload, args: tuple[Any, ...], kwargs: 
         return recorder.method("to", *recorder.wrap(args), **recorder.wrap(options))
     elif op is aten._assert_scalar.default:
         condition = args[0].meta.get("val") if isinstance(args[0], fx.Node) else args[0]
+        is_known = condition is not None and statically_known_true(condition)
         if condition is not None:
             torch._check(condition)
-        if not isinstance(args[0], fx.Node):
-            return None  # it became one of the checks on the module's inputs
+        if is_known or not isinstance(args[0], fx.Node):
+            return None  # an op promises it, or it became one of the checks on the module's inputs
     elif op in (aten.item.default, aten._local_scalar_dense.default):
         known = recorder.graph.value(args[0]).constant
         if known is not None:

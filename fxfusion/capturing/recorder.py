@@ -10,23 +10,33 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.distributed import _functional_collectives as functional_collectives
 from torch.overrides import TorchFunctionMode
 
-from fxfusion.capturing import functional, queries, spellings
+from fxfusion.capturing import queries, spellings
 from fxfusion.capturing.binding import NUMBERS, bind, kind_of, resolve, result_kind
 from fxfusion.capturing.functions import is_torch_code, ops_named, undispatched
 from fxfusion.capturing.graph_writer import GraphWriter, Role
 from fxfusion.errors import ConfigError, InferShapeError, Refused
-from fxfusion.ir import effects
+from fxfusion.ir import effects, versions
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import overloads, overloads_named, pure_variant, registered_op, spelt_for, target_name
 from fxfusion.ir.traits import ops
 from fxfusion.ir.value import NotKnown, Value, active_recorder
 from fxfusion.support.interrupts import interrupts_deferred
+from fxfusion.support.patching import Patches
 from fxfusion.support.torch_internals import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
 
 aten = torch.ops.aten
+
+
+def _waited_for(result: Any, wrap: Any = functional_collectives._maybe_wrap_tensor) -> Any:
+    return torch.ops._c10d_functional.wait_tensor(result) if isinstance(result, Value) else wrap(result)
+
+
+# As under torch's own tracers, a functional collective is waited for at once.
+_WAITING = Patches({(functional_collectives, "_maybe_wrap_tensor"): _waited_for})
 
 
 class _Interceptor(TorchFunctionMode):
@@ -62,7 +72,7 @@ class Recorder(GraphWriter):
             if self.role == "model":
                 yield self
             else:
-                with interrupts_deferred(), _Interceptor(self):
+                with interrupts_deferred(), _WAITING, _Interceptor(self):
                     yield self
         finally:
             active_recorder.reset(token)
@@ -111,7 +121,9 @@ class Recorder(GraphWriter):
         if function is operator.getitem:
             return self._getitem(*args)
         if function is operator.setitem:
-            self.own(args[0])
+            return self._setitem(*args)
+        if function in spellings.COLLECTIVES and self.role != "model":
+            return spellings.COLLECTIVES[function](*args, **kwargs)
         if not is_torch_code(function):
             return self.foreign("call_function", function, args, kwargs)
         name = function.__name__
@@ -249,7 +261,16 @@ class Recorder(GraphWriter):
 
         if kind_of(self.unwrap(whole)) != "tensor":
             return as_is()
-        return self.trace(lambda: spellings.subscript(self.graph.value(self.unwrap(whole)), index), as_is)
+        value = self.graph.value(self.unwrap(whole))
+        return self.trace(lambda: spellings.subscript(value, index, self.role), as_is)
+
+    def _setitem(self, whole: Any, index: Any, item: Any) -> Any:
+        def as_is() -> Any:
+            return self.foreign("call_function", operator.setitem, (whole, index, item), {})
+
+        if kind_of(target := self.own(whole)) != "tensor":
+            return as_is()
+        return self.trace(lambda: spellings.assign(self.graph.value(target), index, item, self.role), as_is)
 
     def own(self, target: Any) -> Any:
         """A replacement that writes to a real tensor means a new copy of it for each call."""
@@ -270,24 +291,27 @@ class Recorder(GraphWriter):
             )
         if (known := queries.shortcut(self, op, args, kwargs)) is not queries.NO_SHORTCUT:
             return known
-        if (self.role == "pattern" or self.graph.functional) and (
-            pure := functional.pure_call(op, args, kwargs)
-        ):
-            flat = leaves(self.add("call_function", pure[0], args, kwargs, {"kind": result_kind(pure[0])}))
-            own = flat[: -len(pure[1])]
-            self._latest |= {old: new.node for old, new in zip(pure[1], flat[len(own) :])}
-            return tuple(own) if len(own) > 1 else next(iter(own), None)
         twin = pure_variant(op)
         if twin is None or not isinstance(args[0], fx.Node):
-            return self.add("call_function", op, args, kwargs, {"kind": result_kind(op)})
+            return self.add_write(op, args, kwargs, {"kind": result_kind(op)})
         local_view = torch.Tag.inplace_view in op.tags and effects.is_call(args[0])
         idle = target_name(op) in ops.DROPOUT and args[2] is False
+        meta: dict[str, Any] = {"kind": "tensor"}
         if self.role == "pattern" or local_view or idle:
+            meta |= {} if idle or torch.Tag.inplace_view in op.tags else {"in_place": True}
             op = twin
         else:
             args = (self.own(args[0]), *args[1:])
-        result = self.add("call_function", op, args, kwargs, {"kind": "tensor"})
-        self._latest[args[0]] = result.node
+        result = self.add_write(op, args, kwargs, meta)
+        self._latest.setdefault(args[0], result.node)
+        return result
+
+    def add_write(self, op: OpOverload, args: Any, kwargs: Any, meta: dict[str, Any]) -> Any:
+        """Adds a call that may write, with the new versions if the graph has those."""
+        first = len(self.created)
+        result = self.add("call_function", op, args, kwargs, meta)
+        if self.graph.has_versions:
+            self.created += versions.show_writes(self.graph, self.created[first], self._latest)
         return result
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from fxfusion.capturing.binding import kind_of
@@ -221,14 +222,50 @@ def _is_whole(index: Any) -> bool:
     return isinstance(index, slice) and index.start is None and index.stop is None and index.step is None
 
 
-def subscript(x: Any, index: Any) -> Any:
-    """``x[index]`` as ATen ops. Axes after an ellipsis count from the end, so that no rank is needed."""
+def subscript(x: Any, index: Any, role: str) -> Any:
+    """``x[index]`` as ATen ops."""
+    view, tensors = _sliced(x, index, role)
+    return aten.index.Tensor(view, tensors) if tensors else view
+
+
+def assign(x: Any, index: Any, item: Any, role: str) -> None:
+    """``x[index] = item`` as ATen ops."""
+    view, tensors = _sliced(x, index, role)
+    if _kind(item) in ("int", "float", "bool") and not tensors:
+        aten.fill_.Scalar(view, item)
+    elif _kind(item) != "tensor" or not (role == "pattern" or _is_assigned_as_it_is(view, tensors, item)):
+        raise NotKnown("this assignment has no single op")
+    elif tensors:
+        aten.index_put_.default(view, tensors, item)
+    else:
+        aten.copy_.default(view, item)
+
+
+def _is_assigned_as_it_is(view: Any, tensors: list[Any], item: Any) -> bool:
+    """torch drops the item's leading axes of size 1, and moves one from another device."""
+    target, source = _val(view), _val(item)
+    indices = [_val(each) for each in tensors if each is not None]
+    if any(val is None for val in (target, source, *indices)) or source.device != target.device:
+        return False
+    ranks = [1 if val.dtype == torch.bool else val.ndim for val in indices]
+    taken = sum(val.ndim if val.dtype == torch.bool else 1 for val in indices)
+    return bool(source.ndim <= target.ndim - taken + max(ranks, default=0)) and all(val.ndim for val in indices)
+
+
+def _val(item: Any) -> Any:
+    return item.node.meta.get("val") if isinstance(item, Value) else item
+
+
+def _sliced(x: Any, index: Any, role: str) -> tuple[Any, list[Any]]:
+    """The view that an index takes, and the tensors that it has for the axes of that view.
+
+    Axes after an ellipsis count from the end, so that no rank is needed.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
-    if any(_kind(item) == "tensor" for item in items):
-        if not all(_is_whole(item) or _kind(item) == "tensor" for item in items):
-            raise NotKnown("tensor indices mixed with other indices have no single op")
-        return aten.index.Tensor(x, [None if isinstance(item, slice) else item for item in items])
-    axis = 0
+    given = [item for item in items if _kind(item) == "tensor"]
+    if given and not all(_is_whole(item) or _kind(item) == "tensor" for item in items):
+        items = _without_ellipsis(x, items, given, role)
+    axis, tensors = 0, {}
     for position, item in enumerate(items):
         if item is Ellipsis:
             axis = -sum(later is not None for later in items[position + 1 :]) - 1
@@ -247,6 +284,36 @@ def subscript(x: Any, index: Any) -> Any:
         elif _kind(item) == "int":
             x = aten.select.int(x, axis + from_end, item)
             axis += from_end
+        elif _kind(item) == "tensor":
+            tensors[axis] = item
+            axis += 1
         else:
             raise NotKnown(f"an index of kind {_kind(item)} has no single op")
-    return x
+    return x, [tensors.get(place) for place in range(max(tensors, default=-1) + 1)]
+
+
+def _without_ellipsis(x: Any, items: list[Any], tensors: list[Any], role: str) -> list[Any]:
+    """Beside other indices, each tensor must take one axis and be no single number."""
+    vals, has_ellipsis = [*map(_val, tensors)], any(item is Ellipsis for item in items)
+    if role == "pattern" and not has_ellipsis:
+        return items
+    if _val(x) is None or any(val is None or not val.ndim or (val.element_size() == 1 and val.ndim > 1) for val in vals):
+        raise NotKnown("these tensor indices mixed with other indices have no single op")
+    spare = _val(x).ndim - sum(item is not None and item is not Ellipsis for item in items)
+    return [each for item in items for each in ([slice(None)] * spare if item is Ellipsis else [item])]
+
+
+def _all_reduce(tensor: Any, op: Any = None, group: Any = None, async_op: bool = False) -> None:
+    """As torch's own tracers record it. A pattern's parameter may stand for the name of the group."""
+    if async_op:
+        raise NotKnown("an all_reduce with async_op=True gives a handle, which no graph holds")
+    group = dist.group.WORLD if group is None else group
+    if group is None:
+        raise NotKnown("there is no process group yet; give the pattern a parameter `group: str`")
+    reduction = op if isinstance(op, Value) else ("sum" if op is None else str(op)).rpartition(".")[2].lower()
+    name = group if isinstance(group, (str, Value)) else group.group_name
+    functional = torch.ops._c10d_functional
+    tensor.copy_(functional.wait_tensor(functional.all_reduce(tensor, reduction, name)))
+
+
+COLLECTIVES: dict[Any, Callable[..., Any]] = {dist.all_reduce: _all_reduce} if dist.is_available() else {}

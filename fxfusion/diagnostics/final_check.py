@@ -25,7 +25,7 @@ from fxfusion.diagnostics.module_pair import ModulePair, NotTaken
 from fxfusion.diagnostics.observation import Call, Subject
 from fxfusion.diagnostics.other_inputs import FreshValues, as_call, may_be_indices, other_sizes
 from fxfusion.diagnostics.twin import Twin
-from fxfusion.diagnostics.verifying import DECLARE_IT, is_trained, why_no_values
+from fxfusion.diagnostics.verifying import DECLARE_IT, why_no_values
 from fxfusion.errors import PassError
 from fxfusion.pipeline.registry import PassInfo
 from fxfusion.pipeline.report import Report, is_users
@@ -75,7 +75,7 @@ def compare_with_model(
             )
             inputs = itertools.islice(_inputs(model, interface, flat), None if thorough else 1)
             compared = _compare(pair, interface, inputs, keywords, report)
-            if is_trained(captured) and not outside_effect(captured.graph.fx.nodes):
+            if captured.graph.trains and not outside_effect(captured.graph.fx.nodes):
                 done += _compare_gradients(pair, as_call(interface, flat, keywords), report)
     except (MustNotRun, NotTaken) as obstacle:
         gap = f"{_NOT_COMPARED}: {str(obstacle).rstrip('.')}."

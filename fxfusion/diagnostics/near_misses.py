@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from fxfusion.ir import aliasing, versions
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.patterns.match import Match
@@ -46,29 +47,31 @@ def near_misses(instance: PatternFusionPass, graph: Graph) -> list[NearMiss]:
     matched: set[fx.Node] = set()
     alone: list[NearMiss] = []
     for compiled in instance.compiled_patterns:
-        lone: list[Match] = []
-        attempts = list(_without_last_op(compiled, graph, instance.config))
-        for root in compiled.candidates(graph):
-            misses: list[Miss] = []
-            try:
-                match = next(compiled.matches(graph, root, instance.config, misses), None)
-            except TooManyBindings:
-                continue  # the report has it as a refusal
-            if match and compiled.has_siblings:
-                lone.append(match)
-            if match:
-                matched.update(match.state.nodes)
+        with compiled.looking_at(graph):
+            attempts, found_whole = _attempts(compiled, graph, instance.config)
+            matched.update(node for match in found_whole for node in match.state.nodes)
+            alone += _without_siblings(found_whole, compiled) if compiled.has_siblings else ()
+            for root, miss in attempts:
+                found = _worded(root := versions.writer_of(root), miss, compiled.size)
+                if root not in best or found.nearness > best[root].nearness:
+                    best[root] = found
+    return [found for root, found in best.items() if root not in matched] + alone
+
+
+def _attempts(
+    compiled: CompiledPattern, graph: Graph, config: PatternMatcherConfig
+) -> tuple[list[tuple[fx.Node, Miss]], list[Match]]:
+    """The furthest miss at each root that has no match, and the matches."""
+    attempts, matches = list(_without_last_op(compiled, graph, config)), []
+    for root in compiled.candidates(graph):
+        misses: list[Miss] = []
+        with suppress(TooManyBindings):  # the report has it as a refusal
+            if match := next(compiled.matches(graph, root, config, misses), None):
+                matches.append(match)
             elif misses:
                 # A wrong argument of the right op is nearer than a wrong op.
-                attempts.append(
-                    (root, max(misses, key=lambda miss: (miss.progress, " with " in miss.reason)))
-                )
-        alone += _without_siblings(lone, compiled)
-        for root, miss in attempts:
-            found = _worded(root, miss, compiled.size)
-            if root not in best or found.nearness > best[root].nearness:
-                best[root] = found
-    return [found for root, found in best.items() if root not in matched] + alone
+                attempts.append((root, max(misses, key=lambda miss: (miss.progress, " with " in miss.reason))))
+    return attempts, matches
 
 
 def _without_siblings(matches: list[Match], compiled: CompiledPattern) -> Iterator[NearMiss]:
@@ -109,10 +112,11 @@ def _first_calls(part: Pattern) -> list[Pattern]:
 
 
 def _worded(root: fx.Node, miss: Miss, size: int) -> NearMiss:
-    node = miss.node or root
+    node = versions.writer_of(miss.node or root)
+    node = node.all_input_nodes[0] if aliasing.label(node) != node.name else node
     named = [source for source in node.all_input_nodes if f"({source.name})" in miss.reason]
     reason = miss.reason
     if made := next((each for each in (*named, node) if "made_by" in each.meta), None):
-        reason += f"; an earlier pass, {made.meta['made_by'][0]}, made `{made.name}`"
+        reason += f"; an earlier pass, {made.meta['made_by'][0]}, made `{aliasing.label(made)}`"
     involved = frozenset(name for each in (root, node) for name in original_names(each))
     return NearMiss(node.name, source_meta(node), reason, min(miss.progress, size), size, involved)

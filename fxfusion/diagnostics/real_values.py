@@ -17,6 +17,7 @@ from fxfusion.errors import first_line
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
+from fxfusion.ir.ops import op_name
 from fxfusion.rewriting.replacement import Rewrite
 
 
@@ -45,15 +46,17 @@ class RealValues:
     def read(self, node: fx.Node, reader: fx.Node) -> Any:
         """What ``reader`` would find in ``node``."""
         self._follow_rewrite()
-        pending = [node]
+        pending = [node := _without_versions(node)]
         while pending:
             current = pending.pop()
             if current in self._values:
                 continue
-            if missing := [source for source in current.all_input_nodes if source not in self._values]:
+            sources = [*map(_without_versions, current.all_input_nodes)]
+            if missing := [source for source in sources if source not in self._values]:
                 pending += [current, *missing]
             else:
-                operands = [self._seen_by(current, source) for source in current.all_input_nodes]
+                operands = [self._seen_by(current, source) for source in sources]
+                operands = map_leaves(operands, _cloned) if effects.written_operands(current) else operands
                 self._values[current] = self._compute(current, operands)
         return self._seen_by(reader, node)
 
@@ -81,7 +84,7 @@ class RealValues:
         for node in self.graph.fx.nodes:
             if node.op in ("placeholder", "output"):
                 continue
-            for source in node.all_input_nodes:
+            for source in map(_without_versions, node.all_input_nodes):
                 if self.graph.value(source).is_written:
                     versions, moment = self._versions.setdefault(source, {}), self._moment(node)
                     if moment not in versions:
@@ -112,6 +115,13 @@ class RealValues:
 
     def _copied(self, item: Any) -> Any:
         return self._copier.tensor(item) if torch.is_tensor(item) and self.graph.written else item
+
+
+def _without_versions(node: fx.Node) -> fx.Node:
+    """Such nodes come and go, and the contents of a written value are kept by the moment."""
+    while op_name(node) == "updated" and "views_of" in node.meta:
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _cloned(item: Any) -> Any:

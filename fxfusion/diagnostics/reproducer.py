@@ -24,7 +24,7 @@ from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload, Op
 
 _MAX_INLINE_ELEMENTS = 1024
 _MODULES = ("torch", "operator", "math", "builtins", "fxfusion")  # what a script may import
-_GLOBALS = (*_MODULES, "VALUES")
+_GLOBALS = (*_MODULES, "VALUES", "copied")
 
 
 def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -> str:
@@ -35,6 +35,7 @@ def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -
     functions = [script.function("before", trial.old), script.function("after", trial.new)]
     lines = [
         *(f"import {module}" for module in sorted(script.modules)),
+        "from fxfusion.diagnostics.observation import copied",
         "from fxfusion.support.comparison import difference, drift",
         *functions,
         "",
@@ -42,7 +43,7 @@ def write_reproducer(trial: Trial, values: Sequence[Any], folder: Path | None) -
         *script.definitions(folder),
         *(f"torch.autocast({device!r}, {dtype}).__enter__()" for device, dtype in trial.old.autocast.items()),
         "torch.manual_seed(0)",
-        f"expected = before({', '.join(old_inputs)})",
+        f"expected = before(*copied([{', '.join(old_inputs)}]))",
         "torch.manual_seed(0)",
         f"actual = after({', '.join(new_inputs)})",
         f"problem = difference(expected, actual, {trial.tolerance!r}, {trial.steps})",

@@ -19,13 +19,15 @@ from fxfusion.diagnostics.gradients import (
     weighted_gradients,
 )
 from fxfusion.diagnostics.noise import ExactOps
+from fxfusion.diagnostics.observation import copied
 from fxfusion.diagnostics.program import Program
 from fxfusion.diagnostics.random_values import HALF_PRECISION_SCALES, SCALES, RandomValues, possible_indices
 from fxfusion.errors import first_line
-from fxfusion.ir import effects
+from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
+from fxfusion.rewriting import writes
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.support.comparison import are_alike, difference, drift, largest_error, tolerance_for
 
@@ -55,16 +57,17 @@ class Trial:
     ) -> None:
         self.steps, self._alone, self._gradients = steps, alone, gradients
         self._declared = tolerance or 0.0
-        self._results = [old for old, _ in rewrite.pairs]
-        graph, members = rewrite.graph, rewrite.boundary.members
-        self.names = [old.name for old, _ in rewrite.pairs]
+        graph, members, pairs = rewrite.graph, rewrite.boundary.members, [*rewrite.pairs, *_kept_writes(rewrite)]
+        self._results = [old for old, _ in pairs]
+        self._writes = any(map(effects.written_operands, (*members, *rewrite.body.barriers)))
+        self.names = [aliasing.label(old) for old in self._results]
         # The results of an autocast region are no more precise than the dtype that it computes in.
         self.tolerance = max([tolerance or 0.0, *map(tolerance_for, graph.autocast.values())])
         self._read = read = _read_by(members, rewrite)
         self.inputs = [node for node in _read_by([*upstream, *members], rewrite) if node not in upstream]
         self.lead_in = Program(graph, self.inputs, upstream, read)
         self.old = Program(graph, read, members, self._results)
-        self.new = Program(rewrite.body, rewrite.inputs, rewrite.new_nodes, [new for _, new in rewrite.pairs])
+        self.new = Program(rewrite.body, rewrite.inputs, rewrite.new_nodes, [new for _, new in pairs])
         self.indices = possible_indices([*upstream, *members, *rewrite.new_nodes], rewrite.inputs)
         position = {node: index for index, node in enumerate(read)}
         self.new_operands = [position[outer] for outer in rewrite.inputs.values()]
@@ -79,7 +82,7 @@ class Trial:
         operands, expected = self._reference(values, real)
         try:
             with DryRun(alone=self._alone):
-                actual = self.new([operands[index] for index in self.new_operands])
+                actual = self.new(self._own([operands[index] for index in self.new_operands]))
         except MustNotRun as refusal:
             raise NoReference(str(refusal)) from refusal
         except Exception as error:
@@ -101,6 +104,9 @@ class Trial:
         # Real values may lie right on a kink, where the two sides are free to differ.
         return self._gradient_difference(operands, random) if self._gradients and not real else None
 
+    def _own(self, operands: list[Any]) -> list[Any]:
+        return copied(operands) if self._writes else operands  # type: ignore[no-any-return]
+
     def allowed_drift(self) -> float:
         vals = leaves([node.meta.get("val") for node in (*self._read, *self.old.nodes)])
         dtypes = {torch.float16, *self.old.autocast.values(), *(x.dtype for x in vals if torch.is_tensor(x))}
@@ -118,7 +124,7 @@ class Trial:
         try:
             with DryRun(alone=self._alone):
                 operands = self.lead_in(values)
-                return operands, self.old(operands, None if real else _stop_at_overflow)
+                return operands, self.old(self._own(operands), None if real else _stop_at_overflow)
         except MustNotRun as refusal:
             raise NoReference(str(refusal)) from refusal
         except Exception as error:
@@ -162,9 +168,19 @@ class Trial:
                 if has_data(x) and x.is_floating_point() and x.element_size() > 1 and "fixed" not in node.meta
             }
             given = [sources.get(node, x) for node, x in zip(self._read, operands)]
+            with torch.enable_grad():  # a leaf cannot be written to
+                given = [x.clone() if self._writes and torch.is_tensor(x) else x for x in given]
             return weighted_gradients(
                 leaves(side([given[index] for index in taken], gradients=True)), sources
             )
+
+
+def _kept_writes(rewrite: Rewrite) -> list[tuple[fx.Node, fx.Node]]:
+    """The operands that both sides write and that someone may read, as each side knows them."""
+    written = writes.matched_writes(rewrite)
+    return [
+        (outer, inner) for inner, outer in rewrite.inputs.items() if outer in written and not writes.is_unread(rewrite, outer)
+    ]
 
 
 def _stop_at_overflow(node: fx.Node, result: Any) -> None:
@@ -194,7 +210,7 @@ def upstream_of(rewrite: Rewrite) -> list[fx.Node]:
     found: list[fx.Node] = []
     while pending and len(found) < _MAX_UPSTREAM:
         node = pending.pop()
-        if not effects.is_call(node) or not effects.is_pure(node) or "fixed" in node.meta:
+        if not effects.is_call(node) or not effects.is_pure(node) or "fixed" in node.meta or op_name(node) == "updated":
             continue
         if not related and any(word in op_name(node) for word in _ARBITRARY):
             continue

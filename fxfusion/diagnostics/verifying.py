@@ -50,7 +50,7 @@ class Verifier:
         self._copier = Copier(captured.graph)
         self._random = RandomValues()
         self._values: dict[Graph, RealValues] = {}
-        self._gradients = is_trained(captured)
+        self._gradients = captured.graph.trains
         self._verified = 0
         self._unverified: Counter[tuple[str, str]] = Counter()
 
@@ -62,7 +62,7 @@ class Verifier:
         # The lock keeps out another thread's export, which patches nn.Module.
         with TRACING_LOCK, inference.symbols.unguarded() if inference else nullcontext():
             try:
-                if is_due and rewrite.pairs:
+                if is_due and (rewrite.pairs or rewrite.boundary.effects):
                     check_rewrite(rewrite)
                     self.examine(session, rewrite)
                 self._verified += is_due
@@ -188,11 +188,3 @@ def why_no_values(captured: Captured) -> str | None:
             kind = {TensorDesc: "a TensorDesc", FakeTensor: "a fake tensor"}.get(type(item), "a meta tensor")
             return f"{label} is {kind}, which holds no values"
     return None
-
-
-def is_trained(captured: Captured) -> bool:
-    """True if gradients may be taken through the result."""
-    held = (*captured.examples, *captured.state.values())
-    return not captured.graph.frozen and (
-        captured.training or any(torch.is_tensor(item) and item.requires_grad for item in held)
-    )

@@ -15,6 +15,8 @@ from fxfusion.front.runner import PassRunner
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import op_types, ops
+from fxfusion.patterns.effects import Updated
+from fxfusion.patterns.tree import Op, Pattern
 from fxfusion.pipeline.passes import CustomPassStage, DecomposePass, FusionBasePass, PatternFusionPass
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
 from fxfusion.pipeline.schedule import choose
@@ -26,6 +28,7 @@ from fxfusion.rewriting.session import Ledger, Session
 
 _MISSES_SHOWN = 10
 _REWRITES_SHOWN = 3
+_UNSPOKEN = {"getitem", "updated"}  # no user writes these
 # Many rewrites leave such calls behind, so that is worth saying only if the graph has none.
 _COMMON = (ops.POINTWISE - ops.ACTIVATION) | ops.RESHAPE | ops.TRANSPOSE | ["getitem", "to", "contiguous"]
 
@@ -86,8 +89,11 @@ def explain(
     if any(rewrite.pass_name != name for rewrite in run.report.rewrites):
         alone = _WatchedRun(run.info.cls, settings | {"passes": [], "dump_dir": None}).on(*examples)
         lost = list(_lost_to_other_passes(alone, run))
-        taken = {node for miss in lost for node in miss.involved}
-        misses = lost + [miss for miss in misses if not miss.size or taken.isdisjoint(miss.involved)]
+        # A miss that got further in the pipeline is the one to hear of.
+        misses = lost + [
+            miss for miss in misses
+            if not miss.size or all(x.involved.isdisjoint(miss.involved) or x.nearness < miss.nearness for x in lost)
+        ]
     misses.sort(key=lambda miss: miss.nearness, reverse=True)
     notes = run.standing()
     if not entry.rewrites and not misses and not entry.skipped:
@@ -222,17 +228,24 @@ def _named_ops(instance: FusionBasePass) -> set[str]:
     return {name for each in patterns for part in each.parts if part.is_op for name in part.root_ops() or ()}
 
 
+def _spoken(part: Pattern) -> Pattern:
+    """The call that gives a result or a new version."""
+    while isinstance(part, Updated) or (isinstance(part, Op) and part.name == "getitem"):
+        part = part.children()[0]
+    return part
+
+
 def _absence(instance: FusionBasePass, graph: Graph) -> str:
     """What to say if the pass comes near nothing at all."""
     if isinstance(instance, DecomposePass):
         wanted = [kind.name for kind in op_types(instance.op_types)]
     elif isinstance(instance, PatternFusionPass):
-        roots = [output.root_ops() for each in instance.compiled_patterns for output in each.outputs]
+        roots = [_spoken(end).root_ops() for each in instance.compiled_patterns for end in each.ends]
         wanted = [name for names in roots for name in names or ()]
     else:
         return "It looked at the whole graph, and neither proposed a rewrite nor gave a reason."
-    present = sorted({op_name(node) for part in graph.with_bodies() for node in part.calls(None)})
-    missing = [name for name in dict.fromkeys(wanted) if name not in present]
+    present = sorted({op_name(node) for part in graph.with_bodies() for node in part.calls(None)} - _UNSPOKEN)
+    missing = [name for name in dict.fromkeys(wanted) if name not in present and name not in _UNSPOKEN]
     if not missing:
         return "The graph calls the ops that it looks for, but not in the form that it names."
     return (

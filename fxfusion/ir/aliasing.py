@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxfusion.ir import effects
+from fxfusion.ir.ops import op_name
 from fxfusion.support.torch_internals import storage_id
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def roots(node: fx.Node, on_example: bool = False) -> set[fx.Node]:
         sources = [] if copied else effects.aliased_operands(current)
         if not sources or effects.is_opaque(current):
             found.add(current)
-        elif effects.written_operands(current) == sources:
+        elif effects.written_operands(current) == sources or op_name(current) == "updated":
             writers.append(current)
         else:
             has_views = True
@@ -98,6 +99,31 @@ def views(starts: Iterable[fx.Node]) -> dict[fx.Node, None]:
                 found[user] = None
                 pending.append(user)
     return found
+
+
+def lie_apart(one: fx.Node, other: fx.Node) -> bool:
+    """True if two values are views of different results of one split."""
+    pieces = _pieces_behind(one)
+    return any(pieces.get(cut, index) != index for cut, index in _pieces_behind(other).items())
+
+
+def _pieces_behind(node: fx.Node) -> dict[Any, Any]:
+    found = {}
+    while len(sources := effects.aliased_operands(node)) == 1 and not effects.reads_storage(node):
+        if op_name(node) == "getitem" and op_name(sources[0]) in ("split", "chunk", "unbind"):
+            found[sources[0]] = node.args[1]
+        elif op_name(node) in ("expand", "unfold"):
+            found.clear()  # the pieces of such a view can overlap
+        node = sources[0]
+    return found
+
+
+def label(node: fx.Node) -> str:
+    """A value's name in a message. A result of a call that has several goes by that call's."""
+    while op_name(node) == "updated":
+        node = node.all_input_nodes[0]
+    is_item = op_name(node) == "getitem" and isinstance(node.args[0], fx.Node) and type(node.args[1]) is int
+    return f"{label(node.all_input_nodes[0])}[{node.args[1]}]" if is_item else node.name
 
 
 def escapes(node: fx.Node) -> bool:

@@ -11,7 +11,7 @@ from torch import fx
 from torch._higher_order_ops.effects import _get_effect
 
 from fxfusion.ir.literals import SYMBOLIC, leaves
-from fxfusion.ir.ops import STANDS_FOR, arguments, op_name, parameters, target_name
+from fxfusion.ir.ops import arguments, op_name, parameters, target_name
 from fxfusion.ir.traits import Family, ops
 from fxfusion.ir.windows import pads_beyond_kernel
 from fxfusion.support.torch_internals import OpOverload, side_effectful_functions
@@ -39,6 +39,7 @@ _UNDECLARED_WRITES = {
     "batch_norm_gather_stats_with_counts": "",
 }
 _CONVS = ops.CONV | ops.CONV_TRANSPOSE | Family("convolution", "convolution")
+_ONLY_VIEW = ops.TRANSPOSE | ops.SPLIT | Family("views", "updated slice narrow select squeeze unsqueeze expand")
 _STORAGE_READERS = frozenset({
     "as_strided", "as_strided_copy", "as_strided_scatter", "view_as_dtype", "view_as_complex", "resize",
     "set", "sym_stride", "sym_storage_offset", "is_contiguous", "sym_is_contiguous", "stride",
@@ -110,11 +111,37 @@ def reaches_outside(op: OpOverload) -> bool:
     return _is_ordered(op) and not only_writes
 
 
+def is_collective(node: fx.Node) -> bool:
+    """True also for any other call whose effect reaches outside, and so has its place in an order."""
+    return "ordered" in node.meta or (isinstance(node.target, OpOverload) and reaches_outside(node.target))
+
+
+def is_functional_collective(node: fx.Node) -> bool:
+    """It only gives a result, although every rank must take part."""
+    target = node.target
+    return (
+        isinstance(target, OpOverload)
+        and target.namespace.startswith("_c10d_functional")
+        and not target._schema.is_mutable
+        and not target_name(target).endswith(("send", "recv", "p2p_ops"))
+    )
+
+
+def declared_writes(node: fx.Node) -> list[fx.Node]:
+    """The operands that a call says it writes, also if it is run on copies of them."""
+    if "writes_to" in node.meta:
+        return [operands(node)[place] for place in node.meta["writes_to"]]
+    target = node.target
+    return _flagged(node, "written") if isinstance(target, OpOverload) and not _is_inert(target) else []
+
+
 def written_operands(node: fx.Node) -> list[fx.Node]:
     if is_opaque(node):
         return node.all_input_nodes
     target = node.target
-    if not isinstance(target, OpOverload) or _is_inert(target):
+    if not isinstance(target, OpOverload):
+        return declared_writes(node)
+    if _is_inert(target) or "on_copies" in node.meta:
         return []
     if target.namespace == "c10d":
         return node.all_input_nodes
@@ -144,8 +171,10 @@ def has_side_effect(node: fx.Node) -> bool:
     """True for writes, assertions, collectives and opaque calls."""
     target = node.target
     if not isinstance(target, OpOverload):
-        return is_opaque(node)
-    return not _is_inert(target) and (_is_ordered(target) or bool(written_operands(node)))
+        return is_opaque(node) or "writes_to" in node.meta or "ordered" in node.meta
+    if _is_inert(target) or "on_copies" in node.meta:
+        return False
+    return _is_ordered(target) or bool(written_operands(node))
 
 
 def is_random(node: fx.Node) -> bool:
@@ -171,7 +200,7 @@ def is_repeatable(node: fx.Node) -> bool:
     target = node.target
     known = is_aten(node) or target is operator.getitem
     if not known and isinstance(target, OpOverload):
-        known = target_name(target) in ops.POINTWISE and target not in STANDS_FOR
+        known = target_name(target) in ops.POINTWISE and not target._schema.is_mutable
     return known and is_pure(node)
 
 
@@ -204,6 +233,8 @@ def aliased_operands(node: fx.Node) -> list[fx.Node]:
         return []
     if name == "einsum" and len(operands(node)) > 1:
         return []
+    if is_functional_collective(node) and not name.endswith(("wait_tensor", "_autograd")):
+        return []
     if name in _UNDECLARED_VIEWS or "aliases" in node.meta or target.namespace in _ORDERED_NAMESPACES:
         return node.all_input_nodes
     return []
@@ -229,6 +260,12 @@ def _converts(cast: fx.Node) -> bool:
 def reads_storage(node: fx.Node) -> bool:
     """True if the result depends on where its operand's elements lie in memory."""
     return op_name(node) in _STORAGE_READERS
+
+
+def reads_no_element(node: fx.Node) -> bool:
+    """True for a call that only reads types, or is sure to give a view."""
+    name = op_name(node)
+    return name in _ONLY_VIEW or name in ops.READS_NO_ELEMENT or (name == "getitem" and "val" in node.meta and isinstance(node.args[1], int))
 
 
 def _reads_a_tensor(node: fx.Node) -> bool:

@@ -59,7 +59,9 @@ class Graph:
         self.frozen = frozen
         self.parent = parent
         self.autocast: dict[str, torch.dtype] = dict(parent.autocast) if parent else {}
-        self.functional: bool = bool(parent and parent.functional)  # mutating custom ops are pure stand-ins
+        self.functional: bool = bool(parent and parent.functional)  # Inductor has made all writes pure
+        self.has_versions = False  # see ir.versions
+        self.trains: bool = bool(parent and parent.trains)  # a gradient may be taken through it
         self.session: Any = None  # the pass at work, as a rewriting Session
         self.sealed = False  # until then, it is not known which tensors get written
         self.output: fx.Node
@@ -67,6 +69,8 @@ class Graph:
         self.barriers: list[fx.Node] = []  # nodes with side effects or random draws, in order
         self.written: set[Hashable] = set()
         self.pinned: set[Hashable] = set()  # buffers whose aliases and strides can be observed
+        self.examples: dict[fx.Node, Any] = {}  # for the inputs of a whole model
+        self.apart: dict[tuple[fx.Node, fx.Node], None] = {}  # inputs that a rewrite took not to overlap
         self.stale: set[fx.Node] = set()  # nodes whose strides changed since their users were inferred
         self.attribute_names: set[str] = set()
         self.viewed_bytes: Counter[int] = Counter()  # of each storage, by all the stored tensors together
@@ -205,11 +209,12 @@ class Graph:
 
     def release(self) -> None:
         """Lets go of the tensors of a graph that is done with. Its nodes form cycles, and would linger."""
+        self.examples = {}
         for node in self.fx.nodes:
             node.meta.pop("attribute", None)
             node.meta.pop("computed", None)
 
-    def erase_unused(self, candidates: list[fx.Node]) -> None:
+    def erase_unused(self, candidates: list[fx.Node], collectives: bool = False) -> None:
         """Erases those of the candidates that nothing needs, and in turn what only they needed."""
         pending = list(candidates)
         while pending:
@@ -218,7 +223,8 @@ class Graph:
                 node in self
                 and not node.users
                 and node.op not in ("placeholder", "output")
-                and effects.is_pure(node)
+                and (effects.is_pure(node) or (collectives and effects.is_functional_collective(node)))
+                and not (op_name(node) == "updated" and "views_of" in node.meta)  # a pattern may end there
             ):
                 pending.extend(node.all_input_nodes)
                 self.erase(node)

@@ -38,6 +38,9 @@ class Effects(TypedDict, total=False):
     differentiable: bool  # it is a region that runs torch's ops when a gradient is needed
     takes_empty: bool  # it is no op of torch, but takes a size of 0 as they do
     views_of: list[int]  # it is no op, and its results may share memory with just these operands
+    writes_to: list[int]  # it is no op, and writes to just these operands
+    ordered: bool  # it is no op, and runs a collective or the like
+    on_copies: bool  # a custom op after functionalisation: what it would write comes as new versions
     bodies: list[Any]  # the Graphs that it runs
     fused: bool  # match.fuse() made it
     kept: bool  # keep() made it
@@ -63,6 +66,7 @@ class History(TypedDict, total=False):
 
 class InPatterns(TypedDict, total=False):
     form: Any  # what a word of the pattern language was given besides values
+    in_place: bool  # it was written as an in-place op
     starred: bool  # it stands for several sizes, as in view(*x.shape[:-1], 2)
     any_rank: bool  # an interpolate that does not say how many axes it has
 

@@ -32,7 +32,6 @@ SYNONYMS = {
     "type_as": "to", "__and__": "bitwise_and", "__or__": "bitwise_or", "__xor__": "bitwise_xor",
     "greater": "gt", "less": "lt", "greater_equal": "ge", "less_equal": "le", "not_equal": "ne",
 }  # fmt: skip
-STANDS_FOR: dict[OpOverload, OpOverload] = {}  # pure stand-ins, and the mutating ops whose names they take
 _OVERLOAD_NAMES = {aten.max.other: "maximum", aten.min.other: "minimum", aten.view.dtype: "view_as_dtype"}
 _RENAMED = {
     "mm": {"mat2": "other"},
@@ -126,17 +125,22 @@ def pure_variant(op: OpOverload) -> OpOverload | None:
 
 @cache
 def _spelling(op: OpOverload) -> str:
-    op = pure_variant(op) or STANDS_FOR.get(op, op)
+    op = pure_variant(op) or op
     name = op.overloadpacket.__name__
     return _OVERLOAD_NAMES.get(op, name) if op.namespace == "aten" else f"{op.namespace}::{name}"
+
+
+def updated(whole: torch.Tensor, cause: Any) -> torch.Tensor:
+    """A tensor after a write to it. ``ir.versions`` makes the calls."""
+    return whole
 
 
 def target_name(target: Any) -> str:
     if isinstance(target, OpOverload):
         spelling = _spelling(target)
         return SYNONYMS.get(spelling, spelling)
-    if target is operator.getitem:
-        return "getitem"
+    if target is operator.getitem or target is updated:
+        return target.__name__  # type: ignore[no-any-return]
     module = (getattr(target, "__module__", None) or "").lstrip("_")
     return f"{module}.{getattr(target, '__name__', type(target).__name__)}"
 

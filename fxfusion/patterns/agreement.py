@@ -18,6 +18,7 @@ from fxfusion.patterns.state import Site, State
 AXES = frozenset({"dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim", "source", "destination"})
 _ONE_FOR_ALL_AXES = frozenset({"dim", "stride", "padding", "output_padding", "dilation", "kernel_size"})
 OPERANDS = frozenset({"input", "other", "exponent"})
+_ON_FLOATS = ops.ACTIVATION | ["var", "std"]
 
 
 def val_of(subject: Any) -> Any:
@@ -87,13 +88,9 @@ def _computes_in_floats(site: Site) -> bool:
         return False
     if op_name(site.node) == "div" and site.node.kwargs.get("rounding_mode") is None:
         return True
-    if site.argument not in OPERANDS and op_name(site.node) in (
-        "hardtanh",
-        "leaky_relu",
-        "var",
-        "std",
-        "elu",
-    ):
+    if site.argument in ("alpha", "beta"):  # of an op on integers, torch takes only whole numbers
+        return True
+    if site.argument not in OPERANDS and op_name(site.node) in _ON_FLOATS:
         return True
     tensors = [val for source in site.node.all_input_nodes if isinstance(val := val_of(source), torch.Tensor)]
     return any(tensor.is_floating_point() for tensor in tensors)

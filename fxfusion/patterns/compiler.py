@@ -13,11 +13,12 @@ from torch import fx
 
 from fxfusion.capturing.binding import kind_of
 from fxfusion.errors import InferShapeError
-from fxfusion.ir import effects
+from fxfusion.ir import effects, versions
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import arguments, op_name
 from fxfusion.ir.traits import ops
 from fxfusion.patterns import language
+from fxfusion.patterns.effects import Copy, Updated
 from fxfusion.patterns.equivalents import Cast, Rearrangement, Skippable, Upsampling
 from fxfusion.patterns.factories import Factory, Made, is_factory
 from fxfusion.patterns.forms import Chain, Conditional, Either, Link, OpenCall, Outliving, Same
@@ -25,6 +26,7 @@ from fxfusion.patterns.pieces import PieceOfSplit, Slice
 from fxfusion.patterns.search import Undecidable
 from fxfusion.patterns.state import State
 from fxfusion.patterns.tree import Computed, Constant, Items, Literal, Op, Pattern, passes_through
+from fxfusion.support.torch_internals import OpOverload
 
 
 def is_computed(leaf: Any) -> bool:
@@ -32,7 +34,7 @@ def is_computed(leaf: Any) -> bool:
     return (
         isinstance(leaf, fx.Node)
         and effects.is_call(leaf)
-        and not effects.is_aten(leaf)
+        and not isinstance(leaf.target, OpOverload)
         and "form" not in leaf.meta
         and kind_of(leaf) not in ("tensor", "tensors", "any")
     )
@@ -62,6 +64,11 @@ class Compiler:
             return Constant(node.meta["attribute"])
         if "form" in node.meta:
             return self._compile_form(node)
+        if versions.is_update(node):
+            whole, cause = node.all_input_nodes
+            is_part = versions.is_update(cause) or (versions.is_in_place(cause) and cause.args[0] is not whole)
+            view = self.compile(versions.oldest(cause)) if is_part else None
+            return Updated(self.compile(whole), self.compile(cause), view)
         name, given = op_name(node), arguments(node)
         expected = {argument: self.compile(item) for argument, item in given.items()}
         if is_computed(node):
@@ -72,6 +79,8 @@ class Compiler:
     def _compile_call(self, node: fx.Node, name: str, expected: dict[str, Pattern]) -> Pattern:
         if name == "to":
             return Cast(name, expected)
+        if name == "copy" and "in_place" in node.meta:
+            return Copy(name, expected)
         if is_factory(expected):
             return Factory(name, expected)
         if name == "slice":

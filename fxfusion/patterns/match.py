@@ -10,7 +10,7 @@ from torch import fx
 
 from fxfusion.capturing.fusing import record_fused
 from fxfusion.errors import did_you_mean
-from fxfusion.ir import effects
+from fxfusion.ir.effects import nodes_in
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.value import Value
 from fxfusion.patterns.forms import Repeats
@@ -82,7 +82,7 @@ class Match:
     @property
     def inputs(self) -> list[Value]:
         """The values that the parameters bound, in the parameters' order, and then those left open."""
-        bound = effects.nodes_in([self._bound(part) for part in self.pattern.parameters.values()])
+        bound = nodes_in([self._bound(part) for part in self.pattern.parameters.values()])
         opened = {node: None for state in self.states for node in state.marks.opened}
         if opened:
             known = {*bound, *self._taken}
@@ -95,6 +95,21 @@ class Match:
     @property
     def outputs(self) -> list[Value]:
         return [self.graph.value(state.bound[part]) for state in self.states for part in self.pattern.outputs]
+
+    @property
+    def effects(self) -> list[fx.Node]:
+        """The matched calls whose writes or other effects the pattern names."""
+        return nodes_in([state.bound.get(part) for state in self.states for part in self.pattern.effects])
+
+    @property
+    def written(self) -> dict[fx.Node, fx.Node]:
+        """The last version of each operand that the pattern writes and does not return, and that operand."""
+        return {
+            state.bound[last]: state.bound[part]
+            for state in self.states
+            for part, last in self.pattern.written.items()
+            if isinstance(state.bound.get(last), fx.Node) and part in state.bound
+        }
 
     @property
     def replaced(self) -> list[Value]:

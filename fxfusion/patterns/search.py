@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 from torch import fx
 
-from fxfusion.ir import effects
+from fxfusion.ir import effects, versions
 from fxfusion.ir.graph import Graph
 from fxfusion.patterns.forms import Chain, Either, OpenCall, Same, unwrapped
 from fxfusion.patterns.match import Match
-from fxfusion.patterns.state import MAX_BINDINGS, Miss, PatternMatcherConfig, State, TooManyBindings
+from fxfusion.patterns.state import MAX_BINDINGS, Check, Miss, PatternMatcherConfig, State, TooManyBindings
 from fxfusion.patterns.tree import Op, Parameter, Pattern
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
@@ -29,10 +30,18 @@ class CompiledPattern:
     parameters: dict[Any, Pattern]  # the boundary inputs, in order
     captured: dict[Any, list[Pattern]] = field(default_factory=dict)  # several arms may use one name
     longest_first: bool = False  # otherwise alternatives come in the order in which they are written
+    hidden: Sequence[Pattern] = ()  # the ends of its effects that lead to no output
+    effects: Sequence[Pattern] = ()  # the calls that it names with their writes or other effects
+    written: dict[Pattern, Pattern] = field(default_factory=dict)  # parameters, and their last versions if not returned
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def ends(self) -> list[Pattern]:
+        return [*self.outputs, *self.hidden]
 
     @cached_property
     def parts(self) -> list[Pattern]:
-        return list({part: None for output in self.outputs for part in output.walk()})
+        return list({part: None for end in self.ends for part in end.walk()})
 
     @cached_property
     def size(self) -> int:
@@ -57,11 +66,15 @@ class CompiledPattern:
 
     @cached_property
     def _search_order(self) -> list[Pattern]:
-        return sorted(self.outputs, key=lambda output: -len(output.walk()))
+        return sorted(self.ends, key=lambda end: -len(end.walk()))
 
     @cached_property
     def _root_ops(self) -> Sequence[str] | None:
         return self._search_order[0].root_ops()
+
+    def looking_at(self, graph: Graph) -> AbstractContextManager[None]:
+        """Goes around all matching and rewriting."""
+        return versions.shown(graph) if self.effects else nullcontext()
 
     def candidates(self, graph: Graph) -> list[fx.Node]:
         """The nodes at which a match can be rooted."""
@@ -83,7 +96,7 @@ class CompiledPattern:
                 return any(map(graph.calls, part.root_ops() or ())) and all(map(possible, part.children()))
             return not isinstance(part, Same) or possible(part.part)
 
-        return not all(map(possible, self.outputs))
+        return not all(map(possible, self.ends))
 
     def matches(
         self, graph: Graph, root: fx.Node, config: PatternMatcherConfig, misses: list[Miss] | None = None
@@ -97,16 +110,16 @@ class CompiledPattern:
     ) -> Iterator[Match]:
         first, *others = self._search_order
         count = 0
-        for start in first.match(root, State(graph, config, misses)):
+        for start in first.match(root, State(graph, config, misses, checks=self.checks)):
             for state in _match_others(others, start):
                 if (count := count + 1) > MAX_BINDINGS:
                     raise TooManyBindings(f"the search gave up here after {MAX_BINDINGS:,} ways to bind")
-                results = {state.bound[output] for output in self.outputs}
-                whole = len(results) == len(set(self.outputs)) and all(
+                results = {state.bound[end] for end in self.ends}
+                whole = len(results) == len(set(self.ends)) and all(
                     node in state.nodes for node in results
                 )
                 if whole and all(_holds(check, state, root) for check in state.checks):
-                    yield Match(self, state, root)
+                    yield Match(self, state, versions.writer_of(root))
 
 
 def _longest_first(matches: Iterator[Match]) -> Iterator[Match]:

@@ -15,12 +15,13 @@ from torch import fx
 
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.errors import ConfigError, first_line
-from fxfusion.ir import effects
+from fxfusion.ir import effects, versions
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.value import Value
 from fxfusion.patterns.annotations import parameters_of
 from fxfusion.patterns.compiler import Compiler
+from fxfusion.patterns.effects import Order, has_effect
 from fxfusion.patterns.language import capture
 from fxfusion.patterns.search import CompiledPattern
 from fxfusion.patterns.tree import Pattern
@@ -85,6 +86,7 @@ _SPREAD_SIZES = Patches(
 def trace_pattern(method: Callable[..., Any], owner: str) -> TracedPattern:
     title = f"Pattern {owner}.{method.__name__}"
     recorder = Recorder(Graph(None), "pattern")
+    recorder.graph.has_versions = True
     compiler = Compiler()
     try:
         values = {}
@@ -94,15 +96,20 @@ def trace_pattern(method: Callable[..., Any], owner: str) -> TracedPattern:
             compiler.patterns[values[parameter.name].node] = parameter
         function = _with_recorded_math(method, recorder)
         with _SPREAD_SIZES, recorder.active():
-            results = [recorder.unwrap(result) for result in leaves(function(**values))]
+            returned = function(**values)
+            results = [] if returned is None else [recorder.unwrap(result) for result in leaves(returned)]
+            finals = {name: recorder.unwrap(value) for name, value in values.items()}
     except Exception as error:
         raise ConfigError(f"{title} cannot be traced: {first_line(error)}") from error
-    if not results or not all(isinstance(result, fx.Node) and effects.is_call(result) for result in results):
+    written = {name: node for name, node in finals.items() if node.op != "placeholder" and node not in results}
+    unreturned = _unreturned(recorder.graph, results, [*written.values()])
+    if not (results or unreturned) or not all(isinstance(result, fx.Node) and effects.is_call(result) for result in results):
         raise ConfigError(f"{title} must return the result of an op on its parameters, or a tuple of them")
     outputs = [compiler.compile(result) for result in results]
     if any(output.root_ops() == [] for output in outputs):
         raise ConfigError(f"{title} must return the result of an op, which no arm of its result is")
-    reached = {part for output in outputs for part in output.walk()}
+    hidden = [compiler.compile(node) for node in unreturned]
+    reached = {part for output in (*outputs, *hidden) for part in output.walk()}
     parameters = {name: compiler.patterns[value.node] for name, value in values.items()}
     captured: dict[str, list[Pattern]] = {}
     for node in recorder.graph.fx.nodes:
@@ -117,7 +124,24 @@ def trace_pattern(method: Callable[..., Any], owner: str) -> TracedPattern:
                 f"{title} cannot bind {name!r}: it is not an argument of any op that leads to the result"
             )
     varies = any(part.varies for part in reached)
-    return TracedPattern(method.__name__, outputs, parameters, captured, varies, method, results)
+    compiled = TracedPattern(method.__name__, outputs, parameters, captured, varies, function=method, results=results)
+    calls = {node: compiler.compile(node) for node in recorder.graph.calls(None) if node in compiler.patterns}
+    if (order := Order(calls)).effects:
+        compiled.hidden, compiled.checks = hidden, (order,)
+        compiled.effects = [calls[node] for node in order.effects]
+        compiled.written = {parameters[name]: compiler.compile(node) for name, node in written.items()}
+    return compiled
+
+
+def _unreturned(graph: Graph, results: list[Any], written: list[fx.Node]) -> list[fx.Node]:
+    """Where the pattern's writes and other effects end, unless they lead to a result."""
+    ends, needed = [], set(effects.nodes_in(results))
+    for node in reversed(graph.fx.nodes):
+        if node not in needed and (node in written or (has_effect(node) and not versions.is_in_place(node))):
+            ends.append(node)
+            needed.add(node)
+        needed.update(node.all_input_nodes if node in needed else ())
+    return ends
 
 
 def _precedence(kind: str) -> tuple[bool, bool, str]:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.binding import kind_of
-from fxfusion.ir import effects
+from fxfusion.ir import aliasing, effects, versions
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.ops import arguments, op_name
 from fxfusion.ir.traits import ops
@@ -22,6 +22,10 @@ NOWHERE = Site()
 
 
 def show(subject: Any) -> str:
+    if versions.is_update(subject):
+        return f"`{aliasing.label(subject)}` as {show(versions.writer_of(subject))} leaves it"
+    if isinstance(subject, fx.Node) and aliasing.label(subject) != subject.name:
+        return f"result {subject.args[1]} of {show(subject.args[0])}"
     if isinstance(subject, fx.Node):
         return (
             f"`{op_name(subject)}` ({subject.name})"
@@ -119,6 +123,8 @@ def match_all(pairs: Sequence[tuple[Pattern, Any, Site]], state: State) -> Itera
 
 def mismatch(site: Site, expected: Any, found: Any) -> str:
     name = op_name(site.node) if site.node else ""
+    if name == "getitem" and site.argument == "index":
+        return f"expected result {expected}, found {show(site.node)}"
     return f"expected `{name}` with {site.argument}={expected}, found {site.argument}={show(found)}"
 
 
@@ -292,7 +298,7 @@ class Op(Pattern):
         return list(self.expected.values())
 
     def __str__(self) -> str:
-        return f"`{self.name}`"
+        return f"a result of {self.expected['input']}" if self.name == "getitem" else f"`{self.name}`"
 
 
 def operand_orders(name: str, found: dict[str, Any], state: State) -> Iterator[dict[str, Any]]:
@@ -311,6 +317,8 @@ def operand_orders(name: str, found: dict[str, Any], state: State) -> Iterator[d
 
 
 def place_of(site: Site) -> str:
+    if site.node is not None and op_name(site.node) == "getitem":
+        return "the call that gives that result"
     return f"{site.argument} of `{op_name(site.node)}`" if site.node else "the result"
 
 

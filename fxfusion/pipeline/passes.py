@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from fxfusion.errors import ConfigError, PassError, Refused, Skipped
+from fxfusion.ir import versions
 from fxfusion.ir.graph import Graph
 from fxfusion.patterns.match import Match
 from fxfusion.patterns.search import CompiledPattern
 from fxfusion.patterns.state import PatternMatcherConfig
 from fxfusion.patterns.traced import trace_pattern
 from fxfusion.pipeline.pattern_sweep import PatternSweep
-from fxfusion.rewriting.boundary import boundary_of
+from fxfusion.rewriting.boundary import boundary_of, is_named_with_effects
 from fxfusion.rewriting.session import Session
 from fxfusion.support.reject import SKIP, Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
@@ -177,6 +179,8 @@ class DecomposePass(_LocalPass):
     op_types: ClassVar[Sequence[Any]] = ()
 
     def _sweep_matches(self, graph: Graph, session: Session) -> None:
-        for node in graph.find(*self.op_types):
-            if not node.erased and not session.made([node.node], [node.node]):
-                session.attempt(graph, node.node, partial(self._apply, session, node))
+        found = graph.find(*self.op_types)
+        with versions.shown(graph) if any(map(is_named_with_effects, found)) else nullcontext():
+            for node in found:
+                if not node.erased and not session.made([node.node], [node.node]):
+                    session.attempt(graph, node.node, partial(self._apply, session, node))

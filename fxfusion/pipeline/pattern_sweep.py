@@ -33,6 +33,10 @@ class PatternSweep:
         self.rewriter = SubgraphRewriter(graph)
 
     def run(self) -> None:
+        with self.pattern.looking_at(self.graph):
+            self._run()
+
+    def _run(self) -> None:
         roots = self.pattern.candidates(self.graph)
         if not roots or self.pattern.is_ruled_out(self.graph):
             return None

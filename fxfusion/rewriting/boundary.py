@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import fx
 
 from fxfusion.errors import ConfigError, Refused
-from fxfusion.ir import effects
+from fxfusion.ir import effects, versions
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.value import Value
 from fxfusion.patterns.match import Match
+from fxfusion.support.torch_internals import OpOverload
 
 
 class SubgraphBoundary:
@@ -24,6 +26,10 @@ class SubgraphBoundary:
 
     # Set where the match starts before the nodes that are replaced: only later writes can change what it read.
     reads_since: fx.Node | None = None
+    effects: Collection[fx.Node] = ()  # the members whose writes or other effects the pass has named
+    may_return_writes = False  # the replacement may give their new contents after its outputs, and not write them
+    # The last versions of written operands that the replacement need not return, each with its operand.
+    written: Mapping[fx.Node, fx.Node] = MappingProxyType({})
 
     def __init__(
         self,
@@ -61,7 +67,7 @@ class SubgraphBoundary:
     @property
     def root(self) -> fx.Node:
         """The node that reports and errors name."""
-        last = self.outputs[-1].node if self.outputs else self.members[-1]
+        last = versions.writer_of(self.outputs[-1].node if self.outputs else self.members[-1])
         is_item = last.target is operator.getitem and last.args and last.args[0] in self.members
         return last.args[0] if is_item else last  # type: ignore[return-value]
 
@@ -81,6 +87,9 @@ class SubgraphBoundary:
             if len(mine) == count:
                 pairs += [(item, mine[item.args[1]]) for item in items]  # type: ignore[index]
             taken += count
+        if self.may_return_writes and len(results) > taken:
+            pairs += zip(changed := sorted(filter(versions.is_update, self.root.users)), results[taken:])
+            taken += len(changed)
         if taken != len(results):
             raise Refused(
                 f"the replacement gives {len(results)} outputs where the matched nodes give {taken}"
@@ -94,11 +103,46 @@ def boundary_of(matched: Match | Value | SubgraphBoundary) -> SubgraphBoundary:
         boundary = SubgraphBoundary(replaced, matched.inputs, matched.outputs)
         if len(replaced) < len(nodes := matched.nodes):
             boundary.reads_since = nodes[0].node
-        return boundary
-    if isinstance(matched, Value):
-        operands = [matched.graph.value(node) for node in effects.operands(matched.node)]
+        return _with_effects(boundary, matched.effects, matched.written) if matched.pattern.effects else boundary
+    if not isinstance(matched, Value):
+        return matched
+    node, graph = matched.node, matched.graph
+    operands = [graph.value(operand) for operand in effects.operands(node)]
+    if not is_named_with_effects(matched):
         return SubgraphBoundary([matched], operands, [matched])
-    return matched
+    written = {user: user.all_input_nodes[0] for user in node.users if versions.is_update(user)}
+    has_results = bool(node.target._schema.returns)  # type: ignore[union-attr]
+    boundary = SubgraphBoundary([matched, *map(graph.value, written)], operands, [matched] * has_results)
+    boundary.may_return_writes = True
+    return _with_effects(boundary, [node], written)
+
+
+def is_named_with_effects(call: Value) -> bool:
+    """Whoever names a custom op means it with its effects. The name of an ATen op also stands for its pure form."""
+    node = call.node
+    is_custom = isinstance(node.target, OpOverload) and not effects.is_aten(node)
+    return is_custom and (effects.has_side_effect(node) or "on_copies" in node.meta)
+
+
+def _with_effects(
+    boundary: SubgraphBoundary, named: Iterable[fx.Node], written: Mapping[fx.Node, fx.Node]
+) -> SubgraphBoundary:
+    """The versions that follow the members and that nobody reads go with them."""
+    members = set(boundary.members)
+    pending = list(members)
+    while pending:
+        cause = pending.pop()
+        for user in cause.users:
+            if user not in members and _is_unread_version(user) and user.args[1] is cause:
+                members.add(user)
+                pending.append(user)
+    boundary.members, boundary.effects = sorted(members), members.intersection(named)
+    boundary.written = {last: operand for last, operand in written.items() if not members.issuperset(last.users)}
+    return boundary
+
+
+def _is_unread_version(node: fx.Node) -> bool:
+    return versions.is_update(node) and all(_is_unread_version(x) and x.args[1] is node for x in node.users)
 
 
 def _as_value(item: Any) -> Any:
@@ -112,4 +156,5 @@ def result_items(node: fx.Node) -> list[fx.Node]:
     if node.meta.get("kind") != "tensors" and not isinstance(node.meta.get("val"), (tuple, list)):
         return []
     items = [user for user in node.users if user.target is operator.getitem and type(user.args[1]) is int]
-    return sorted(items, key=lambda item: item.args[1]) if len(items) == len(node.users) else []  # type: ignore[arg-type,return-value]
+    is_whole = len(items) == sum(not versions.is_update(user) for user in node.users)
+    return sorted(items, key=lambda item: item.args[1]) if is_whole else []  # type: ignore[arg-type,return-value]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.effect_analysis import prune, purify
+from fxfusion.capturing.functional import functionalize
 from fxfusion.capturing.interpreter import Interpreter
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.user_replacement import UserReplacementRecorder
 from fxfusion.errors import Refused, Skipped
-from fxfusion.ir import effects
+from fxfusion.ir import aliasing, effects, versions
 from fxfusion.ir.constants import constant_of
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
@@ -34,6 +35,7 @@ class Rewrite:
         fx.Node, fx.Node
     ]  # each placeholder of the body that is used, and the node that it stands for
     pairs: list[tuple[fx.Node, fx.Node]]  # each old output, and the node of the body that takes its place
+    sizes: Mapping[Any, int] | None = None  # dynamic sizes at which it would run, if not at the example's
 
     @property
     def graph(self) -> Graph:
@@ -48,7 +50,7 @@ def replacement_recorder(boundary: SubgraphBoundary, trusted: bool = False) -> R
     """The code of a trusted replacement is known to hold no state, and is not watched for any."""
     host = boundary.graph
     body = Graph(host.inference, host.frozen, parent=host)
-    body.sealed = True
+    body.sealed, body.has_versions = True, host.has_versions
     # torch.randn is a draw for each call where the old nodes drew too, and otherwise a new weight.
     keeps_draws = any(map(effects.is_random, boundary.members))
     return (
@@ -81,13 +83,16 @@ def build(boundary: SubgraphBoundary, make: Callable[[], Any], trusted: bool) ->
             raise Refused(result.reason)
         if isinstance(result, fx.GraphModule):
             result, _ = replay_on_boundary(recorder, result, boundary)
-        results = leaves(result)
+        results = [] if result is None and boundary.effects else leaves(result)
         if not all(isinstance(item, (Value, torch.Tensor)) for item in results):
             raise TypeError(
                 f"the replacement must be a value, a tuple of values, a GraphModule or Reject(why), not {result!r}"
             )
         pairs = boundary.pair_with(results)
+        pairs += _unreturned_writes(recorder, boundary, {old for old, _ in pairs})
         recorder.finish([new for _, new in pairs])
+    if body.functional and body.barriers:
+        functionalize(body)
     prune(body, everything=True)
     if body.barriers:
         purify(body)
@@ -95,6 +100,27 @@ def build(boundary: SubgraphBoundary, make: Callable[[], Any], trusted: bool) ->
         body.find_writes()
     inputs = {inner: outer for outer, inner in recorder.lifted.items() if inner.users}
     return Rewrite(boundary, body, inputs, list(zip([old for old, _ in pairs], body.output.args[0])))  # type: ignore[arg-type]
+
+
+def _unreturned_writes(
+    recorder: Recorder, boundary: SubgraphBoundary, returned: set[fx.Node]
+) -> Iterator[tuple[fx.Node, object]]:
+    """Those who read what the match has written get what the replacement leaves in that operand."""
+    for last, operand in boundary.written.items():
+        if last not in returned:
+            new = recorder.unwrap(boundary.graph.value(operand))
+            if new.op == "placeholder":
+                user = min(user for user in last.users if user not in boundary.members)
+                reader = "the caller gets" if user.op == "output" else f"`{versions.writer_of(user).name}` reads"
+                raise dropped_write(versions.writer_of(last), operand, reader)
+            yield last, recorder.graph.value(new)
+
+
+def dropped_write(writer: fx.Node, operand: fx.Node, reader: str) -> Refused:
+    return Refused(
+        f"`{writer.name}` is an in-place mutation of `{aliasing.label(operand)}`, which {reader}, and the replacement "
+        "drops it; write to that tensor there too"
+    )
 
 
 def carry_over_members(rewrite: Rewrite) -> bool:
@@ -109,6 +135,8 @@ def carry_over_members(rewrite: Rewrite) -> bool:
     for node in reversed(rewrite.boundary.members):
         if node in needed:
             needed.update(members.intersection(node.all_input_nodes))
+    if effect := min(needed.intersection(rewrite.boundary.effects), default=None):
+        raise Refused(f"the replacement reads what `{effect.name}` gives, which may have a side effect; call it again")
     outputs = {old for old, _ in rewrite.pairs}
     copies = {outer: inner for outer, inner in read.items() if outer not in members}
     with body.fx.inserting_before(next(iter(body.fx.nodes))):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import fx
 
@@ -12,7 +10,9 @@ from fxfusion.ir import aliasing, effects
 from fxfusion.ir.desc import describe, same_shape, same_strides
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
+from fxfusion.rewriting import writes
 from fxfusion.rewriting.boundary import SubgraphBoundary, result_items
+from fxfusion.rewriting.placing import Placement
 from fxfusion.rewriting.replacement import Rewrite
 
 
@@ -20,10 +20,11 @@ def check_region(boundary: SubgraphBoundary) -> None:
     """What can be told before a replacement is built."""
     members = set(boundary.members)
     outputs = {part for output in boundary.outputs for part in (output.node, *result_items(output.node))}
+    outputs |= boundary.written.keys()
     for node in boundary.members:
         if node not in boundary.graph:
             raise Refused(f"`{node.name}` was removed by an earlier rewrite")
-        if effects.has_side_effect(node):
+        if effects.has_side_effect(node) and node not in boundary.effects:
             written = effects.written_operands(node)
             if written and not effects.is_opaque(node):
                 raise Refused(
@@ -33,8 +34,8 @@ def check_region(boundary: SubgraphBoundary) -> None:
         if node not in outputs and (
             outside := next((user for user in node.users if user not in members), None)
         ):
-            user = "the graph's output" if outside.op == "output" else f"`{outside.name}`"
-            raise Refused(f"`{node.name}` is also used by {user}, an outside user of the match")
+            user = "the graph's output" if outside.op == "output" else f"`{aliasing.label(outside)}`"
+            raise Refused(f"`{aliasing.label(node)}` is also used by {user}, an outside user of the match")
     for value in boundary.inputs:
         if value.node in members:
             raise Refused(
@@ -57,17 +58,23 @@ def check_types(rewrite: Rewrite) -> None:
         }
         if changed := " and ".join(what for what, differs in differences.items() if differs):
             types = (describe(val, inference.symbols.names) for val in (before, after))
-            raise Refused(f"the {changed} of `{old.name}` would change from {' to '.join(types)}")
+            raise Refused(f"the {changed} of `{aliasing.label(old)}` would change from {' to '.join(types)}")
 
 
-def check_aliasing(rewrite: Rewrite) -> None:
+def check_memory(rewrite: Rewrite, placement: Placement) -> None:
+    """Nobody may be able to tell the two sides apart by a write, or by which values share memory."""
+    written: writes.Writes = {}
+    if rewrite.boundary.effects or rewrite.body.barriers:
+        writes.check_effects(rewrite)
+        writes.skip_needless_copies(rewrite, placement.anchor)
+        matched, made = writes.matched_writes(rewrite), writes.new_writes(rewrite)
+        writes.check_writes(rewrite, placement.anchor, matched, made)
+        written = matched | made
     graph, members = rewrite.graph, set(rewrite.boundary.members)
-    for node in rewrite.body.barriers:
-        for operand in effects.written_operands(node):
-            if any(not effects.is_call(root) for root in aliasing.roots(operand)):
-                raise Refused(f"the replacement's `{op_name(node)}` may mutate a value from outside it")
     for old, new in rewrite.pairs:
-        before = _sources(old, members)
+        if writes.is_written_view(rewrite, old, new, written):
+            continue
+        before = writes.outside_sources(old, members)
         roots = aliasing.roots(new)
         after = {rewrite.inputs[root] for root in roots if root.op == "placeholder"}
         becomes_constant = any(root.op == "get_attr" for root in roots)
@@ -132,78 +139,3 @@ def _changes_owner(graph: Graph, before: set[fx.Node], after: set[fx.Node], cons
     lost = any(buffer == aliasing.INPUTS for buffer in was - will_be)
     gained = any(aliasing.is_external(buffer) or returned[buffer] for buffer in will_be - was)
     return constant or lost or gained
-
-
-def _sources(output: fx.Node, members: set[fx.Node]) -> set[fx.Node]:
-    """The values outside the match that an output may be a view of."""
-    found, seen, pending = set(), set(), [output]
-    while pending:
-        for source in effects.aliased_operands(pending.pop()):
-            if source not in members:
-                found.add(source)
-            elif source not in seen:
-                seen.add(source)
-                pending.append(source)
-    return found
-
-
-@dataclass
-class Placement:
-    anchor: fx.Node  # the new nodes go in front of this one
-    hoisted: list[fx.Node]  # nodes that must first move in front of it too
-
-
-def place(rewrite: Rewrite) -> Placement:
-    """Finds a place after every input and before every user, such that no value crosses a write to it."""
-    graph, members = rewrite.graph, rewrite.boundary.members
-    inside = set(members)
-    anchor = min(
-        [members[-1].next, *(user for old, _ in rewrite.pairs for user in old.users if user not in inside)]
-    )
-    read = {source for node in members for source in node.all_input_nodes if source not in inside}
-    read |= set(rewrite.inputs.values())
-    hoisted: set[fx.Node] = set()
-    pending = [node for node in read if node >= anchor]
-    while pending:
-        node = pending.pop()
-        if node in inside:
-            raise Refused(
-                f"an input of the match is computed from its own `{node.name}`, which would make a cycle"
-            )
-        if node not in hoisted:
-            hoisted.add(node)
-            pending += [s for s in node.all_input_nodes if s >= anchor or s in inside]
-    for node in hoisted:
-        if not effects.is_pure(node):
-            raise Refused(f"`{node.name}` has a side effect or is random, and would have to run earlier")
-    if graph.barriers:
-        for node in (*members, *hoisted):
-            _check_move(graph, node, anchor, inside)
-        since = rewrite.boundary.reads_since
-        written = aliasing.written_buffers(graph.barriers_between(since, anchor)) if since else graph.written
-        for node in set(rewrite.inputs.values()) - {s for member in members for s in member.all_input_nodes}:
-            if not written.isdisjoint(aliasing.buffers(node)):
-                raise Refused(f"the replacement reads `{node.name}`, and would cross a mutation of it")
-    return Placement(anchor, sorted(hoisted))
-
-
-def _check_move(graph: Graph, node: fx.Node, anchor: fx.Node, inside: set[fx.Node]) -> None:
-    crossed = (
-        graph.barriers_between(node, anchor) if node < anchor else graph.barriers_between(anchor.prev, node)
-    )
-    if not crossed or not effects.is_call(node):
-        return
-    touched = {buffer for each in (node, *node.all_input_nodes) for buffer in aliasing.buffers(each)}
-    for barrier in crossed:
-        if barrier in inside:
-            continue
-        if effects.is_opaque(barrier):
-            raise Refused(
-                f"it would cross the opaque call `{barrier.name}`, which may be a mutation of any operand"
-            )
-        if effects.is_random(node) and effects.is_random(barrier):
-            raise Refused(f"it would change the order of the random draws `{node.name}` and `{barrier.name}`")
-        if not touched.isdisjoint(aliasing.written_buffers([barrier])):
-            raise Refused(
-                f"it would cross the mutation `{barrier.name}`, which writes to an operand of `{node.name}`"
-            )

@@ -15,6 +15,7 @@ from fxfusion.ir.provenance import origin_of, source_line
 from fxfusion.ir.value import Value
 from fxfusion.rewriting import ownership, safety
 from fxfusion.rewriting.boundary import SubgraphBoundary
+from fxfusion.rewriting.placing import place
 from fxfusion.rewriting.records import AppliedRewrite, PassReport, Rejection, snapshot, source_meta
 from fxfusion.rewriting.replacement import Rewrite, build, carry_over_members, fold_constants
 from fxfusion.rewriting.splice import splice
@@ -131,8 +132,9 @@ class Session:
             ownership.check_builtin(rewrite, self.fusing)
         if self.keeps_values:
             safety.check_types(rewrite)
-            safety.check_aliasing(rewrite)
-        placement = safety.place(rewrite)
+        placement = place(rewrite)
+        if self.keeps_values:
+            safety.check_memory(rewrite, placement)
         if self.builtin and self.fusing:
             safety.check_backward(rewrite)
         if ledger.count == ledger.limit:
@@ -146,7 +148,7 @@ class Session:
             marks["user_rewrite"] = mark
         before = snapshot(boundary.members)
         checked = graph.inference is not None and all("val" in old.meta for old, _ in rewrite.pairs)
-        results, made = splice(rewrite, placement, marks)
+        results, made = splice(rewrite, placement, marks, drops_collectives=not self.builtin)
         if not self.keeps_values:
             graph.findings.clear()
         for (old, _), new in zip(rewrite.pairs, results):
@@ -199,7 +201,7 @@ class SubgraphRewriter:
             safety.check_region(boundary)
             if self._session.builtin:
                 ownership.check_builtin(trial, self._session.fusing)
-            safety.place(trial)
+            place(trial)
         except Refused as refusal:
             return Reject(str(refusal))
         return True

@@ -9,19 +9,23 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.effect_analysis import pin_operands
-from fxfusion.ir import aliasing
+from fxfusion.ir import aliasing, effects
 from fxfusion.ir.constants import mark_if_computable
 from fxfusion.ir.desc import identical_strides, same_strides
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.meta import CACHED_KEYS, SOURCE_KEYS
+from fxfusion.ir.ops import op_name
+from fxfusion.rewriting.placing import Placement
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.rewriting.safety import Placement
 
 
 def splice(
-    rewrite: Rewrite, placement: Placement, marks: dict[str, Any]
+    rewrite: Rewrite, placement: Placement, marks: dict[str, Any], drops_collectives: bool
 ) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Gives the new outputs and all the new nodes. ``marks`` go into the meta of every new node."""
+    """Gives the new outputs and all the new nodes. ``marks`` go into the meta of every new node.
+
+    ``drops_collectives`` is for a rewrite that every rank makes alike, which ours on frozen weights need not be.
+    """
     graph, boundary = rewrite.graph, rewrite.boundary
     root = boundary.root
     marks = {key: root.meta[key] for key in SOURCE_KEYS if key in root.meta} | marks
@@ -32,10 +36,16 @@ def splice(
     with graph.fx.inserting_before(_after_shared_attributes(rewrite, placement.anchor)):
         for node in rewrite.new_nodes:
             copied[node] = _copy(graph, node, copied, marks, root.name)
-        results = _separate(graph, [(old, copied[new]) for old, new in rewrite.pairs], marks)
-    graph.written |= aliasing.written_buffers(copied[node] for node in rewrite.body.barriers)
-    if rewrite.body.barriers:
-        graph.pinned |= graph.written
+        operands = {buffer for node in rewrite.inputs.values() for buffer in aliasing.buffers(node)} if graph.pinned else set()
+        results = _separate(graph, [(old, copied[new]) for old, new in rewrite.pairs], marks, operands)
+    written = aliasing.written_buffers(copied[node] for node in rewrite.body.barriers)
+    _forget_writes(graph, aliasing.written_buffers(boundary.effects) - written, set(boundary.members))
+    graph.written |= written
+    graph.pinned |= written
+    graph.apart |= placement.apart
+    for buffer in written:
+        if isinstance(buffer, fx.Node):
+            buffer.meta.setdefault("keeps_layout", "same")
     inside = set(boundary.members)
     for (old, _), new, old_users in zip(rewrite.pairs, results, users):
         if new is old:
@@ -48,8 +58,21 @@ def splice(
     for node in reversed(boundary.members):
         if not node.users:
             graph.erase(node)
-    graph.erase_unused(sources)
-    return results, [copied[node] for node in rewrite.new_nodes]
+    graph.erase_unused(sources, drops_collectives)
+    if drops_collectives:
+        graph.erase_unused([*filter(effects.is_functional_collective, results)], collectives=True)
+    return results, [copied[node] for node in rewrite.new_nodes if copied[node] in graph]
+
+
+def _forget_writes(graph: Graph, buffers: set[Any], members: set[fx.Node]) -> None:
+    """Of the buffers that only the replaced nodes wrote."""
+    for root in (buffer for buffer in buffers if not aliasing.is_external(buffer)):
+        family = aliasing.views([root])
+        users = [user for view in family for user in view.users if user not in members]
+        if not any(family.keys() & effects.written_operands(user) for user in users):
+            graph.written.discard(root)
+            if sum(user.op == "output" for user in users) < 2 and not any(map(effects.reads_storage, users)):
+                graph.pinned.discard(root)
 
 
 def _copy(
@@ -63,7 +86,8 @@ def _copy(
     args, kwargs = fx.map_arg((node.args, node.kwargs), copied.__getitem__)
     target = graph.unique_name(str(node.target)) if node.op == "call_module" else node.target
     meta = {key: item for key, item in node.meta.items() if key not in CACHED_KEYS}
-    new = graph.create(node.op, target, tuple(args), dict(kwargs), meta)
+    name = args[0].name if op_name(node) == "updated" else None  # type: ignore[union-attr,assignment]
+    new = graph.create(node.op, target, tuple(args), dict(kwargs), meta, name)
     if "carried_over" not in meta:  # one that the replacement only read is still the model's own
         new.meta |= marks
         pin_operands(new)
@@ -82,7 +106,7 @@ def _after_shared_attributes(rewrite: Rewrite, anchor: fx.Node) -> fx.Node:
     return anchor
 
 
-def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[str, Any]) -> list[fx.Node]:
+def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[str, Any], operands: set[Any]) -> list[fx.Node]:
     """Copies an output whose memory is watched, if the replacement cut it from a buffer that holds another."""
     if not graph.pinned or len(pairs) < 2:
         return [new for _, new in pairs]
@@ -90,7 +114,7 @@ def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[st
     results = []
     for old, new in pairs:
         if not graph.pinned.isdisjoint(aliasing.buffers(old)) and any(
-            owners[b] > 1 for b in aliasing.buffers(new)
+            owners[b] > 1 and b not in operands for b in aliasing.buffers(new)
         ):
             meta = marks | {"kind": "tensor"}
             if graph.inference and "val" in new.meta:

@@ -13,6 +13,7 @@ from torch import fx, nn
 from fxfusion.capturing.input_checks import input_checks
 from fxfusion.capturing.interface import Interface
 from fxfusion.capturing.model import Captured
+from fxfusion.ir import effects
 from fxfusion.ir.aliasing import returned_buffers
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.graph import Graph, create_node
@@ -36,7 +37,7 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
     graph = captured.graph
     for part in graph.with_bodies():
         refresh_strides(part)
-    lowered = any(_is_lowered(node) for part in graph.with_bodies() for node in part.calls(None))
+    lowered = any(_is_lowered(node, graph.trains) for part in graph.with_bodies() for node in part.calls(None))
     if graph.frozen and graph.inference is not None:
         for step in last_steps:
             lowered |= bool(step(graph))
@@ -76,10 +77,11 @@ def _kept_modules(graph: Graph, model_tensors: Iterable[torch.Tensor]) -> dict[s
     }
 
 
-def _is_lowered(node: fx.Node) -> bool:
-    return ("allocates" in node.meta and "differentiable" not in node.meta) or op_name(
-        node
-    ) in ops.NO_GRADIENT
+def _is_lowered(node: fx.Node, trains: bool) -> bool:
+    is_region = "allocates" in node.meta and "differentiable" not in node.meta
+    # Autograd takes no notice of what a custom op writes.
+    hides_writes = "made_by" in node.meta and not effects.is_aten(node) and bool(effects.declared_writes(node))
+    return is_region or (hides_writes and not trains) or op_name(node) in ops.NO_GRADIENT
 
 
 def _snapshot(

@@ -11,12 +11,13 @@ from torch import fx
 
 from fxfusion.capturing.recorder import Slot
 from fxfusion.errors import InferShapeError
-from fxfusion.ir import aliasing, effects
+from fxfusion.ir import aliasing, effects, versions
 from fxfusion.ir.desc import has_order, same_strides
 from fxfusion.ir.graph import Graph, create_node
 from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
 from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.ir.ops import parameters
+from fxfusion.ir.overlap import check_apart
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.shapes import layouts, queries
 from fxfusion.shapes.symbols import evaluate, example_value, solve_linear
@@ -38,6 +39,7 @@ class Emitter:
         self._sizes: dict[Any, Any] = {}
         self._symbols: dict[Any, fx.Proxy] = {}
         self._restored: dict[Hashable, fx.Node] = {}
+        self._copies: dict[Any, fx.Node] = {}  # what a call that runs on copies has written in an operand's place
         self._unsure: set[fx.Node] = set()
         self._laid_out = queries.inputs_to_lay_out(graph)
 
@@ -46,15 +48,21 @@ class Emitter:
         for node in inputs:
             self.emitted[node] = self._create(node, "placeholder", node.name, (), {})
         for node in nodes:
-            self.emitted[node] = self._emit(node)
+            if versions.is_update(node):
+                whole = node.all_input_nodes[0]
+                self.emitted[node] = self._copies.get((node.args[1], whole), self.emitted[whole])
+            else:
+                self.emitted[node] = self._emit(node)
 
     def whole(self) -> list[Any]:
         """Emits the whole graph but for its output node, and gives the flat outputs."""
         graph = self.graph
         self._unsure = layouts.unsure_nodes(graph.fx.nodes)
-        self.run(
-            graph.placeholders, [node for node in graph.fx.nodes if node.op not in ("placeholder", "output")]
-        )
+        self.run(graph.placeholders, ())
+        for pair in graph.apart:
+            names = " and ".join(node.name for node in pair)
+            self.fx.call_function(check_apart, (*map(self.emitted.get, pair), names))
+        self.run((), [node for node in graph.fx.nodes if node.op not in ("placeholder", "output")])
         results = effects.operands(graph.output)
         owners = Counter(buffer for result in results for buffer in aliasing.buffers(result))
         own_memory = graph.output.meta.get("own_memory") or [False] * len(results)
@@ -96,6 +104,9 @@ class Emitter:
                 held = body.module(results[0] if "fused" in node.meta and len(results) == 1 else results)
             self.attributes[str(target)] = held
         operands = self._operands(node)
+        for place, source in enumerate(effects.operands(node)) if "on_copies" in node.meta else ():
+            if source in effects.declared_writes(node) and (node, source) not in self._copies:
+                operands[place] = self._copies[node, source] = self._call(aten.clone.default, operands[place])
         if "as_written" in node.meta:
             op, target, written = node.meta["as_written"]
             args, kwargs = map_leaves(

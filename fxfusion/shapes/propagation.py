@@ -15,6 +15,7 @@ from fxfusion.errors import InferShapeError
 from fxfusion.ir import effects
 from fxfusion.ir.desc import identical_strides, same_shape, same_strides
 from fxfusion.ir.literals import leaves
+from fxfusion.ir.ops import updated
 from fxfusion.ir.provenance import source_line
 from fxfusion.shapes.inference import CannotInfer
 from fxfusion.support.module_copies import isolated_copy
@@ -31,7 +32,7 @@ def infer_node(graph: Graph, node: fx.Node, may_guard: bool) -> None:
     if isinstance(node.target, HigherOrderOperator) and (bodies := node.meta.get("bodies")):
         _infer_from_bodies(node, bodies)
         return
-    if any(_val(source) is None for source in node.all_input_nodes):
+    if node.target is updated or any(_val(source) is None for source in node.all_input_nodes):
         return
     args, kwargs = fx.map_arg((node.args, node.kwargs), _val)
     if effects.is_opaque(node) and not node.all_input_nodes:

@@ -13,13 +13,12 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfusion.capturing import functional
 from fxfusion.capturing.compiled import fake_of
 from fxfusion.errors import Refused, first_line
 from fxfusion.ir import effects
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
-from fxfusion.ir.ops import STANDS_FOR, op_name, parameters
+from fxfusion.ir.ops import op_name, parameters
 from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
 from fxfusion.shapes import rules
@@ -47,6 +46,10 @@ class Inserter:
         raise NotImplementedError
 
     def call(self, op: str, target: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def call_on_copies(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, list[fx.Node]]:
+        """The op's own results, and the new contents of each operand that it would write."""
         raise NotImplementedError
 
     def val(self, node: fx.Node) -> Any:
@@ -121,11 +124,13 @@ class PostGradInserter(Inserter):
         super().check(session, rewrite)
         for node in filter(effects.is_call, rewrite.new_nodes):
             name = op_name(node)
+            if name == "updated" or "on_copies" in node.meta:
+                continue
             if effects.written_operands(node) or not (
                 isinstance(node.target, OpOverload) or node.target is operator.getitem
             ):
                 raise Refused(f"the replacement's `{name}` is not functional, as a post-grad graph must be")
-            if node.target is operator.getitem or node.target in STANDS_FOR:
+            if node.target is operator.getitem or effects.is_collective(node):
                 continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
             try:
@@ -147,11 +152,7 @@ class PostGradInserter(Inserter):
 
     def call(self, op: str, target: Any, args: Any, kwargs: Any) -> Any:
         with self.inference.symbols.unguarded():
-            if target in STANDS_FOR:
-                return self._functionalized(
-                    target, map_leaves(functional.by_name(target, args, kwargs), self.size)
-                )
-            if not isinstance(target, OpOverload):
+            if not isinstance(target, OpOverload) or effects.reaches_outside(target):
                 return self._run(target, *map_leaves((args, kwargs), self.size))
             traced = self._decomposed(target, *self._vals((args, kwargs)))
             operands = [self.size(x) for x in leaves((args, kwargs)) if isinstance(x, (fx.Node, *SYMBOLIC))]
@@ -164,14 +165,15 @@ class PostGradInserter(Inserter):
                     copies[node] = self._run(node.target, *given)
             return given[0][0]
 
-    def _functionalized(self, stand_in: OpOverload, given: dict[str, Any]) -> Any:
-        op = STANDS_FOR[stand_in]
+    def call_on_copies(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, list[fx.Node]]:
+        given = dict(zip((parameter.name for parameter in parameters(op)), args)) | dict(kwargs)
         given = {parameter.name: given.get(parameter.name, parameter.default) for parameter in parameters(op)}
-        call, count = self._run(auto_functionalized, (op,), given), len(op._schema.returns)
-        writable = [given[parameter.name] for parameter in parameters(op) if parameter.written]
-        slots = [*range(count), *(max(count, 1) + i for i, item in enumerate(writable) if item is not None)]
-        results = [self._run(operator.getitem, (call, slot), {}) for slot in slots]
-        return results if len(results) > 1 else results[0]
+        with self.inference.symbols.unguarded():
+            call, count = self._run(auto_functionalized, (op,), map_leaves(given, self.size)), len(op._schema.returns)
+            writable = [given[parameter.name] for parameter in parameters(op) if parameter.written]
+            slots = [*range(count), *(max(count, 1) + i for i, item in enumerate(writable) if item is not None)]
+            results = [self._run(operator.getitem, (call, slot), {}) for slot in slots]
+        return results[0] if count == 1 else results[:count], results[count:]
 
     def _run(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
         if target is torch.ops.aten.view.default:

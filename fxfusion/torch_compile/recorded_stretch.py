@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfusion.capturing import functional
+from fxfusion.capturing.binding import bind, result_kind
 from fxfusion.capturing.compiled import CompiledInterpreter, add_input, fake_of
 from fxfusion.capturing.effect_analysis import seal
 from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.model import Captured
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.regions import Autocast
+from fxfusion.ir.desc import is_contiguous, same_size
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.ops import parameters
@@ -23,9 +28,10 @@ from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.support.torch_internals import HigherOrderOperator, pytree
 
+aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
 _FUNCTIONALIZED = ("auto_functionalized", "auto_functionalized_v2")
-_VIEW_DETAILS = ("size", "slice_dim")
+_DETAILS = ("base_index", "alias", "size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end")
 
 
 class Name(str):
@@ -50,6 +56,7 @@ class RecordedStretch:
         self.inference = inference
         self.graph = Graph(inference)
         self.graph.autocast, self.graph.functional = autocast, functional
+        self.graph.has_versions = True  # the graph's own nodes must be told which version they now read
         self.end = nodes[-1].next
         # Attributes count as inputs: Inductor's cache does not know their values, so no result may rest on them.
         calls = dict.fromkeys(node for node in nodes if node.op != "get_attr")
@@ -80,6 +87,8 @@ class RecordedStretch:
         for trace in self.traces.values():
             trace.made = [name for name in trace.made if name in self.nodes]
         self.captured = Captured(self.graph, [], [], pytree.treespec_leaf(), {}, set(), training=False)
+        fakes = leaves([fake_of(node) for node in calls])
+        self.captured.set_trains(not functional and any(getattr(x, "requires_grad", False) for x in fakes))
 
 
 class _Replay(CompiledInterpreter):
@@ -117,25 +126,65 @@ class _Replay(CompiledInterpreter):
         return self.recorder.graph.value(call)
 
     def _functionalized(self, op: Any, given: dict[str, Any]) -> tuple[Any, ...] | None:
-        """Records the op's pure stand-in, and gives its results in the order of the higher-order op."""
-        if not functional.has_stand_in(op):
+        """Records the op on copies, and gives its results in the order of the higher-order op."""
+        if not functional.can_run_on_copies(op):
             return None
-        writable = [parameter.name for parameter in parameters(op) if parameter.written]
-        slots: list[str | None] = list(writable)
-        if (bases := given.pop("_all_bases", None)) is not None:
-            indices = {name: given.pop(f"_{name}_base_index") for name in writable}
-            owners = {index: name for name, index in indices.items() if index is not None}
-            if any(f"_{name}_{detail}" in given for name in writable for detail in _VIEW_DETAILS):
-                return None  # it writes to a part of a tensor
-            if len(owners) != sum(index is not None for index in indices.values()):
+        recorder, writable = self.recorder, [parameter.name for parameter in parameters(op) if parameter.written]
+        bases, details = given.pop("_all_bases", None), {}
+        if bases is not None:
+            details = {name: {key: given.pop(f"_{name}_{key}", None) for key in _DETAILS} for name in writable}
+            if not _are_apart(bases, [*details.values()]):
                 return None
-            given = {
-                name: item for name, item in given.items() if name not in {f"_{n}_alias" for n in writable}
-            }
-            given |= {name: None if index is None else bases[index] for name, index in indices.items()}
-            slots = [owners.get(index) for index in range(len(bases))]
-        if not (written := functional.written_names(op, given)):
+            given |= {name: _view(bases, each) for name, each in details.items()}
+        written = {name: given[name] for name in writable if given.get(name) is not None}
+        if not written or len(set(written.values())) < len(written):
             return None
-        flat = leaves(self.recorder.call(functional.stand_in(op, written), (), given))
-        own, contents = flat[: -len(written)], dict(zip(written, flat[-len(written) :]))
-        return (*(own or [None]), *(contents.get(name or "") for name in slots))
+        call = bind(op, (), map_leaves(given, recorder.unwrap), checked=False)
+        assert call is not None
+        with recorder.writes_undone():  # the graph may go on reading the old contents
+            own = recorder.add_write(*call, {"kind": result_kind(op), "on_copies": True})
+            contents = {name: recorder.wrap(recorder.unwrap(value)) for name, value in written.items()}
+        results = leaves(own) if op._schema.returns else [None]
+        if bases is None:
+            return (*results, *map(contents.get, writable))
+        bases = list(bases)
+        for name, new in contents.items():
+            place = details[name]["base_index"]
+            bases[place] = _with_view_replaced(bases[place], new, details[name])
+        return (*results, *bases)
+
+
+def _are_apart(bases: Sequence[Any], views: list[dict[str, Any]]) -> bool:
+    """True if each is a whole tensor, in any shape, or a slice that no other overlaps."""
+    views = [view for view in views if view["base_index"] is not None]
+    for view in views:
+        if view["size"] is not None and not _is_reshape(bases[view["base_index"]].node.meta.get("val"), view):
+            return False
+    return all(
+        one["slice_dim"] is not None
+        and one["slice_dim"] == other["slice_dim"]
+        and any(statically_known_true(a["slice_end"] <= b["slice_start"]) for a, b in ((one, other), (other, one)))
+        for one, other in itertools.combinations(views, 2)
+        if one["base_index"] == other["base_index"]
+    )
+
+
+def _is_reshape(base: Any, view: dict[str, Any]) -> bool:
+    size, stride = view["size"], view["stride"]
+    if base is None or any(isinstance(each, Value) for each in (*size, *stride, view["storage_offset"])):
+        return False
+    is_dense = all(same_size(n, 1) or same_size(stride[i], math.prod(size[i + 1 :])) for i, n in enumerate(size))
+    return is_dense and is_contiguous(base) and same_size(math.prod(size), math.prod(base.shape))
+
+
+def _view(bases: Sequence[Any], view: dict[str, Any]) -> Any:
+    base = None if view["base_index"] is None else bases[view["base_index"]]
+    if view["slice_dim"] is not None:
+        return aten.slice.Tensor(base, view["slice_dim"], view["slice_start"], view["slice_end"])
+    return base if view["size"] is None else aten.reshape.default(base, view["size"])
+
+
+def _with_view_replaced(base: Any, new: Any, view: dict[str, Any]) -> Any:
+    if view["slice_dim"] is not None:
+        return aten.slice_scatter.default(base, new, view["slice_dim"], view["slice_start"], view["slice_end"])
+    return new if view["size"] is None else aten.reshape.default(new, base.shape)

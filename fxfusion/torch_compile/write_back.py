@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from fxfusion.ir import aliasing, effects
+from fxfusion.ir import aliasing, effects, versions
 from fxfusion.ir.desc import same_strides
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.meta import SOURCE_KEYS
@@ -47,6 +47,7 @@ class _WriteBack:
         for original, trace in stretch.traces.items():
             if original not in self.kept and (trace.made or any(s in self.stale for s in trace.reads)):
                 self.stale[original] = None
+        self.contents: dict[Any, fx.Node] = {}  # by a call that runs on copies and its operand
         self.restored: dict[Any, fx.Node] = {}
 
     def _is_intact(self, trace: Trace) -> bool:
@@ -54,7 +55,9 @@ class _WriteBack:
         if not all(name in self.alive for name in trace.made):
             return False
         nodes = [self.alive[name] for name in trace.made]
-        inner = [node for node in nodes if node.name not in self.carriers and "fixed" not in node.meta]
+        inner = [
+            node for node in nodes if node.name not in self.carriers and "fixed" not in node.meta and not _is_alias(node)
+        ]
         if any(user not in nodes for node in inner for user in node.users):
             return False
         if trace.overwritten is None or not all(map(effects.is_pure, nodes)):
@@ -73,8 +76,13 @@ class _WriteBack:
         for node in nodes:
             with stretch.host.inserting_before(anchors[node]):
                 self.inserter.marks = {k: node.meta[k] for k in (*SOURCE_KEYS, "origin") if k in node.meta}
+                if _is_alias(node) and (whole := node.all_input_nodes[0].name) in self.carriers:
+                    self.carriers[node.name] = self.carriers[whole]
                 if self._ends_original(node):
                     self._keep(self.owners[node.name], anchors[node])
+                elif versions.is_update(node):
+                    if (key := (node.args[1], node.args[0])) in self.contents:
+                        self.carriers[node.name] = self.contents[key]
                 elif node.name not in self.owners and not (node.op == "get_attr" and self._is_inner(node)):
                     self.carriers[node.name] = self._insert(node, anchors[node])
         with stretch.host.inserting_before(stretch.end):
@@ -146,6 +154,10 @@ class _WriteBack:
         wanted = node.meta.get("operand_layouts") or [None] * len(carriers)
         operands = map(self._laid_out, carriers, wanted)
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(operands))
+        if "on_copies" in node.meta:
+            result, contents = self.inserter.call_on_copies(node.target, args, kwargs)  # type: ignore[arg-type]
+            self.contents |= {(node, old): new for old, new in zip(effects.declared_writes(node), contents)}
+            return result
         result = self.inserter.call(node.op, node.target, args, kwargs)
         return self._laid_out(result, node.meta.get("val")) if "keeps_layout" in node.meta else result
 
@@ -166,6 +178,10 @@ class _WriteBack:
                     current = self._call(torch.ops.aten.clone.default, current)
                 for user in [user for user in original.users if user >= stretch.end]:
                     _substitute(user, {original: current})
+
+
+def _is_alias(node: fx.Node) -> bool:
+    return versions.is_update(node) and "views_of" in node.meta
 
 
 def _may_overwrite(node: fx.Node, operand: fx.Node) -> bool:
