@@ -23,6 +23,7 @@ from fxfusion.budget.error import over_budget
 from fxfusion.budget.notes import EXACT
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
+from fxfusion.diagnostics.observation import copied
 from fxfusion.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
 from fxfusion.front.runner import PassRunner, Subject
 from fxfusion.ir.aliasing import INPUTS
@@ -40,10 +41,14 @@ class FailsInEager(Exception):
 
 
 class PureRunner(PassRunner):
-    """A graph without effects can be checked on a real call, and be dropped for eager at any time."""
+    """A graph without effects can be checked on a real call, and be dropped for eager at any time.
+
+    One that writes to its inputs cannot, so it is built only where a user's pass may have a use for it.
+    """
 
     def rewrite(self, captured: Captured, *args: Any, **kwargs: Any) -> Report:
-        if INPUTS in captured.graph.written:
+        has_users = any(is_users(info.name) and not skipped for info, skipped in self.schedule(frozen=True))
+        if INPUTS in captured.graph.written and not has_users:
             raise Unfit("it writes to an input")
         if not captured.graph.written.isdisjoint(map(storage_id, captured.reached)):
             raise Unfit("it writes to a tensor of its own")
@@ -116,7 +121,9 @@ class BuiltGraph:
             try:
                 with sharing_weights(), self._as_called():
                     result = runner.build(self._subject)
-                    if runner.verify:  # by default, the comparison on the real call does that work
+                    self.writes_inputs = INPUTS in result.captured.graph.written
+                    # By default, the comparison on the real call does that work, which sees only the results.
+                    if runner.verify or self.writes_inputs:
                         runner.check(self._subject, result)
                 break
             except (PassError, ConfigError):
@@ -190,7 +197,7 @@ class BuiltGraph:
             raise Unfit("its graph does not take the sizes or the mode of the call that it was built from")
         try:
             with torch.no_grad(), own_draws():  # as in the reference
-                return list(self.run(*inputs))
+                return list(self.run(*(copied(inputs) if self.writes_inputs else inputs)))
         except Exception as error:
             raise Unfit(f"its graph fails: {first_line(error)}") from error
 
@@ -198,7 +205,7 @@ class BuiltGraph:
         with self._as_called():
             module = PassRunner(passes=[], target="portable", verify=False).run(*self._subject).module
             with own_draws():
-                return list(module(copy.copy(self._examples)))
+                return list(module(copied(self._examples)))
 
     def _described(self, call: Call) -> str:
         shapes = [

@@ -25,6 +25,7 @@ from fxfusion.accelerating.surroundings import Surroundings
 from fxfusion.accelerating.watching import Readable, Watch, has_effects, is_collecting_outputs
 from fxfusion.accelerating.wrapping import part_of
 from fxfusion.front.runner import PassRunner
+from fxfusion.ir.overlap import OverlapError
 from fxfusion.runtime.frozen_gradients import without_backward
 from fxfusion.support.garbage_collection import release_memory
 from fxfusion.support.module_copies import TRACING_LOCK
@@ -185,6 +186,8 @@ class Part:
             else:
                 flat = graph.run(*inputs)
         except Exception as error:
+            if graph.writes_inputs and not isinstance(error, OverlapError):
+                raise  # eager would make its writes again
             # The graph has had no effect. Eager gives the model's own error, or the answer.
             raise WhollyEager(f"its graph failed: {type(error).__name__}") from error
         if trainable:

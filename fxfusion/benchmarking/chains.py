@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from fxfusion.benchmarking.chain_patterns import Recipe, is_left_out, pure_name, recipe_for
 from fxfusion.benchmarking.stopwatch import Row
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import ops
@@ -23,54 +24,82 @@ class Chain:
     count: int  # how often the graph has this chain
     seconds: float  # of all of those
     source: str  # of the slowest op of the first
+    pattern: str  # the source of a pass that fuses it
 
 
 def unfused_chains(
     graph: fx.Graph, rows: Iterable[Row], flops: Mapping[fx.Node, int], views: Set[fx.Node]
-) -> list[Chain]:
+) -> list[tuple[Chain, Recipe]]:
     """The dearest first."""
     row_of = {row.node: row for row in rows}
-    alike: defaultdict[tuple[str, ...], list[list[Row]]] = defaultdict(list)
-    for group in _groups(graph, flops, views):
-        # A target may have made an op work in place, where a pass sees the pure one.
-        names = tuple(_pure(op_name(node)) for node in group if node not in views)
-        if len(names) > 1:
-            alike[names].append([row_of[node.name] for node in group if node.name in row_of])
-    chains = [
-        Chain(
-            names,
-            len(found),
-            sum(row.seconds for row in itertools.chain(*found)),
-            max(found[0], key=lambda row: row.seconds).source,
-        )
-        for names, found in alike.items()
+    links = views | set(filter(is_left_out, graph.nodes))
+    alike: defaultdict[Recipe, list[list[fx.Node]]] = defaultdict(list)
+    for group in _groups(graph, flops, links):
+        if sum(node not in links for node in group) > 1:
+            alike[recipe_for(group)].append(group)
+    found = []
+    for recipe, groups in alike.items():
+        timed = [[row_of[node.name] for node in group if node.name in row_of] for group in groups]
+        names = tuple(pure_name(node) for node in groups[0] if node not in links)
+        seconds = sum(row.seconds for row in itertools.chain(*timed))
+        found.append((names, len(groups), seconds, max(timed[0], key=lambda row: row.seconds).source, recipe))
+    found.sort(key=lambda each: -each[2])
+    return [
+        (Chain(*each[:4], each[4].source(f"Chain{place}")), each[4]) for place, each in enumerate(found, 1)
     ]
-    return sorted(chains, key=lambda chain: -chain.seconds)
 
 
-def _pure(name: str) -> str:
-    return name if name.endswith("__") else name.removesuffix("_")
-
-
-def _groups(graph: fx.Graph, flops: Mapping[fx.Node, int], views: Set[fx.Node]) -> list[list[fx.Node]]:
-    """A value with several readers joins only those before the next product, or all layers would be one chain."""
-    group_of: dict[fx.Node, list[fx.Node]] = {}
-    recent: set[fx.Node] = set()
+def _groups(graph: fx.Graph, flops: Mapping[fx.Node, int], links: Set[fx.Node]) -> list[list[fx.Node]]:
+    """Each has the ops that compute, and the views between them. The products cut the graph into stretches."""
+    stretch, stretches = 0, {}
     for node in graph.nodes:
-        is_op = isinstance(node.target, OpOverload) and op_name(node) not in ops.WEIGHTED_SUM
-        if node not in views and not (is_op and flops.get(node) == 0):
-            if node in flops:
-                recent.clear()
-            continue
+        stretch += node in flops and node not in links and not _is_small(node, flops)
+        stretches[node] = stretch
+    group_of: dict[fx.Node, list[fx.Node]] = {}
+    for node in (node for node in graph.nodes if node not in links and _is_small(node, flops)):
         group = group_of[node] = [node]
-        for source in node.all_input_nodes:
-            other = group_of.get(source, group)
-            if other is not group and (len(source.users) == 1 or source in recent):
+        for operand in node.all_input_nodes:
+            *between, source = _way_back(operand, links)
+            other = group_of.get(source)
+            if other is None or not _joins(other, source, node, links, stretches):
+                continue
+            more = [link for link in between if group_of.get(link) not in (group, other)]
+            if other is not group:
                 group, smaller = sorted((group, other), key=len, reverse=True)
-                group += smaller
-                group_of.update(dict.fromkeys(smaller, group))
-        recent.add(node)
-    in_order: defaultdict[int, list[fx.Node]] = defaultdict(list)
-    for node, group in group_of.items():
-        in_order[id(group)].append(node)
-    return list(in_order.values())
+                more += smaller
+            group += more
+            group_of.update(dict.fromkeys(more, group))
+    return [sorted(set(group)) for group in {id(group): group for group in group_of.values()}.values()]
+
+
+def _is_small(node: fx.Node, flops: Mapping[fx.Node, int]) -> bool:
+    is_op = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+    return is_op and op_name(node) not in ops.WEIGHTED_SUM and flops.get(node) == 0
+
+
+def _way_back(node: fx.Node, links: Set[fx.Node]) -> list[fx.Node]:
+    way = [node]
+    while way[-1] in links and way[-1].all_input_nodes:
+        way.append(way[-1].all_input_nodes[0])
+    return way
+
+
+def _readers(node: fx.Node, links: Set[fx.Node]) -> list[fx.Node]:
+    return [reader for user in node.users for reader in (_readers(user, links) if user in links else [user])]
+
+
+def _joins(
+    group: list[fx.Node],
+    source: fx.Node,
+    reader: fx.Node,
+    links: Set[fx.Node],
+    stretches: Mapping[fx.Node, int],
+) -> bool:
+    if stretches[source] != stretches[reader]:  # then nothing else may lie between the two
+        inside = {*group, reader}
+        return all(inside.issuperset(_readers(node, links)) for node in group if node not in links)
+    # A value that later layers read in the same way is a table that they share.
+    later = [other for other in _readers(source, links) if stretches[other] > stretches[reader]]
+    return len(later) < 2 and all(
+        pure_name(other) != pure_name(reader) or pure_name(other) == "add" for other in later
+    )

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from fxfusion.budget.error import over_budget
 from fxfusion.capturing.exporting import program_state
-from fxfusion.capturing.inputs import as_arguments
+from fxfusion.capturing.inputs import as_arguments, inputs_of_typed
 from fxfusion.capturing.methods import as_module
 from fxfusion.errors import ConfigError, InputError
 from fxfusion.front.runner import PassRunner
@@ -130,6 +130,8 @@ def check_seconds(seconds: Any) -> None:
 
 
 def real_examples(caller: str, model: Any, example_inputs: Any, example_kwargs: Any) -> tuple[Any, Any]:
+    if example_inputs is example_kwargs is None:
+        example_inputs, example_kwargs = inputs_of_typed(model) or (None, None)
     if example_inputs is None and example_kwargs is None:
         if isinstance(model, ExportedProgram) and model.example_inputs is not None:
             return model.example_inputs

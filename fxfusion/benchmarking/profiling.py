@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 from tabulate import tabulate
 
+from fxfusion.benchmarking.chain_patterns import Recipe, firings
 from fxfusion.benchmarking.chains import Chain, unfused_chains
 from fxfusion.benchmarking.measure import check_seconds, copier, real_examples
 from fxfusion.benchmarking.stopwatch import Row, Stopwatch
@@ -113,17 +115,24 @@ def profile(
     args, kwargs = real_examples("profile", model, example_inputs, example_kwargs)
     if isinstance(model, OptimizedModule) and not settings and dynamic_shapes is None:
         return _timed(model, args, kwargs, seconds)
-    module = runner.run(model, args, kwargs, dynamic_shapes).module
+    subject = model, args, kwargs, dynamic_shapes
+    module, count = runner.run(*subject).module, partial(firings, subject=subject, settings=settings)
     if runner.names_target or runner.budget or not engine_calls(module):  # type: ignore[arg-type]
-        return _timed(module, args, kwargs, seconds)
+        return _timed(module, args, kwargs, seconds, None if runner.budget else count)
     # A region hides its chains, and a pass sees them all the same.
-    settings.update(target="native", verify=False, dump_dir=None)
-    apart = PassRunner(**settings)
-    chains = _timed(apart.run(model, args, kwargs, dynamic_shapes).module, args, kwargs, seconds / 2).chains
+    apart = PassRunner(**settings | {"target": "native", "verify": False, "dump_dir": None})
+    chains = _timed(apart.run(*subject).module, args, kwargs, seconds / 2, count).chains
     return replace(_timed(module, args, kwargs, seconds / 2), chains=chains, has_native_chains=True)
 
 
-def _timed(module: Any, args: Any, kwargs: Any, seconds: float) -> Profile:
+def _timed(
+    module: Any,
+    args: Any,
+    kwargs: Any,
+    seconds: float,
+    count: Callable[[list[Recipe]], list[int]] | None = None,
+) -> Profile:
+    """``count`` says how often each chain's pass would fire on the model."""
     for leaf in pytree.tree_leaves((args, kwargs, [*named_tensors(module)])):
         if torch.is_tensor(leaf) and not leaf.is_cpu:
             raise InputError(f"profile times work on the CPU only, and found a tensor on {leaf.device}")
@@ -141,5 +150,7 @@ def _timed(module: Any, args: Any, kwargs: Any, seconds: float) -> Profile:
             stopwatch.time(inputs)
             runs += 1
     rows = stopwatch.rows()
-    chains = unfused_chains(module.graph, rows, stopwatch.flops, stopwatch.views)
+    found = unfused_chains(module.graph, rows, stopwatch.flops, stopwatch.views)
+    counts = count([recipe for _, recipe in found]) if count and found else [0] * len(found)
+    chains = [replace(chain, count=times or chain.count) for (chain, _), times in zip(found, counts)]
     return Profile(rows, chains, runs, torch.get_num_threads())

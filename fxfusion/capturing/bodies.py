@@ -16,6 +16,7 @@ from fxfusion.capturing.regions import Autocast
 from fxfusion.ir import effects
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
+from fxfusion.ir.regions import choose
 from fxfusion.ir.value import Value
 
 
@@ -33,7 +34,7 @@ class Body:
         self._inner = dict(zip(map(id, self.operands), self.inputs))
         self._outer = dict(zip(map(id, self.inputs), self.operands))
         # Neither an operand of shape [a * b] nor a rewrite that is yet to come says which sizes it will need.
-        self.sizes = _input_sizes(host.graph)
+        self.sizes = input_sizes(host.graph)
         for size in self.sizes:
             self.recorder.placeholder(str(size), size)
 
@@ -68,7 +69,7 @@ class Body:
         )
 
 
-def _input_sizes(graph: Graph) -> list[torch.SymInt]:
+def input_sizes(graph: Graph) -> list[torch.SymInt]:
     """The dynamic sizes that the graph's inputs bring in."""
     vals = [node.meta.get("val") for node in graph.placeholders]
     return symbols_in(graph, leaves([list(val.shape) if torch.is_tensor(val) else val for val in vals]))
@@ -92,7 +93,11 @@ def call_bodies(function: Any, settings: Sequence[Any], bodies: list[Body], coun
     host, graphs = bodies[0].host, [body.graph for body in bodies]
     held = [host.graph.value(host.graph.attribute(graph, "body", False)) for graph in graphs]
     operands = (*bodies[0].operands, *bodies[0].sizes)
-    args = (*settings, *held, *([operands] if function is torch.ops.higher_order.cond else operands))
+    args = (
+        *settings,
+        *held,
+        *([operands] if function in (torch.ops.higher_order.cond, choose) else operands),
+    )
     meta: dict[str, Any] = {"bodies": graphs, "kind": "tensors"}
     if barriers := [barrier for graph in graphs for barrier in graph.barriers]:
         meta["opaque" if any(map(effects.has_side_effect, barriers)) else "random"] = True

@@ -78,6 +78,7 @@ class CompiledGraph(Capturable):
     examples: Sequence[Any]
     autocast: Autocast
     weights: Mapping[int, torch.Tensor] | None = None  # by position; None if nothing is frozen
+    trains: bool = False
 
     def capture(self) -> Captured:
         weights = self.weights or {}
@@ -103,4 +104,6 @@ class CompiledGraph(Capturable):
             Argument(leaf.label, "POSITIONAL_OR_KEYWORD", inspect.Parameter.empty, pytree.treespec_leaf())
             for leaf in found
         ]
-        return Captured(recorder.graph, arguments, found, spec, state, set(), training=False)
+        captured = Captured(recorder.graph, arguments, found, spec, state, set(), training=False)
+        captured.set_trains(self.trains)
+        return captured

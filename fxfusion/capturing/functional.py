@@ -63,7 +63,9 @@ def _check_no_older_view(writer: fx.Node) -> None:
         cuts = {node.args[0] for node in path if op_name(node) == "getitem"}
         for view in aliasing.views(path[-1:]):
             first = versions.oldest(view)
-            is_apart = first in path or first in cuts or (op_name(first) == "getitem" and first.args[0] in cuts)
+            is_apart = (
+                first in path or first in cuts or (op_name(first) == "getitem" and first.args[0] in cuts)
+            )
             if view < writer and not is_apart and any(user > writer for user in view.users):
                 raise Refused(
                     f"the replacement reads `{op_name(view)}`, a view from before its `{op_name(writer)}`, which "

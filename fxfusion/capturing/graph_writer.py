@@ -81,9 +81,6 @@ class GraphWriter:
             held = plain(held).detach()
         return self.graph.attribute(held, name, fixed and not trainable)
 
-    def _was_overwritten(self, item: Any) -> bool:
-        return torch.is_tensor(item) and any(node.meta.get("real") is item for node in self._latest)
-
     def undo(self, mark: int) -> None:
         """Erases what was recorded since ``created`` had this length."""
         for node in reversed(self.created[mark:]):

@@ -7,8 +7,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import fx
 
 from fxfusion.capturing.interface import Argument
 from fxfusion.capturing.recorder import Recorder
@@ -188,3 +190,20 @@ def add_placeholders(recorder: Recorder, found: list[Leaf]) -> list[Any]:
         value = recorder.placeholder(identifier(leaf.label), leaf.val, "tensor" if is_tensor else "any")
         seen.append(leaf.val if isinstance(leaf.val, SYMBOLIC) else value)
     return seen
+
+
+_TYPED: WeakKeyDictionary[fx.GraphModule, tuple[list[str], Any, Any]] = WeakKeyDictionary()
+
+
+def note_typed(module: fx.GraphModule, args: Any, kwargs: Any) -> None:
+    _TYPED[module] = [node.name for node in module.graph.find_nodes(op="placeholder")], args, kwargs
+
+
+def inputs_of_typed(model: Any) -> tuple[Any, Any] | None:
+    """What ``infer_graph`` was last given for this graph, unless the graph has other inputs by now."""
+    if not isinstance(model, fx.GraphModule) or model not in _TYPED:
+        return None
+    names, args, kwargs = _TYPED[model]
+    return (
+        (args, kwargs) if names == [node.name for node in model.graph.find_nodes(op="placeholder")] else None
+    )

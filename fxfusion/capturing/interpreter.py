@@ -19,6 +19,8 @@ from fxfusion.capturing.recorder import Recorder
 from fxfusion.errors import CaptureError
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.meta import SOURCE_KEYS
+from fxfusion.ir.overlap import check_apart
+from fxfusion.ir.regions import checkpointed, choose
 from fxfusion.ir.value import Value
 from fxfusion.support.interrupts import interruption_point
 from fxfusion.support.module_copies import has_hooks, structural_copy
@@ -115,7 +117,7 @@ class Interpreter:
         if isinstance(function, OpOverload):
             raised = recomposing.raise_call(node, args, kwargs, self.dispatched)
             return recorder.call(function, args, kwargs) if raised is None else raised
-        if isinstance(function, HigherOrderOperator):
+        if isinstance(function, HigherOrderOperator) or function in (choose, checkpointed):
             return self._region(function, args, kwargs)
         if function in spellings.OPERATORS and isinstance(args[0], Value):
             return recorder.call(function, args, kwargs)
@@ -129,6 +131,9 @@ class Interpreter:
             if not any(isinstance(arg, Value) for arg in args):
                 symbolic = any(isinstance(arg, SYMBOLIC) for arg in args)
                 return (_ON_SIZES.get(function, function) if symbolic else function)(*args, **kwargs)
+        if function is check_apart and all(isinstance(x, Value) and x.op == "placeholder" for x in args[:2]):
+            recorder.graph.apart[args[0].node, args[1].node] = None
+            return None
         if function is torch._assert and not isinstance(args[0], Value):
             return function(*args, **kwargs)
         if function is torch.tensor or function is torch.as_tensor:
@@ -204,7 +209,15 @@ class Interpreter:
     def _region(self, function: Any, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder
         autocast = recorder.graph.autocast
-        if function is higher_order.cond:
+        if function is choose and isinstance(args[0], bool):
+            return type(self)(recorder, args[1 if args[0] else 2]).run(args[3])
+        if getattr(function, "__name__", "") == "tag_activation_checkpoint":
+            function, args = checkpointed, (args[0].meta.get("_checkpoint_context_fn"), *args)
+        if function is checkpointed:
+            before, modules, operands = args[:1], args[1:2], args[2:]
+            if recorder.graph.frozen:
+                return type(self)(recorder, args[1]).run(operands)
+        elif function in (higher_order.cond, choose):
             before, modules, operands = args[:1], args[1:3], args[3]
         elif function is higher_order.wrap_with_set_grad_enabled:
             before, modules, operands = args[:1], args[1:2], args[2:]

@@ -26,7 +26,14 @@ from fxfusion.ir.traits import ops
 from fxfusion.ir.value import NotKnown, Value, active_recorder
 from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.patching import Patches
-from fxfusion.support.torch_internals import CustomOpDef, NewGuardError, OpOverload, OpOverloadPacket
+from fxfusion.support.torch_internals import (
+    CustomOpDef,
+    DisableTorchFunction,
+    NewGuardError,
+    OpOverload,
+    OpOverloadPacket,
+    storage_id,
+)
 
 aten = torch.ops.aten
 
@@ -64,6 +71,8 @@ class Recorder(GraphWriter):
         super().__init__(graph, role)
         self.keeps_draws = keeps_draws
         self.inside_torch = 0
+        # By storage, each real tensor that the code has written to, and the copy that each call makes of it.
+        self._copies: dict[int, tuple[torch.Tensor, fx.Node]] = {}
 
     @contextmanager
     def active(self) -> Iterator[Recorder]:
@@ -85,7 +94,7 @@ class Recorder(GraphWriter):
         given = leaves((args, kwargs))
         if any(isinstance(leaf, (Value, *SYMBOLIC)) for leaf in given):
             return True
-        if self._latest and any(self._was_overwritten(leaf) for leaf in given):
+        if self._copies and any(torch.is_tensor(leaf) and self._copy_of(leaf) for leaf in given):
             return True
         if isinstance(function, (OpOverload, OpOverloadPacket)):
             kind = registered_op(str(function))
@@ -275,11 +284,34 @@ class Recorder(GraphWriter):
     def own(self, target: Any) -> Any:
         """A replacement that writes to a real tensor means a new copy of it for each call."""
         node = self.unwrap(target) if not isinstance(target, fx.Node) else target
-        if self.role != "model" and isinstance(node, fx.Node) and node.op == "get_attr":
-            node.meta["real"] = target
-            self._latest[node] = self.record(aten.clone.default, (node,), {}).node
-            return self._latest[node]
-        return node
+        if self.role == "model" or not isinstance(node, fx.Node) or node.op != "get_attr":
+            return node
+        held = node.meta["attribute"]
+        if not self._copy_of(held):
+            with DisableTorchFunction():
+                is_whole = held.nbytes == held.untyped_storage().nbytes()
+                whole = held if is_whole else held.new_empty(0).set_(held.untyped_storage())
+                key = storage_id(held)
+            self._copies[key] = whole, self.new_copy(whole)
+        return self.unwrap(held)
+
+    def new_copy(self, whole: torch.Tensor) -> fx.Node:
+        return self.record(aten.clone.default, (self.tensor(whole),), {}).node  # type: ignore[no-any-return]
+
+    def _copy_of(self, held: torch.Tensor) -> tuple[torch.Tensor, fx.Node] | None:
+        with DisableTorchFunction():
+            found = self._copies.get(storage_id(held))
+        return found if found and found[1] in self.graph else None
+
+    def tensor(self, held: torch.Tensor) -> fx.Node:
+        if not self._copies or not (found := self._copy_of(held)):
+            return super().tensor(held)
+        with DisableTorchFunction():
+            own, its = ((list(x.shape), list(x.stride()), x.storage_offset()) for x in (held, found[0]))
+            if held.dtype != found[0].dtype:
+                raise Refused("the replacement writes to a tensor that it also views as another dtype")
+        whole = versions.newest(self._latest, found[1])
+        return whole if own == its else self.record(aten.as_strided.default, (whole, *own), {}).node
 
     def record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Adds a bound call, whose arguments are nodes and literals."""
@@ -293,6 +325,11 @@ class Recorder(GraphWriter):
             return known
         twin = pure_variant(op)
         if twin is None or not isinstance(args[0], fx.Node):
+            for written in (
+                effects.nodes_in(effects.written_values(op, args, kwargs)) if self.role != "model" else ()
+            ):
+                if (own := self.own(written)) is not written:
+                    args, kwargs = map_leaves((args, kwargs), lambda x: own if x is written else x)  # noqa: B023
             return self.add_write(op, args, kwargs, {"kind": result_kind(op)})
         local_view = torch.Tag.inplace_view in op.tags and effects.is_call(args[0])
         idle = target_name(op) in ops.DROPOUT and args[2] is False
@@ -310,9 +347,12 @@ class Recorder(GraphWriter):
         """Adds a call that may write, with the new versions if the graph has those."""
         first = len(self.created)
         result = self.add("call_function", op, args, kwargs, meta)
-        if self.graph.has_versions:
-            self.created += versions.show_writes(self.graph, self.created[first], self._latest)
+        self.show_writes(self.created[first])
         return result
+
+    def show_writes(self, call: fx.Node) -> None:
+        if self.graph.has_versions:
+            self.created += versions.show_writes(self.graph, call, self._latest)
 
 
 class Slot(int):

@@ -249,7 +249,9 @@ def _is_assigned_as_it_is(view: Any, tensors: list[Any], item: Any) -> bool:
         return False
     ranks = [1 if val.dtype == torch.bool else val.ndim for val in indices]
     taken = sum(val.ndim if val.dtype == torch.bool else 1 for val in indices)
-    return bool(source.ndim <= target.ndim - taken + max(ranks, default=0)) and all(val.ndim for val in indices)
+    return bool(source.ndim <= target.ndim - taken + max(ranks, default=0)) and all(
+        val.ndim for val in indices
+    )
 
 
 def _val(item: Any) -> Any:
@@ -297,7 +299,9 @@ def _without_ellipsis(x: Any, items: list[Any], tensors: list[Any], role: str) -
     vals, has_ellipsis = [*map(_val, tensors)], any(item is Ellipsis for item in items)
     if role == "pattern" and not has_ellipsis:
         return items
-    if _val(x) is None or any(val is None or not val.ndim or (val.element_size() == 1 and val.ndim > 1) for val in vals):
+    if _val(x) is None or any(
+        val is None or not val.ndim or (val.element_size() == 1 and val.ndim > 1) for val in vals
+    ):
         raise NotKnown("these tensor indices mixed with other indices have no single op")
     spare = _val(x).ndim - sum(item is not None and item is not Ellipsis for item in items)
     return [each for item in items for each in ([slice(None)] * spare if item is Ellipsis else [item])]

@@ -28,6 +28,19 @@ from fxfusion.support.torch_internals import (
     storage_id,
 )
 
+_LOOKS_ONLY = (
+    "__get__",
+    "__getitem__",
+    "size",
+    "dim",
+    "numel",
+    "view",
+    "reshape",
+    "split",
+    "chunk",
+    "unbind",
+)
+
 
 class _WritesState(Refused):
     def __init__(self) -> None:
@@ -40,6 +53,7 @@ class UserReplacementRecorder(Recorder):
     def __init__(self, graph: Graph, keeps_draws: bool) -> None:
         super().__init__(graph, "replacement", keeps_draws)
         self._made: set[int] = set()  # the memory of the real tensors that the code being recorded has made
+        self._blank: set[int] = set()  # of those, what torch.empty gave and nothing has been done with
         self._in_module = False
         # By id, each real tensor that was computed from a parameter: it, its call, and its place among the results.
         self._recipes: dict[int, tuple[torch.Tensor, Callable[..., Any], Any, Any, int]] = {}
@@ -58,7 +72,9 @@ class UserReplacementRecorder(Recorder):
         given = [leaf for leaf in leaves((args, kwargs)) if torch.is_tensor(leaf)]
         trains = not self.graph.frozen and torch.is_grad_enabled() and any(map(self._has_gradient, given))
         with DisableTorchFunction():
-            old = {storage_id(tensor) for tensor in given}
+            old, name = {storage_id(tensor) for tensor in given}, getattr(function, "__name__", "")
+            self._blank -= set() if name in _LOOKS_ONLY else old
+            self._blank |= {storage_id(result)} if function is torch.empty and not given else set()
             for place, tensor in enumerate(leaves(result)):
                 if torch.is_tensor(tensor):
                     self._made |= {storage_id(tensor)} - old
@@ -91,6 +107,16 @@ class UserReplacementRecorder(Recorder):
             with torch.enable_grad():
                 self._replayed[id(held)] = leaves(self.call(function, args, kwargs))[place].node
         return self._replayed[id(held)]
+
+    def new_copy(self, whole: torch.Tensor) -> fx.Node:
+        with DisableTorchFunction():
+            is_blank, sizes = storage_id(whole) in self._blank, (list(whole.shape), list(whole.stride()))
+            options = {"dtype": whole.dtype, "device": whole.device}
+        return (
+            self.record(torch.ops.aten.empty_strided.default, sizes, options).node
+            if is_blank
+            else super().new_copy(whole)
+        )
 
     def own(self, target: Any) -> Any:
         node = target if isinstance(target, fx.Node) else self.unwrap(target)

@@ -138,7 +138,8 @@ def profile(source: str, given: Given, json_file: Path | None) -> None:
     subject = workload.model, workload.args, workload.kwargs, workload.dynamic_shapes
     with progress(f"Optimising and timing {source}"), examples.named_on_failure(workload):
         result = profiling.profile(*subject, seconds=given["seconds"], **settings)
-    _print("\n".join(filter(None, [result.table(given["top"]), workload.note])), json_file)
+    patterns = [f"\n\n{chain.pattern}" for chain in result.chains[: given["top"]]] * given["patterns"]
+    _print("\n".join(filter(None, [result.table(given["top"]), workload.note, *patterns])), json_file)
     _write_json(json_file, {"model": source, "seconds": result.seconds, **dataclasses.asdict(result)})
 
 

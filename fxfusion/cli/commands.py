@@ -116,6 +116,7 @@ def bench(models: tuple[str, ...], json_file: Path | None, html_file: Path | Non
 @click.option(
     "--top", type=click.IntRange(min=1), default=15, metavar="N", help="Rows in each table. Default: 15."
 )
+@click.option("--patterns", is_flag=True, help="Print a pass for each chain, ready to paste.")
 @json_option
 def profile(model: str, json_file: Path | None, **given: Any) -> None:
     """Time each kernel or op of the optimised MODEL."""

@@ -15,6 +15,7 @@ from torch import nn
 from fxfusion.capturing.terms import Autograd
 from fxfusion.diagnostics.build_time import MustNotRun, watched
 from fxfusion.diagnostics.gradients import allowed_error, gradient_errors
+from fxfusion.diagnostics.narrow_runs import NarrowRuns
 from fxfusion.diagnostics.noise import MARGIN, RUNS, ExactOps, Noise
 from fxfusion.diagnostics.observation import (
     Call,
@@ -134,6 +135,11 @@ class ModulePair:
             random = [name for name in differing if difference(wanted[name], redrawn.get(name))]
             self.random_results |= dict.fromkeys(random)
             differing = {name: problem for name, problem in differing.items() if name not in random}
+        narrow = NarrowRuns(
+            partial(self._observe, self._model, call, len(expected.outputs)),
+            partial(_results, state=list(state)),
+        )
+        differing = {x: why for x, why in differing.items() if not narrow.excuses(x, wanted[x], found.get(x))}
         if not differing:
             return None
         exact = _results(self._observe(self._model, call, len(expected.outputs), ExactOps), list(state))

@@ -70,7 +70,9 @@ def _attempts(
                 matches.append(match)
             elif misses:
                 # A wrong argument of the right op is nearer than a wrong op.
-                attempts.append((root, max(misses, key=lambda miss: (miss.progress, " with " in miss.reason))))
+                attempts.append(
+                    (root, max(misses, key=lambda miss: (miss.progress, " with " in miss.reason)))
+                )
     return attempts, matches
 
 

@@ -76,7 +76,12 @@ class RandomValues:
 
     def nudged(self, real: Any, share: float = 0.0) -> tuple[Any, Any]:
         """The same values but for the last bit, or for ``share`` of them: each moved one way, and the other way."""
-        if not has_data(real) or not (real.is_floating_point() or real.is_complex()):
+        # The last bit of an 8-bit input is no rounding error of ours.
+        if (
+            not has_data(real)
+            or not (real.is_floating_point() or real.is_complex())
+            or real.element_size() == 1
+        ):
             return real, real
         step = self.normal(real).sgn() * max(share, torch.finfo(real.dtype).eps)
         wide, kept = real.to(step.dtype), fills(real)

@@ -16,11 +16,11 @@ from torch import fx
 
 from fxfusion.capturing.model import Captured
 from fxfusion.diagnostics.build_time import outside_effect
+from fxfusion.diagnostics.made_up import made_up
 from fxfusion.diagnostics.trial import NoReference, Trial
 from fxfusion.diagnostics.verifying import Verifier, why_no_values
 from fxfusion.ir import effects
-from fxfusion.ir.constants import constant_of
-from fxfusion.ir.literals import exact_key, leaves, map_leaves
+from fxfusion.ir.literals import exact_key, leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.pipeline.report import Report, is_users
 from fxfusion.rewriting.replacement import Rewrite
@@ -79,13 +79,13 @@ class SpotChecker(Verifier):
             super().examine(session, rewrite)
 
     def real_values(self, rewrite: Rewrite, trial: Trial) -> list[Any]:
-        return self._made_up(rewrite, trial) if self._effect else super().real_values(rewrite, trial)
+        return made_up(rewrite, trial) if self._effect else super().real_values(rewrite, trial)
 
     def _holds_on_made_up_values(self, rewrite: Rewrite, trial: Trial) -> bool:
         if trial.indices.intersection(node for node in trial.inputs if _is_made_up_tensor(node)):
             return False  # only the model knows valid ones
         try:
-            values = self._made_up(rewrite, trial)
+            values = made_up(rewrite, trial)
         except NoReference:
             return False
         size = sum(value.numel() for value in leaves(values) if torch.is_tensor(value))
@@ -93,31 +93,9 @@ class SpotChecker(Verifier):
         found, tried = self.search(trial, values, scales if self._is_first or size <= _CHEAP else scales[1:2])
         return found is None and tried
 
-    def _made_up(self, rewrite: Rewrite, trial: Trial) -> list[Any]:
-        """The constants, and zeros for the other operands, which ``search`` replaces by random values."""
-        known = [constant_of(rewrite.graph, node) for node in trial.inputs]
-        if any("val" not in node.meta for node, value in zip(trial.inputs, known) if value is None):
-            raise NoReference("the type of an operand is not known")
-        return [
-            map_leaves(node.meta["val"], _zeros) if value is None else value
-            for node, value in zip(trial.inputs, known)
-        ]
-
 
 def _is_made_up_tensor(node: fx.Node) -> bool:
     return "fixed" not in node.meta and torch.is_tensor(node.meta.get("val"))
-
-
-def _zeros(val: Any) -> Any:
-    numbers = [*val.shape, *val.stride()] if torch.is_tensor(val) and val.layout == torch.strided else [val]
-    known = [*map(example_value, numbers)]
-    if any(not isinstance(number, (int, float)) for number in known):
-        raise NoReference("an operand depends on the data, or is not dense")
-    if not torch.is_tensor(val):
-        return known[0]
-    shape, strides = known[: val.ndim], known[val.ndim :]
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if all(shape) else 0
-    return torch.zeros(extent, dtype=val.dtype, device=val.device).as_strided(shape, strides)
 
 
 def _kind(rewrite: Rewrite) -> Hashable:

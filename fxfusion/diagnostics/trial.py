@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fxfusion.diagnostics.gradients import (
     passes_gradient,
     weighted_gradients,
 )
+from fxfusion.diagnostics.narrow import Roundings, Wide, is_within_rounding, widened
 from fxfusion.diagnostics.noise import ExactOps
 from fxfusion.diagnostics.observation import copied
 from fxfusion.diagnostics.program import Program
@@ -29,7 +31,7 @@ from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting import writes
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.comparison import are_alike, difference, drift, largest_error, tolerance_for
+from fxfusion.support.comparison import are_alike, difference, drift, drift_for, largest_error, tolerance_for
 
 _MAX_UPSTREAM = 64
 _ROUNDING_STEPS = 4  # how many times the effect of the inputs' last bit is put down to rounding
@@ -57,7 +59,11 @@ class Trial:
     ) -> None:
         self.steps, self._alone, self._gradients = steps, alone, gradients
         self._declared = tolerance or 0.0
-        graph, members, pairs = rewrite.graph, rewrite.boundary.members, [*rewrite.pairs, *_kept_writes(rewrite)]
+        graph, members, pairs = (
+            rewrite.graph,
+            rewrite.boundary.members,
+            [*rewrite.pairs, *_kept_writes(rewrite)],
+        )
         self._results = [old for old, _ in pairs]
         self._writes = any(map(effects.written_operands, (*members, *rewrite.body.barriers)))
         self.names = [aliasing.label(old) for old in self._results]
@@ -91,6 +97,8 @@ class Trial:
         for index, (name, old, new) in enumerate(zip(self.names, expected, actual)):
             if (problem := self._problem(old, new)) is None:
                 continue
+            if self._is_narrow_rounding(operands, index, old, new):
+                continue
             nearby = nearby or [
                 self._reference(each, real=True)[1] for each in zip(*map(random.nudged, values))
             ]
@@ -104,14 +112,22 @@ class Trial:
         # Real values may lie right on a kink, where the two sides are free to differ.
         return self._gradient_difference(operands, random) if self._gradients and not real else None
 
+    def _is_narrow_rounding(self, operands: list[Any], index: int, old: Any, new: Any) -> bool:
+        def wide() -> Any:
+            with suppress(Exception), DryRun(alone=self._alone), Wide():  # a kernel may insist on its dtypes
+                return self.old(widened(copied(operands)))[index]
+
+        with DryRun(alone=self._alone), Roundings() as roundings:
+            narrowest = roundings.of(self.old(self._own(operands))[index])
+        return is_within_rounding(old, new, narrowest, wide)
+
     def _own(self, operands: list[Any]) -> list[Any]:
         return copied(operands) if self._writes else operands  # type: ignore[no-any-return]
 
     def allowed_drift(self) -> float:
         vals = leaves([node.meta.get("val") for node in (*self._read, *self.old.nodes)])
         dtypes = {torch.float16, *self.old.autocast.values(), *(x.dtype for x in vals if torch.is_tensor(x))}
-        steps = (torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
-        return max(self._declared, _DRIFT_STEPS * max(steps))
+        return max(self._declared, *(drift_for(dtype) for dtype in dtypes if dtype.is_floating_point))
 
     def _problem(self, old: Any, new: Any) -> str | None:
         if problem := difference(old, new, self.tolerance, self.steps):
@@ -179,7 +195,9 @@ def _kept_writes(rewrite: Rewrite) -> list[tuple[fx.Node, fx.Node]]:
     """The operands that both sides write and that someone may read, as each side knows them."""
     written = writes.matched_writes(rewrite)
     return [
-        (outer, inner) for inner, outer in rewrite.inputs.items() if outer in written and not writes.is_unread(rewrite, outer)
+        (outer, inner)
+        for inner, outer in rewrite.inputs.items()
+        if outer in written and not writes.is_unread(rewrite, outer)
     ]
 
 
@@ -210,7 +228,12 @@ def upstream_of(rewrite: Rewrite) -> list[fx.Node]:
     found: list[fx.Node] = []
     while pending and len(found) < _MAX_UPSTREAM:
         node = pending.pop()
-        if not effects.is_call(node) or not effects.is_pure(node) or "fixed" in node.meta or op_name(node) == "updated":
+        if (
+            not effects.is_call(node)
+            or not effects.is_pure(node)
+            or "fixed" in node.meta
+            or op_name(node) == "updated"
+        ):
             continue
         if not related and any(word in op_name(node) for word in _ARBITRARY):
             continue

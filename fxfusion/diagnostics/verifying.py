@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from torch import fx
 from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.inputs import UNKNOWN
 from fxfusion.capturing.model import Captured
-from fxfusion.diagnostics.build_time import MustNotRun, check_rewrite
+from fxfusion.diagnostics.build_time import MustNotRun, check_rewrite, outside_effect
+from fxfusion.diagnostics.made_up import made_up
 from fxfusion.diagnostics.program import Copier
 from fxfusion.diagnostics.random_values import RandomValues
 from fxfusion.diagnostics.real_values import RealValues, Unavailable, values_in_body
@@ -64,7 +65,10 @@ class Verifier:
             try:
                 if is_due and (rewrite.pairs or rewrite.boundary.effects):
                     check_rewrite(rewrite)
-                    self.examine(session, rewrite)
+                    if rewrite.condition and (sizes := rewrite.condition.other_sizes()) is not None:
+                        self.examine_at(session, rewrite, sizes)
+                    else:
+                        self.examine(session, rewrite)
                 self._verified += is_due
             except (NoReference, MustNotRun) as obstacle:
                 self._unverified[session.report.name, str(obstacle)] += 1
@@ -77,7 +81,7 @@ class Verifier:
     def conclude(self, report: Report) -> None:
         """Warns of the rewrites that could not be compared."""
         if gaps := self.gaps():
-            warnings.warn(" ".join(gaps), stacklevel=4)
+            warnings.warn(" ".join(gaps), stacklevel=6)
         report.notes += [
             f"Verified {self._verified} of {self._verified + self._unverified.total()} rewrites.",
             *gaps,
@@ -96,6 +100,14 @@ class Verifier:
         trial = self.trial(session, rewrite)
         self.examine_random(session, rewrite, trial, self.examine_real(session, rewrite, trial))
 
+    def examine_at(self, session: Session, rewrite: Rewrite, sizes: dict[Any, int]) -> None:
+        """A rewrite for other sizes than the examples have gets made-up values."""
+        if not sizes or why_no_values(self._captured) or outside_effect(rewrite.new_nodes):
+            raise NoReference(f"it is for {rewrite.condition}, and no such example can be run")
+        with rewrite.graph.inference.symbols.with_examples(sizes):  # type: ignore[union-attr]
+            trial = self.trial(session, rewrite)
+            self.examine_random(session, rewrite, trial, made_up(rewrite, trial), made_up)
+
     def examine_real(self, session: Session, rewrite: Rewrite, trial: Trial) -> list[Any]:
         """Gives the values."""
         real = self.real_values(rewrite, trial)
@@ -103,13 +115,20 @@ class Verifier:
             raise self._failure(session, rewrite, trial, real, f"on the example values, {problem}")
         return real
 
-    def examine_random(self, session: Session, rewrite: Rewrite, trial: Trial, real: Sequence[Any]) -> None:
+    def examine_random(
+        self,
+        session: Session,
+        rewrite: Rewrite,
+        trial: Trial,
+        real: Sequence[Any],
+        values_for: Callable[[Rewrite, Trial], list[Any]] | None = None,
+    ) -> None:
         if (found := self.search(trial, real, trial.scales(real))[0]) is None:
             return
         # Random values break whatever the nodes before the match guarantee, so those get to run as well.
         if upstream := upstream_of(rewrite):
             wider = self.trial(session, rewrite, upstream)
-            real = self.real_values(rewrite, wider)
+            real = (values_for or self.real_values)(rewrite, wider)
             if (found := self.search(wider, real, wider.scales(real))[0]) is None:
                 return
             found = wider.lead_in(found[0]), found[1]

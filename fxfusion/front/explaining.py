@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fxfusion.capturing.inputs import inputs_of_typed
 from fxfusion.capturing.model import capture_model
 from fxfusion.diagnostics.near_misses import NearMiss, near_misses, original_names
 from fxfusion.errors import did_you_mean
@@ -79,6 +80,8 @@ def explain(
     **settings: Any,
 ) -> Explanation:
     """Where a pass fires on this model, and where it nearly does. Takes the keywords of PassRunner too."""
+    if example_inputs is example_kwargs is None:
+        example_inputs, example_kwargs = inputs_of_typed(model) or (None, None)
     examples = model, example_inputs, example_kwargs, dynamic_shapes
     run = _WatchedRun(pass_or_name, settings).on(*examples)
     name, entry = run.info.name, run.report[run.info.name]
@@ -91,8 +94,10 @@ def explain(
         lost = list(_lost_to_other_passes(alone, run))
         # A miss that got further in the pipeline is the one to hear of.
         misses = lost + [
-            miss for miss in misses
-            if not miss.size or all(x.involved.isdisjoint(miss.involved) or x.nearness < miss.nearness for x in lost)
+            miss
+            for miss in misses
+            if not miss.size
+            or all(x.involved.isdisjoint(miss.involved) or x.nearness < miss.nearness for x in lost)
         ]
     misses.sort(key=lambda miss: miss.nearness, reverse=True)
     notes = run.standing()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion.capturing.inputs import nest
+from fxfusion.capturing.inputs import nest, note_typed
 from fxfusion.capturing.model import capture_model
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.errors import FxFusionError, InferShapeError, InputError, Refused, first_line
@@ -50,6 +50,7 @@ class InferShapeUtil:
             complete(part)
         outputs = [_inferred(graph, result) for result in graph.output.args[0]]  # type: ignore[union-attr]
         _write_vals(graph, captured.results)
+        note_typed(gm, args, kwargs)
         flat = [leaf.val if leaf.is_input else leaf.example for leaf in captured.leaves]
         return GraphSignature.of(
             nest(captured.arguments, flat).values(), pytree.tree_unflatten(outputs, captured.output_spec)

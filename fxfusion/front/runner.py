@@ -6,7 +6,8 @@ import copy
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,34 +19,34 @@ from torch import fx
 from fxfusion.budget import inputs
 from fxfusion.budget.budget import DEFAULT_MAX_ERROR, Budget, Settings
 from fxfusion.budget.quantized_models import notes_on_quantized, quantized_weights
-from fxfusion.capturing.fusing import notes_on_fused
+from fxfusion.capturing.inputs import inputs_of_typed
 from fxfusion.capturing.methods import as_module
 from fxfusion.capturing.model import Captured, capture_model
 from fxfusion.diagnostics.dumping import Dumper
-from fxfusion.diagnostics.examples import example_reader
 from fxfusion.diagnostics.final_check import ModuleDiffers, compare_with_model
 from fxfusion.diagnostics.spot_checks import SpotChecker
 from fxfusion.diagnostics.verifying import Verifier, why_no_values
 from fxfusion.errors import ConfigError, FxFusionError, InputError, PassError
+from fxfusion.front.engines import Engines
+from fxfusion.front.staging import run_stage
 from fxfusion.ir.graph import Graph
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.passes import CustomPassStage, PassContext
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
 from fxfusion.pipeline.report import NO_EXAMPLES, Report
 from fxfusion.pipeline.schedule import by_target, choose, listed_passes
-from fxfusion.pipeline.stages import ActivePass, run_until_stable
+from fxfusion.pipeline.stages import ActivePass
 from fxfusion.pipeline.switches import read_switches
 from fxfusion.pipeline.target import Built, Target
 from fxfusion.pipeline.target_registry import TargetInfo, find_target, with_fallbacks
 from fxfusion.rewriting.records import PassReport
-from fxfusion.rewriting.session import BudgetSpent, Ledger, Session
+from fxfusion.rewriting.session import BudgetSpent, Ledger
 from fxfusion.runtime.build import build_module
-from fxfusion.shapes.propagation import complete
 from fxfusion.support.garbage_collection import without_full_collections
 
 # Importing anything from there registers the built-in passes and targets.
 from fxfusion.targets.codegen.runtime.compiler import why_no_compiler
-from fxfusion.targets.regions import hand_over, left_in_torch
+from fxfusion.targets.regions import left_in_torch
 
 logger = logging.getLogger("fxfusion")
 DEFAULT_TARGET = "codegen"
@@ -122,6 +123,8 @@ class PassRunner:
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:
         subject = as_module(model), example_inputs, example_kwargs, dynamic_shapes
+        if example_inputs is example_kwargs is None and (typed := inputs_of_typed(model)):
+            subject = model, *typed, dynamic_shapes
         with without_full_collections():
             self.check(subject, built := self.build(subject))
         module = built.module
@@ -216,62 +219,76 @@ class PassRunner:
         budget: Budget | None = None,
     ) -> Report:
         """Runs the stages on a captured graph, in place, and hands regions to the engines of ``targets``."""
-        graph, report, quantized = captured.graph, Report(), quantized_weights(captured)
+        graph, report = captured.graph, Report()
         budget = budget or (Budget(self.budget) if self.budget else None)
-        ledger = ledger or Ledger(self.max_rewrites)
+        ledger, context = ledger or Ledger(self.max_rewrites), self._context(graph.frozen, budget)
+        quantized = quantized_weights(captured)
         if targets and graph.frozen and graph.inference and self.max_rewrites != 0:
             targets[0].prepare(graph)
+        passes = self._activated(graph, report, ledger, context)
+        engines = Engines(captured, report, ledger, context, targets)
+        with self._dumped(graph, report) as dumper, self._inspected(captured, report, ledger, dumper):
+            if budget:
+                budget.begin(captured, [active.info for active in passes])
+                ledger.inspectors.append(budget)
+            try:
+                with _accounted(graph, report, self.max_rewrites):
+                    self._run_stages(graph, passes, engines, dumper)
+            finally:
+                report.notes += engines.notes() + notes_on_quantized(quantized, report)
+        _log_outcome(report)
+        return report
+
+    @contextmanager
+    def _dumped(self, graph: Graph, report: Report) -> Iterator[Dumper | None]:
+        if self.dump_dir is None:
+            yield None
+            return
+        (dumper := Dumper(self.dump_dir, graph)).graph("captured")
+        try:
+            yield dumper
+        finally:
+            dumper.graph("final")
+            dumper.report(report)
+
+    @contextmanager
+    def _inspected(
+        self, captured: Captured, report: Report, ledger: Ledger, dumper: Dumper | None
+    ) -> Iterator[None]:
+        """Inside, rewrites are tuned and checked, as far as the settings say."""
         if self.tune:
             from fxfusion.front.tuning import Tuner
 
             ledger.inspectors.append(Tuner(captured, report.notes))
-        dumper = None if self.dump_dir is None else Dumper(self.dump_dir, graph)
         verifier = self._verifier(captured, dumper.folder if dumper else None)
         ledger.inspectors += [verifier] if verifier else []
-        passes = self._activated(graph, report, ledger, self._context(graph.frozen, budget))
-        if budget:
-            budget.begin(captured, [active.info for active in passes])
-            ledger.inspectors.append(budget)
-        chain = with_fallbacks(self.target)[: None if self.passes is None else 1]
-        engines = {info.name: target for info, target in zip(chain, targets) if info.has_engine}
-        for name in engines:
-            report.passes[f"engine.{name}"] = PassReport(
-                f"engine.{name}", CustomPassStage.AFTER_GRAPH_OPTIMIZE.name
-            )
-        _warn_of_skipped(report)
-        report.nodes_before = graph.call_count()
-        report.size_names = graph.inference.symbols.names if graph.inference else {}
-        if dumper:
-            dumper.graph("captured")
-        why_unfused: Callable[[str], str | None] | None = None
         try:
-            for target, names in zip(chain, by_target([active.info for active in passes], chain)):
-                own = [active for active in passes if active.info.name in names or self._cleans_up(active)]
-                for stage in CustomPassStage:
-                    if target is chain[0] or any(report[name].stage == stage.name for name in names):
-                        self._run_stage(stage, graph, own, dumper)
-                if target.name in engines:
-                    session = Session(report[f"engine.{target.name}"], ledger)
-                    hand_over(
-                        graph, engines[target.name], session, partial(example_reader, captured), report.notes
-                    )
-            if any(graph.calls("fused")):
-                why_unfused = self._compile_fused(captured, report, ledger)
-        except BudgetSpent:
-            report.notes.append(f"Stopped after max_rewrites={self.max_rewrites}.")
-        except FxFusionError as error:
-            report.notes.append(f"Stopped by an error: {error}")
-            raise
+            yield
         finally:
-            report.nodes_after, report.left_in_torch = graph.call_count(), left_in_torch(graph)
-            report.notes += notes_on_fused(graph, why_unfused) + notes_on_quantized(quantized, report)
             if verifier:
                 verifier.conclude(report)
-            if dumper:
-                dumper.graph("final")
-                dumper.report(report)
-        _log_outcome(report)
-        return report
+
+    def _run_stages(
+        self, graph: Graph, passes: list[ActivePass], engines: Engines, dumper: Dumper | None
+    ) -> None:
+        """For the target and then for each fallback: its passes, and its engine."""
+
+        def turn(active: ActivePass) -> bool:
+            self.before_turn(active, graph)
+            changed = active.sweep(graph)
+            if changed and dumper:
+                dumper.graph(active.info.name)
+            return changed
+
+        chain = with_fallbacks(self.target)[: None if self.passes is None else 1]
+        clean_up = [x for x in passes if self.passes is None and getattr(x.info.cls, "cleans_up", False)]
+        for target, names in zip(chain, by_target([active.info for active in passes], chain)):
+            own = [active for active in passes if active.info.name in names]
+            for stage in CustomPassStage:
+                if target is chain[0] or any(active.info.stage is stage for active in own):
+                    run_stage(stage, graph, own, clean_up, turn)
+            engines.run(target.name)
+        engines.compile_groups()
 
     def _verifier(self, captured: Captured, folder: Path | None) -> Verifier | None:
         if self.verify is None:
@@ -293,68 +310,25 @@ class PassRunner:
                 passes.append(ActivePass(info, report[info.name], ledger, context))
         return passes
 
-    def _compile_fused(
-        self, captured: Captured, report: Report, ledger: Ledger
-    ) -> Callable[[str], str | None]:
-        """Hands what ``match.fuse()`` made to the engine that the target names.
-
-        Gives a function from the name of a group that is left to the reason.
-        """
-        name = next(filter(None, (info.cls.fuses_with for info in with_fallbacks(self.target))), None)
-        if name is None:
-            return lambda group: f"the target is {self.target}"
-        if not captured.graph.frozen:
-            return lambda group: "the weights are not frozen, and a kernel has no gradient"
-        if (key := f"engine.{name}") not in report.passes:
-            report.passes[key] = PassReport(key, CustomPassStage.AFTER_GRAPH_OPTIMIZE.name)
-            engine, session = (
-                find_target(name).create(self._context(frozen=True)),
-                Session(report[key], ledger),
-            )
-            hand_over(
-                captured.graph,
-                engine,
-                session,
-                partial(example_reader, captured),
-                report.notes,
-                only_fused=True,
-            )
-        reasons = {each.node: each.reason.rstrip(".") for each in report[key].rejections}
-        # A region that fails to compile is refused at its last node.
-        return lambda group: (
-            report[key].skipped or reasons.get(group) or next(reversed(reasons.values()), None)
-        )
-
     def before_turn(self, active: ActivePass, graph: Graph) -> None:
         """Lets ``explain`` see the graph that a pass is about to get."""
 
-    def _cleans_up(self, active: ActivePass) -> bool:
-        return self.passes is None and getattr(active.info.cls, "cleans_up", False)
 
-    def _run_stage(
-        self, stage: CustomPassStage, graph: Graph, passes: list[ActivePass], dumper: Dumper | None
-    ) -> None:
-        def turn(active: ActivePass) -> bool:
-            self.before_turn(active, graph)
-            changed = active.sweep(graph)
-            if changed and dumper:
-                dumper.graph(active.info.name)
-            return changed
-
-        clean_up = [*filter(self._cleans_up, passes)]
-        own = [active for active in passes if active.info.stage is stage and active not in clean_up]
-        if stage is CustomPassStage.BUILTIN_FUSION:
-            own += clean_up  # each fusion leaves things behind that would hide the next
-        run_until_stable(graph, own, turn)
-        if stage is CustomPassStage.BEFORE_INFER_SHAPE:
-            for part in graph.with_bodies():
-                complete(part)
-            return  # folding now would hide `x @ w.T` or `1 + w` from a pattern that is written like the model
-        run_until_stable(graph, clean_up, turn)
-        if stage is CustomPassStage.AFTER_INFER_SHAPE:
-            # A second turn, for the patterns that only match once the graph is clean.
-            run_until_stable(graph, own, turn)
-            run_until_stable(graph, clean_up, turn)
+@contextmanager
+def _accounted(graph: Graph, report: Report, max_rewrites: int | None) -> Iterator[None]:
+    """The report gets the graph's size before and after, and the reason for an early end."""
+    _warn_of_skipped(report)
+    report.nodes_before = graph.call_count()
+    report.size_names = graph.inference.symbols.names if graph.inference else {}
+    try:
+        yield
+    except BudgetSpent:
+        report.notes.append(f"Stopped after max_rewrites={max_rewrites}.")
+    except FxFusionError as error:
+        report.notes.append(f"Stopped by an error: {error}")
+        raise
+    finally:
+        report.nodes_after, report.left_in_torch = graph.call_count(), left_in_torch(graph)
 
 
 def _installed(target: TargetInfo) -> TargetInfo:
@@ -385,7 +359,7 @@ def _warn_of_skipped(report: Report) -> None:
         warnings.warn(
             "Without example inputs only the first stage runs, so these passes were skipped: "
             + ", ".join(names),
-            stacklevel=5,
+            stacklevel=7,
         )
 
 

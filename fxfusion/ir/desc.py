@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_tru
 
 from fxfusion.errors import InputError
 from fxfusion.ir.literals import SYMBOLIC
-from fxfusion.support.torch_internals import FloorDiv
+from fxfusion.support.torch_internals import FloorDiv, Mod, PythonMod, facts_of, proves
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -143,7 +143,28 @@ class TensorDesc:
 
 def same_size(a: Any, b: Any) -> bool:
     """True if two sizes are equal for every input."""
-    return a == b if type(a) is int and type(b) is int else statically_known_true(a == b)
+    if type(a) is int and type(b) is int:
+        return a == b
+    return statically_known_true(equal := a == b) or (isinstance(equal, torch.SymBool) and _follows(equal))
+
+
+def _follows(equal: torch.SymBool) -> bool:
+    """From a size that is assumed, or known to divide. torch does not see that ``n // 2 * 2`` is then ``n``."""
+    claim, env = equal.node.expr, equal.node.shape_env
+    if not isinstance(claim, sympy.Eq) or not (facts_of(env) or claim.has(FloorDiv)):
+        return False
+    fixed = {
+        x.lhs: x.rhs
+        for x in facts_of(env)
+        if isinstance(x, sympy.Eq) and x.lhs.is_Symbol and x.rhs.is_Integer
+    }
+    gap = (claim.lhs - claim.rhs).xreplace(fixed)
+    exact = {
+        part: part.args[0] / part.args[1]
+        for part in gap.atoms(FloorDiv)
+        if any(proves(env, sympy.Eq(remainder(*part.args), 0)) for remainder in (Mod, PythonMod))
+    }
+    return bool(fixed or exact) and sympy.expand(gap.xreplace(exact)) == 0
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -39,7 +39,9 @@ _UNDECLARED_WRITES = {
     "batch_norm_gather_stats_with_counts": "",
 }
 _CONVS = ops.CONV | ops.CONV_TRANSPOSE | Family("convolution", "convolution")
-_ONLY_VIEW = ops.TRANSPOSE | ops.SPLIT | Family("views", "updated slice narrow select squeeze unsqueeze expand")
+_ONLY_VIEW = (
+    ops.TRANSPOSE | ops.SPLIT | Family("views", "updated slice narrow select squeeze unsqueeze expand")
+)
 _STORAGE_READERS = frozenset({
     "as_strided", "as_strided_copy", "as_strided_scatter", "view_as_dtype", "view_as_complex", "resize",
     "set", "sym_stride", "sym_storage_offset", "is_contiguous", "sym_is_contiguous", "stride",
@@ -215,7 +217,8 @@ def aliased_operands(node: fx.Node) -> list[fx.Node]:
     if "allocates" in node.meta:
         return []
     if "views_of" in node.meta:
-        return [operands(node)[place] for place in node.meta["views_of"]]
+        given = operands(node)
+        return [given[place] for place in node.meta["views_of"]]
     if not is_call(node) or isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return []
     if target is operator.getitem:
@@ -265,7 +268,11 @@ def reads_storage(node: fx.Node) -> bool:
 def reads_no_element(node: fx.Node) -> bool:
     """True for a call that only reads types, or is sure to give a view."""
     name = op_name(node)
-    return name in _ONLY_VIEW or name in ops.READS_NO_ELEMENT or (name == "getitem" and "val" in node.meta and isinstance(node.args[1], int))
+    return (
+        name in _ONLY_VIEW
+        or name in ops.READS_NO_ELEMENT
+        or (name == "getitem" and "val" in node.meta and isinstance(node.args[1], int))
+    )
 
 
 def _reads_a_tensor(node: fx.Node) -> bool:

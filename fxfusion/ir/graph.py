@@ -61,6 +61,7 @@ class Graph:
         self.autocast: dict[str, torch.dtype] = dict(parent.autocast) if parent else {}
         self.functional: bool = bool(parent and parent.functional)  # Inductor has made all writes pure
         self.has_versions = False  # see ir.versions
+        self.closed_to: frozenset[str] = parent.closed_to if parent else frozenset()  # passes that stay out
         self.trains: bool = bool(parent and parent.trains)  # a gradient may be taken through it
         self.session: Any = None  # the pass at work, as a rewriting Session
         self.sealed = False  # until then, it is not known which tensors get written

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict
 
-import torch
-
 
 class Source(TypedDict, total=False):
     """Where in the model a node came from. New nodes inherit these."""
@@ -27,7 +25,6 @@ class Constness(TypedDict, total=False):
     fixed: bool  # it depends on frozen tensors and literals alone
     computed: Any  # its real value, once someone has asked for it
     outer: Any  # for a placeholder of a body or a replacement, the Value that it stands for
-    real: torch.Tensor  # the tensor that a replacement wrote to, and so gets a copy of
 
 
 class Effects(TypedDict, total=False):
@@ -67,6 +64,7 @@ class History(TypedDict, total=False):
 class InPatterns(TypedDict, total=False):
     form: Any  # what a word of the pattern language was given besides values
     in_place: bool  # it was written as an in-place op
+    returned: bool  # it is a result of the pattern
     starred: bool  # it stands for several sizes, as in view(*x.shape[:-1], 2)
     any_rank: bool  # an interpolate that does not say how many axes it has
 

@@ -21,7 +21,7 @@ from fxfusion.ir.traits import ops
 from fxfusion.ir.value import Value
 
 # The results of these are those of their bodies, which run once.
-_PLAIN_REGIONS = ("cond", "wrap_with_autocast", "wrap_with_set_grad_enabled")
+_PLAIN_REGIONS = ("cond", "choose", "checkpointed", "wrap_with_autocast", "wrap_with_set_grad_enabled")
 _JUMPS = ("floor", "ceil", "round", "trunc", "threshold", "atan2")  # of the ops that keep a NaN
 
 

@@ -10,6 +10,10 @@ from fxfusion.errors import InputError
 from fxfusion.support.torch_internals import is_fake, storage_id
 
 
+class OverlapError(InputError):
+    """It is raised before the call has had any effect."""
+
+
 def may_overlap(one: Any, other: Any) -> bool:
     if is_fake(one) or one.is_meta:
         return storage_id(one) == storage_id(other)
@@ -27,7 +31,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 def check_apart(written: torch.Tensor, other: torch.Tensor, names: str) -> None:
     if may_overlap(written, other):
-        raise InputError(
+        raise OverlapError(
             f"The inputs {names} share memory, which they did not in the examples, and a pass has moved a write to "
             "one past a use of the other. Pass a clone, or optimise the model again on such inputs."
         )

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
@@ -23,6 +23,7 @@ from fxfusion.patterns.equivalents import Cast, Rearrangement, Skippable, Upsamp
 from fxfusion.patterns.factories import Factory, Made, is_factory
 from fxfusion.patterns.forms import Chain, Conditional, Either, Link, OpenCall, Outliving, Same
 from fxfusion.patterns.pieces import PieceOfSplit, Slice
+from fxfusion.patterns.respellings import Respelt, other_spellings
 from fxfusion.patterns.search import Undecidable
 from fxfusion.patterns.state import State
 from fxfusion.patterns.tree import Computed, Constant, Items, Literal, Op, Pattern, passes_through
@@ -44,8 +45,15 @@ def _binds_option(node: fx.Node) -> bool:
     return any(not is_computed(option) for option in effects.nodes_in(node.args[1:]))
 
 
+def _is_plain_reshape(node: Any) -> TypeGuard[fx.Node]:
+    return isinstance(node, fx.Node) and op_name(node) in ops.RESHAPE and not _binds_option(node)
+
+
 class Compiler:
-    def __init__(self) -> None:
+    """With ``respells``, a call also matches what other ops make of it."""
+
+    def __init__(self, respells: bool) -> None:
+        self.respells = respells
         self.patterns: dict[fx.Node, Pattern] = {}
 
     def compile(self, item: Any) -> Pattern:
@@ -66,7 +74,9 @@ class Compiler:
             return self._compile_form(node)
         if versions.is_update(node):
             whole, cause = node.all_input_nodes
-            is_part = versions.is_update(cause) or (versions.is_in_place(cause) and cause.args[0] is not whole)
+            is_part = versions.is_update(cause) or (
+                versions.is_in_place(cause) and cause.args[0] is not whole
+            )
             view = self.compile(versions.oldest(cause)) if is_part else None
             return Updated(self.compile(whole), self.compile(cause), view)
         name, given = op_name(node), arguments(node)
@@ -74,7 +84,31 @@ class Compiler:
         if is_computed(node):
             return Computed(partial(self.evaluate, node), _Written(name, expected))
         call = self._compile_call(node, name, expected)
-        return Made(call, partial(self._make, node)) if self._is_made(node) else call
+        if self._is_made(node):
+            return Made(call, partial(self._make, node))
+        # A hook may read the arguments of a value that has a name.
+        if (
+            not self.respells
+            or "in_place" in node.meta
+            or any(user.target is language.capture for user in node.users)
+        ):
+            return call
+        others = [*other_spellings(node, self.compile), *self._as_one_reshape(node)]
+        return Respelt(call, others) if others else call
+
+    def _as_one_reshape(self, node: fx.Node) -> Iterator[Pattern]:
+        steps = [node]
+        while _is_plain_reshape(steps[0]) and _is_plain_reshape(source := steps[0].args[0]):
+            if len(source.users) > 1 or "returned" in source.meta:
+                break
+            steps.insert(0, source)
+            operand = {"input": self.compile(source.args[0])}
+            yield Rearrangement("reshape", operand, partial(self._apply_all, [*steps]))
+
+    def _apply_all(self, steps: list[fx.Node], state: State, operand: torch.Tensor) -> Any:
+        for step in steps:
+            operand = self._apply(step, state, operand)
+        return operand
 
     def _compile_call(self, node: fx.Node, name: str, expected: dict[str, Pattern]) -> Pattern:
         if name == "to":
@@ -90,7 +124,7 @@ class Compiler:
         if passes_through(node):
             return Skippable(name, expected)
         if (name in ops.RESHAPE or name in ops.TRANSPOSE) and not _binds_option(node):
-            return Rearrangement(name, expected, partial(self._apply, node))
+            return Rearrangement(name, expected, partial(self._apply, node), takes_several=self.respells)
         if node.target is operator.getitem and type(index := node.args[1]) is int:
             cut = node.all_input_nodes[0]
             if op_name(cut) in ops.SPLIT and isinstance(expected["input"], Op) and not _binds_option(cut):

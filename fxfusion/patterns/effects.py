@@ -34,7 +34,9 @@ class Updated(Pattern):
             yield from self.cause.match(subject.args[0], taken.checking(self._undoes_reshape(subject)), here)
             return
         taken = taken.checking(self._fills_view(subject)) if name in _SCATTERS else taken
-        yield from match_all([(self.cause, subject.args[1], here), (self.whole, subject.args[0], here)], taken)
+        yield from match_all(
+            [(self.cause, subject.args[1], here), (self.whole, subject.args[0], here)], taken
+        )
 
     def _undoes_reshape(self, reshape: fx.Node) -> Check:
         def check(final: State) -> bool:
@@ -95,7 +97,9 @@ class Order:
 
     def __call__(self, state: State) -> bool:
         bound = {
-            node: found for node, part in self.calls.items() if isinstance(found := state.bound.get(part), fx.Node)
+            node: found
+            for node, part in self.calls.items()
+            if isinstance(found := state.bound.get(part), fx.Node)
         }
         for own in filter(bound.__contains__, self.effects):
             effect = bound[own]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from torch import fx
 
 from fxfusion.errors import InferShapeError
 from fxfusion.ir.desc import describe, same_shape
-from fxfusion.ir.ops import arguments, op_name
+from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import ops
 from fxfusion.patterns.agreement import val_of
 from fxfusion.patterns.state import Site, State
-from fxfusion.patterns.tree import Items, Literal, Op, Pattern, match_all, passes_through, show
+from fxfusion.patterns.tree import Items, Literal, Op, Parameter, Pattern, match_all, passes_through, show
 
 
 class Skippable(Op):
@@ -57,10 +58,15 @@ class Rearrangement(Op):
     """A reshape matches any op that gives the same shape, and a transpose any that moves the same axes."""
 
     def __init__(
-        self, name: str, expected: dict[str, Pattern], apply: Callable[[State, torch.Tensor], Any]
+        self,
+        name: str,
+        expected: dict[str, Pattern],
+        apply: Callable[[State, torch.Tensor], Any],
+        takes_several: bool = False,
     ) -> None:
         super().__init__(name, expected)
         self.apply = apply
+        self.takes_several = takes_several  # reshapes in a row
         self.family = ops.RESHAPE if name in ops.RESHAPE else ops.TRANSPOSE
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
@@ -69,19 +75,29 @@ class Rearrangement(Op):
             yield from super().bind(subject, state, site)
             return
 
-        def check(final: State) -> bool:
-            return self._same_effect(subject, final) or final.miss(
-                subject,
-                lambda: (
-                    f"expected {self} as the pattern has it, found {show(subject)} giving {describe(val_of(subject))}"
-                ),
+        first, state = subject, state.taking(subject)
+        while True:
+            source = first.args[0]
+            operand = self.expected["input"], source, Site(first, "input")
+            yield from match_all([operand], state.checking(partial(self._check, subject, source)))
+            is_reshape = (
+                self.family is ops.RESHAPE and op_name(source) in self.family and val_of(source) is not None
             )
+            is_free = isinstance(operand[0], Parameter) and operand[0] not in state.bound
+            if not (self.takes_several and is_reshape) or is_free:
+                return
+            first, state = source, state.taking(source)
 
-        operand = self.expected["input"], subject.args[0], Site(subject, "input")
-        yield from match_all([operand], state.taking(subject).checking(check))
+    def _check(self, node: fx.Node, source: fx.Node, final: State) -> bool:
+        return self._same_effect(node, val_of(source), final) or final.miss(
+            node,
+            lambda: (
+                f"expected {self} as the pattern has it, found {show(node)} giving {describe(val_of(node))}"
+            ),
+        )
 
-    def _same_effect(self, node: fx.Node, state: State) -> bool:
-        inference, source = state.graph.inference, val_of(arguments(node)["input"])
+    def _same_effect(self, node: fx.Node, source: torch.Tensor, state: State) -> bool:
+        inference = state.graph.inference
         assert inference is not None
         try:
             if self.family is ops.RESHAPE:

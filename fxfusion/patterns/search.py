@@ -32,7 +32,9 @@ class CompiledPattern:
     longest_first: bool = False  # otherwise alternatives come in the order in which they are written
     hidden: Sequence[Pattern] = ()  # the ends of its effects that lead to no output
     effects: Sequence[Pattern] = ()  # the calls that it names with their writes or other effects
-    written: dict[Pattern, Pattern] = field(default_factory=dict)  # parameters, and their last versions if not returned
+    written: dict[Pattern, Pattern] = field(
+        default_factory=dict
+    )  # parameters, and their last versions if not returned
     checks: tuple[Check, ...] = ()
 
     @property
@@ -115,9 +117,7 @@ class CompiledPattern:
                 if (count := count + 1) > MAX_BINDINGS:
                     raise TooManyBindings(f"the search gave up here after {MAX_BINDINGS:,} ways to bind")
                 results = {state.bound[end] for end in self.ends}
-                whole = len(results) == len(set(self.ends)) and all(
-                    node in state.nodes for node in results
-                )
+                whole = len(results) == len(set(self.ends)) and all(node in state.nodes for node in results)
                 if whole and all(_holds(check, state, root) for check in state.checks):
                     yield Match(self, state, versions.writer_of(root))
 

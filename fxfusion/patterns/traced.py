@@ -87,7 +87,7 @@ def trace_pattern(method: Callable[..., Any], owner: str) -> TracedPattern:
     title = f"Pattern {owner}.{method.__name__}"
     recorder = Recorder(Graph(None), "pattern")
     recorder.graph.has_versions = True
-    compiler = Compiler()
+    compiler = Compiler(respells=not method.__module__.startswith("fxfusion."))  # ours name each spelling
     try:
         values = {}
         for parameter in parameters_of(method):
@@ -101,10 +101,16 @@ def trace_pattern(method: Callable[..., Any], owner: str) -> TracedPattern:
             finals = {name: recorder.unwrap(value) for name, value in values.items()}
     except Exception as error:
         raise ConfigError(f"{title} cannot be traced: {first_line(error)}") from error
-    written = {name: node for name, node in finals.items() if node.op != "placeholder" and node not in results}
+    written = {
+        name: node for name, node in finals.items() if node.op != "placeholder" and node not in results
+    }
     unreturned = _unreturned(recorder.graph, results, [*written.values()])
-    if not (results or unreturned) or not all(isinstance(result, fx.Node) and effects.is_call(result) for result in results):
+    if not (results or unreturned) or not all(
+        isinstance(result, fx.Node) and effects.is_call(result) for result in results
+    ):
         raise ConfigError(f"{title} must return the result of an op on its parameters, or a tuple of them")
+    for result in results:
+        result.meta["returned"] = True
     outputs = [compiler.compile(result) for result in results]
     if any(output.root_ops() == [] for output in outputs):
         raise ConfigError(f"{title} must return the result of an op, which no arm of its result is")
@@ -124,7 +130,9 @@ def trace_pattern(method: Callable[..., Any], owner: str) -> TracedPattern:
                 f"{title} cannot bind {name!r}: it is not an argument of any op that leads to the result"
             )
     varies = any(part.varies for part in reached)
-    compiled = TracedPattern(method.__name__, outputs, parameters, captured, varies, function=method, results=results)
+    compiled = TracedPattern(
+        method.__name__, outputs, parameters, captured, varies, function=method, results=results
+    )
     calls = {node: compiler.compile(node) for node in recorder.graph.calls(None) if node in compiler.patterns}
     if (order := Order(calls)).effects:
         compiled.hidden, compiled.checks = hidden, (order,)

@@ -19,6 +19,7 @@ from fxfusion.patterns.traced import trace_pattern
 from fxfusion.pipeline.pattern_sweep import PatternSweep
 from fxfusion.rewriting.boundary import boundary_of, is_named_with_effects
 from fxfusion.rewriting.session import Session
+from fxfusion.shapes.conditions import where_true
 from fxfusion.support.reject import SKIP, Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
@@ -113,14 +114,19 @@ class _LocalPass(FusionBasePass):
         raise NotImplementedError
 
     def _apply(self, session: Session, subject: Any, folds_constants: bool = False) -> Any:
-        verdict = self.meet_requirements(subject)
+        inference = (
+            None if session.builtin else subject.graph.inference
+        )  # ours leave a graph without branches
+        verdict, condition = where_true(inference, partial(self.meet_requirements, subject))
         if verdict is SKIP:
             raise Skipped
         if not verdict:
             raise Refused(
                 verdict.reason if isinstance(verdict, Reject) else f"meet_requirements returned {verdict}"
             )
-        return session.rewrite(boundary_of(subject), partial(self.replacement, subject), folds_constants)
+        return session.rewrite(
+            boundary_of(subject), partial(self.replacement, subject), folds_constants, condition
+        )
 
 
 class PatternFusionPass(_LocalPass):

@@ -64,7 +64,7 @@ class ActivePass:
         self.seen = session.ledger.count
         started, earlier = time.perf_counter(), session.report.effect_times
         try:
-            for part in list(graph.with_bodies()):
+            for part in [part for part in graph.with_bodies() if self.info.name not in part.closed_to]:
                 with session.working_on(part):
                     self.instance.sweep(part, session)
                 refresh_strides(part)

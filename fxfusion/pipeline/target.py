@@ -38,9 +38,9 @@ class Target:
     guarded: ClassVar[bool] = True
     # True gives a region inputs from which each dynamic size in it can be read, not only those that its calls name.
     reads_every_size: ClassVar[bool] = False
-    fuses_with: ClassVar[str | None] = (
-        None  # the target whose engine compiles the calls that match.fuse() makes
-    )
+    # True also takes graphs that are not frozen. Its regions then take weights as inputs, and must have gradients.
+    takes_unfrozen: ClassVar[bool] = False
+    fuses_with: ClassVar[str | None] = None  # the target whose engine compiles what match.fuse() groups
 
     # What the portable passes and the timer ask about a target.
     fuses_activations: ClassVar[bool] = True  # a linear's kernel takes in the activation after it

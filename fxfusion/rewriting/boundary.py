@@ -27,7 +27,9 @@ class SubgraphBoundary:
     # Set where the match starts before the nodes that are replaced: only later writes can change what it read.
     reads_since: fx.Node | None = None
     effects: Collection[fx.Node] = ()  # the members whose writes or other effects the pass has named
-    may_return_writes = False  # the replacement may give their new contents after its outputs, and not write them
+    may_return_writes = (
+        False  # the replacement may give their new contents after its outputs, and not write them
+    )
     # The last versions of written operands that the replacement need not return, each with its operand.
     written: Mapping[fx.Node, fx.Node] = MappingProxyType({})
 
@@ -103,7 +105,9 @@ def boundary_of(matched: Match | Value | SubgraphBoundary) -> SubgraphBoundary:
         boundary = SubgraphBoundary(replaced, matched.inputs, matched.outputs)
         if len(replaced) < len(nodes := matched.nodes):
             boundary.reads_since = nodes[0].node
-        return _with_effects(boundary, matched.effects, matched.written) if matched.pattern.effects else boundary
+        return (
+            _with_effects(boundary, matched.effects, matched.written) if matched.pattern.effects else boundary
+        )
     if not isinstance(matched, Value):
         return matched
     node, graph = matched.node, matched.graph
@@ -137,7 +141,9 @@ def _with_effects(
                 members.add(user)
                 pending.append(user)
     boundary.members, boundary.effects = sorted(members), members.intersection(named)
-    boundary.written = {last: operand for last, operand in written.items() if not members.issuperset(last.users)}
+    boundary.written = {
+        last: operand for last, operand in written.items() if not members.issuperset(last.users)
+    }
     return boundary
 
 

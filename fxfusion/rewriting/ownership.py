@@ -25,9 +25,18 @@ def mark_for(rewrite: Rewrite, pass_name: str, builtin: bool) -> UserRewrite | N
     earlier = [node.meta["user_rewrite"] for node in rewrite.boundary.members if "user_rewrite" in node.meta]
     if builtin:
         return earlier[0] if earlier else None
-    made = [node for node in rewrite.new_nodes if effects.is_call(node) and "fixed" not in node.meta and op_name(node) != "updated"]
+    made = [
+        node
+        for node in rewrite.new_nodes
+        if effects.is_call(node) and "fixed" not in node.meta and op_name(node) != "updated"
+    ]
     removed = {op_name(node) for node in rewrite.boundary.members} - {op_name(node) for node in made}
-    removed = removed.union(*(mark.removed_ops for mark in earlier)) - {*ops.RESHAPE, "getitem", "contiguous", "updated"}
+    removed = removed.union(*(mark.removed_ops for mark in earlier)) - {
+        *ops.RESHAPE,
+        "getitem",
+        "contiguous",
+        "updated",
+    }
     return UserRewrite(pass_name, frozenset(removed), len(made) > 1)
 
 

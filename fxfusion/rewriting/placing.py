@@ -52,14 +52,18 @@ class _Mover:
 
     def checked(self) -> Placement:
         graph, rewrite = self.graph, self.rewrite
-        read = {source for node in self.inside for source in node.all_input_nodes if source not in self.inside}
+        read = {
+            source for node in self.inside for source in node.all_input_nodes if source not in self.inside
+        }
         self.placement.hoisted = self._hoisted(read | set(rewrite.inputs.values()))
         if not graph.barriers:
             return self.placement
         for node in (*rewrite.boundary.members, *self.placement.hoisted):
             self._check_move(node)
         since = rewrite.boundary.reads_since
-        written = aliasing.written_buffers(graph.barriers_between(since, self.anchor)) if since else graph.written
+        written = (
+            aliasing.written_buffers(graph.barriers_between(since, self.anchor)) if since else graph.written
+        )
         for node in set(rewrite.inputs.values()) - read - self.inside:
             if not written.isdisjoint(aliasing.buffers(node)):
                 raise Refused(f"the replacement reads `{node.name}`, and would cross a mutation of it")
@@ -95,12 +99,16 @@ class _Mover:
             other = first.next
             while other < last:
                 if other not in self.inside and self._touches(node, other):
-                    raise Refused(f"the mutation `{node.name}` would cross `{other.name}`, which reads that tensor")
+                    raise Refused(
+                        f"the mutation `{node.name}` would cross `{other.name}`, which reads that tensor"
+                    )
                 other = other.next
 
     def _check_crossing(self, node: fx.Node, barrier: fx.Node) -> None:
         if effects.is_opaque(barrier):
-            raise Refused(f"it would cross the opaque call `{barrier.name}`, which may be a mutation of any operand")
+            raise Refused(
+                f"it would cross the opaque call `{barrier.name}`, which may be a mutation of any operand"
+            )
         if effects.is_random(node) and effects.is_random(barrier):
             raise Refused(f"it would change the order of the random draws `{node.name}` and `{barrier.name}`")
         if effects.is_collective(node) and effects.is_collective(barrier):
@@ -108,7 +116,9 @@ class _Mover:
         is_view = self.rewrite.boundary.effects and effects.reads_no_element(node)
         touched = node.all_input_nodes if is_view else (node, *node.all_input_nodes)
         if self._overlap(barrier, touched):
-            raise Refused(f"it would cross the mutation `{barrier.name}`, which writes to an operand of `{node.name}`")
+            raise Refused(
+                f"it would cross the mutation `{barrier.name}`, which writes to an operand of `{node.name}`"
+            )
 
     def _touches(self, writer: fx.Node, reader: fx.Node) -> bool:
         return not effects.reads_no_element(reader) and self._overlap(writer, reader.all_input_nodes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.value import Value
 from fxfusion.rewriting.boundary import SubgraphBoundary
+from fxfusion.shapes.conditions import Condition
 from fxfusion.shapes.propagation import refresh_strides
 from fxfusion.support.reject import SKIP, Reject
 
@@ -35,7 +36,7 @@ class Rewrite:
         fx.Node, fx.Node
     ]  # each placeholder of the body that is used, and the node that it stands for
     pairs: list[tuple[fx.Node, fx.Node]]  # each old output, and the node of the body that takes its place
-    sizes: Mapping[Any, int] | None = None  # dynamic sizes at which it would run, if not at the example's
+    condition: Condition | None = None  # on dynamic sizes, if it is not for all of them
 
     @property
     def graph(self) -> Graph:
@@ -111,7 +112,9 @@ def _unreturned_writes(
             new = recorder.unwrap(boundary.graph.value(operand))
             if new.op == "placeholder":
                 user = min(user for user in last.users if user not in boundary.members)
-                reader = "the caller gets" if user.op == "output" else f"`{versions.writer_of(user).name}` reads"
+                reader = (
+                    "the caller gets" if user.op == "output" else f"`{versions.writer_of(user).name}` reads"
+                )
                 raise dropped_write(versions.writer_of(last), operand, reader)
             yield last, recorder.graph.value(new)
 
@@ -136,7 +139,9 @@ def carry_over_members(rewrite: Rewrite) -> bool:
         if node in needed:
             needed.update(members.intersection(node.all_input_nodes))
     if effect := min(needed.intersection(rewrite.boundary.effects), default=None):
-        raise Refused(f"the replacement reads what `{effect.name}` gives, which may have a side effect; call it again")
+        raise Refused(
+            f"the replacement reads what `{effect.name}` gives, which may have a side effect; call it again"
+        )
     outputs = {old for old, _ in rewrite.pairs}
     copies = {outer: inner for outer, inner in read.items() if outer not in members}
     with body.fx.inserting_before(next(iter(body.fx.nodes))):

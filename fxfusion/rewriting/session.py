@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,10 +15,12 @@ from fxfusion.ir.provenance import origin_of, source_line
 from fxfusion.ir.value import Value
 from fxfusion.rewriting import ownership, safety
 from fxfusion.rewriting.boundary import SubgraphBoundary
-from fxfusion.rewriting.placing import place
+from fxfusion.rewriting.choosing import with_choice
+from fxfusion.rewriting.placing import Placement, place
 from fxfusion.rewriting.records import AppliedRewrite, PassReport, Rejection, snapshot, source_meta
 from fxfusion.rewriting.replacement import Rewrite, build, carry_over_members, fold_constants
 from fxfusion.rewriting.splice import splice
+from fxfusion.shapes.conditions import Condition
 from fxfusion.support.reject import SKIP, Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
@@ -117,17 +119,32 @@ class Session:
         return all(node.meta.get("made_by") == maker for node in nodes)
 
     def rewrite(
-        self, boundary: SubgraphBoundary, make: Callable[[], Any], folds_constants: bool = False
+        self,
+        boundary: SubgraphBoundary,
+        make: Callable[[], Any],
+        folds_constants: bool = False,
+        condition: Condition | None = None,
     ) -> Replaced:
-        """Call within ``attempt``."""
-        graph, ledger = boundary.graph, self.ledger
+        """Call within ``attempt``. With a ``condition``, the old nodes stay for the sizes that do not meet it."""
         safety.check_region(boundary)
-        rewrite = build(boundary, make, trusted=self.builtin)
-        if rewrite.pairs and all(rewrite.inputs.get(new) is old for old, new in rewrite.pairs):
-            raise Refused("the replacement is the matched value itself")
-        extends = self.keeps_values and carry_over_members(rewrite)
-        if folds_constants:
-            fold_constants(rewrite)
+        with condition.assumed() if condition else nullcontext():
+            rewrite = build(boundary, make, trusted=self.builtin)
+            rewrite.condition = condition
+            if rewrite.pairs and all(rewrite.inputs.get(new) is old for old, new in rewrite.pairs):
+                raise Refused("the replacement is the matched value itself")
+            extends = self.keeps_values and carry_over_members(rewrite)
+            if folds_constants:
+                fold_constants(rewrite)
+            placement = self._checked(rewrite)
+            final = with_choice(rewrite, self.report.name) if condition else rewrite
+        if self.ledger.count == self.ledger.limit:
+            raise BudgetSpent
+        for inspect in self.ledger.inspectors:
+            inspect(self, rewrite)
+        self.ledger.count += 1
+        return self._spliced(final, placement, extends)
+
+    def _checked(self, rewrite: Rewrite) -> Placement:
         if self.builtin:
             ownership.check_builtin(rewrite, self.fusing)
         if self.keeps_values:
@@ -137,11 +154,10 @@ class Session:
             safety.check_memory(rewrite, placement)
         if self.builtin and self.fusing:
             safety.check_backward(rewrite)
-        if ledger.count == ledger.limit:
-            raise BudgetSpent
-        for inspect in ledger.inspectors:
-            inspect(self, rewrite)
-        ledger.count += 1
+        return placement
+
+    def _spliced(self, rewrite: Rewrite, placement: Placement, extends: bool) -> Replaced:
+        boundary, graph, ledger = rewrite.boundary, rewrite.graph, self.ledger
         name, root = self.report.name, boundary.root
         marks: dict[str, Any] = {"origin": origin_of(boundary.members, name), "made_by": (name, ledger.count)}
         if mark := ownership.mark_for(rewrite, name, self.builtin):

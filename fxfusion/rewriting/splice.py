@@ -15,6 +15,7 @@ from fxfusion.ir.desc import identical_strides, same_strides
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.meta import CACHED_KEYS, SOURCE_KEYS
 from fxfusion.ir.ops import op_name
+from fxfusion.ir.regions import choose
 from fxfusion.rewriting.placing import Placement
 from fxfusion.rewriting.replacement import Rewrite
 
@@ -36,7 +37,11 @@ def splice(
     with graph.fx.inserting_before(_after_shared_attributes(rewrite, placement.anchor)):
         for node in rewrite.new_nodes:
             copied[node] = _copy(graph, node, copied, marks, root.name)
-        operands = {buffer for node in rewrite.inputs.values() for buffer in aliasing.buffers(node)} if graph.pinned else set()
+        operands = (
+            {buffer for node in rewrite.inputs.values() for buffer in aliasing.buffers(node)}
+            if graph.pinned
+            else set()
+        )
         results = _separate(graph, [(old, copied[new]) for old, new in rewrite.pairs], marks, operands)
     written = aliasing.written_buffers(copied[node] for node in rewrite.body.barriers)
     _forget_writes(graph, aliasing.written_buffers(boundary.effects) - written, set(boundary.members))
@@ -79,7 +84,8 @@ def _copy(
     graph: Graph, node: fx.Node, copied: dict[fx.Node, fx.Node], marks: dict[str, Any], name: str
 ) -> fx.Node:
     if node.op == "get_attr":
-        new = graph.attribute(node.meta["attribute"], f"{name}_constant", "fixed" in node.meta)
+        kind = "body" if isinstance(node.meta["attribute"], Graph) else "constant"
+        new = graph.attribute(node.meta["attribute"], f"{name}_{kind}", "fixed" in node.meta)
         if not new.users:
             new.meta |= marks
         return new
@@ -91,6 +97,8 @@ def _copy(
     if "carried_over" not in meta:  # one that the replacement only read is still the model's own
         new.meta |= marks
         pin_operands(new)
+        for inner in meta["bodies"][0].calls(None) if node.target is choose else ():
+            inner.meta |= marks
     mark_if_computable(new)
     return new
 
@@ -106,7 +114,9 @@ def _after_shared_attributes(rewrite: Rewrite, anchor: fx.Node) -> fx.Node:
     return anchor
 
 
-def _separate(graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[str, Any], operands: set[Any]) -> list[fx.Node]:
+def _separate(
+    graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[str, Any], operands: set[Any]
+) -> list[fx.Node]:
     """Copies an output whose memory is watched, if the replacement cut it from a buffer that holds another."""
     if not graph.pinned or len(pairs) < 2:
         return [new for _, new in pairs]

@@ -95,8 +95,12 @@ def skip_needless_copies(rewrite: Rewrite, anchor: fx.Node) -> None:
         operand, family = rewrite.inputs[source], aliasing.views([copy])
         is_kept = any(effects.is_opaque(user) for view in family for user in view.users)
         is_alike = "val" in copy.meta and identical_strides(source.meta["val"], copy.meta["val"])
-        is_watched = any(new in family and _is_watched(rewrite.graph, old, anchor) for old, new in rewrite.pairs)
-        if is_alike and not (is_kept or is_watched or operand in matched or _why_not_free(rewrite, operand, anchor)):
+        is_watched = any(
+            new in family and _is_watched(rewrite.graph, old, anchor) for old, new in rewrite.pairs
+        )
+        if is_alike and not (
+            is_kept or is_watched or operand in matched or _why_not_free(rewrite, operand, anchor)
+        ):
             copy.replace_all_uses_with(source)
             body.erase(copy)
             rewrite.pairs = [(old, source if new is copy else new) for old, new in rewrite.pairs]
@@ -163,11 +167,15 @@ def _sources(rewrite: Rewrite, old: fx.Node, new: fx.Node) -> set[fx.Node]:
 def _check_sharing(rewrite: Rewrite, old: fx.Node, new: fx.Node, anchor: fx.Node) -> None:
     """An output may become another view, a view or a tensor of its own, as long as nobody can tell."""
     members = set(rewrite.boundary.members)
-    before, after = _view_path(rewrite.graph, old, members), _view_path(rewrite.body, new, set(rewrite.new_nodes))
+    before, after = (
+        _view_path(rewrite.graph, old, members),
+        _view_path(rewrite.body, new, set(rewrite.new_nodes)),
+    )
     if before[0] is rewrite.inputs.get(after[0]) and before[1] == after[1]:
         return
     shares = any(
-        other is not old and (aliasing.roots(other) & aliasing.roots(old) or aliasing.roots(its) & aliasing.roots(new))
+        other is not old
+        and (aliasing.roots(other) & aliasing.roots(old) or aliasing.roots(its) & aliasing.roots(new))
         for other, its in rewrite.pairs
     )
     if (
@@ -175,7 +183,9 @@ def _check_sharing(rewrite: Rewrite, old: fx.Node, new: fx.Node, anchor: fx.Node
         or any(_later_reader(rewrite, source, anchor) for source in _sources(rewrite, old, new))
         or (shares and _is_watched(rewrite.graph, old, anchor))
     ):
-        raise Refused(f"it would change the aliasing of `{aliasing.label(old)}`, whose memory is mutated or shared")
+        raise Refused(
+            f"it would change the aliasing of `{aliasing.label(old)}`, whose memory is mutated or shared"
+        )
 
 
 def _is_watched(graph: Graph, output: fx.Node, anchor: fx.Node) -> bool:
@@ -196,7 +206,11 @@ def _view_path(graph: Graph, node: fx.Node, inside: Collection[fx.Node]) -> tupl
             node = node.all_input_nodes[0]
         elif (whole := versions.viewed_by(node)) is not None:
             piece = piece_of(graph.value(node))
-            how = (piece.axis, piece.start, piece.length) if piece else (op_name(node), _literals(arguments(node).values()))
+            how = (
+                (piece.axis, piece.start, piece.length)
+                if piece
+                else (op_name(node), _literals(arguments(node).values()))
+            )
             steps.append(exact_key((how, tuple(getattr(node.meta.get("val"), "shape", ())))))
             node = whole
         else:

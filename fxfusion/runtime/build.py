@@ -37,7 +37,9 @@ def build_module(captured: Captured, last_steps: Iterable[Callable[[Graph], bool
     graph = captured.graph
     for part in graph.with_bodies():
         refresh_strides(part)
-    lowered = any(_is_lowered(node, graph.trains) for part in graph.with_bodies() for node in part.calls(None))
+    lowered = any(
+        _is_lowered(node, graph.trains) for part in graph.with_bodies() for node in part.calls(None)
+    )
     if graph.frozen and graph.inference is not None:
         for step in last_steps:
             lowered |= bool(step(graph))
@@ -80,7 +82,9 @@ def _kept_modules(graph: Graph, model_tensors: Iterable[torch.Tensor]) -> dict[s
 def _is_lowered(node: fx.Node, trains: bool) -> bool:
     is_region = "allocates" in node.meta and "differentiable" not in node.meta
     # Autograd takes no notice of what a custom op writes.
-    hides_writes = "made_by" in node.meta and not effects.is_aten(node) and bool(effects.declared_writes(node))
+    hides_writes = (
+        "made_by" in node.meta and not effects.is_aten(node) and bool(effects.declared_writes(node))
+    )
     return is_region or (hides_writes and not trains) or op_name(node) in ops.NO_GRADIENT
 
 
@@ -141,7 +145,7 @@ def _share(attributes: dict[str, Any], state: dict[str, torch.Tensor]) -> dict[s
     modules = {
         path: structural_copy(held, lambda x: x)
         for path, held in attributes.items()
-        if isinstance(held, nn.Module)
+        if isinstance(held, nn.Module) and not isinstance(held, (EngineCall, OptimizedModule))
     }
     merged: dict[str, Any] = {}
     for path, tensor in state.items():

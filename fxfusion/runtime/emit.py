@@ -39,7 +39,9 @@ class Emitter:
         self._sizes: dict[Any, Any] = {}
         self._symbols: dict[Any, fx.Proxy] = {}
         self._restored: dict[Hashable, fx.Node] = {}
-        self._copies: dict[Any, fx.Node] = {}  # what a call that runs on copies has written in an operand's place
+        self._copies: dict[
+            Any, fx.Node
+        ] = {}  # what a call that runs on copies has written in an operand's place
         self._unsure: set[fx.Node] = set()
         self._laid_out = queries.inputs_to_lay_out(graph)
 

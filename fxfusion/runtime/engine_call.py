@@ -21,6 +21,8 @@ Expected = tuple[tuple[int | str, ...], torch.dtype, torch.device]
 class EngineCall(nn.Module):
     """Gives new, contiguous tensors. Saved modules refer to this class and to its attributes by their names."""
 
+    has_gradients = False
+
     def __init__(
         self, compiled: Callable[..., Any], owner: str, kinds: Iterable[Kind], has_weights: bool
     ) -> None:
@@ -60,7 +62,7 @@ class EngineCall(nn.Module):
     def forward(self, *inputs: torch.Tensor) -> Any:
         if self.expected is None:
             return self.compiled(*inputs)
-        with torch.no_grad():
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.has_gradients):
             return self._checked(self.compiled(*self.laid_out(inputs)), inputs)
 
     def timed_call(self, *inputs: torch.Tensor) -> tuple[Any, Any]:

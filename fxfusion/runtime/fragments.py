@@ -60,6 +60,7 @@ def fragment(
     outputs: Sequence[fx.Node],
     example_sizes: bool,
     sources: Mapping[Any, fx.Node] | None = None,
+    with_constants: bool = True,
 ) -> tuple[OptimizedModule, list[fx.Node]]:
     """A module for these nodes with their constants built in, and the nodes whose values it takes.
 
@@ -68,7 +69,9 @@ def fragment(
     inside = set(nodes)
     wanted = dict.fromkeys([*(source for node in nodes for source in node.all_input_nodes), *outputs])
     read = [node for node in wanted if node not in inside]
-    constants = {node: known for node in read if (known := constant_of(graph, node)) is not None}
+    constants = {
+        node: known for node in read if with_constants and (known := constant_of(graph, node)) is not None
+    }
     inputs = [node for node in read if node not in constants]
     for symbol, source in (sources or {}).items():
         inputs += [] if symbol in size_sources(inputs) else [source]

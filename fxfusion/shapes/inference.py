@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -51,7 +51,7 @@ class ShapeInference:
         self.mode = mode
         self.symbols = Symbols(mode.shape_env)
         self._fakes: dict[Hashable, torch.Tensor] = {}
-        self._results: dict[Hashable, tuple[Any, bool]] = {}
+        self.results: MutableMapping[Hashable, tuple[Any, bool]] = {}
 
     @property
     def is_dynamic(self) -> bool:
@@ -108,8 +108,8 @@ class ShapeInference:
         module accepts. Without it, such a call is an error.
         """
         key = (function, exact_key(args), exact_key(kwargs) if kwargs else None, *autocast.items())
-        if key in self._results:
-            return self._results[key]
+        if key in self.results:
+            return self.results[key]
         try:
             with interrupts_deferred(), torch_internals.DisableTorchFunction(), quietly():
                 result, aliases = self._infer(
@@ -126,7 +126,7 @@ class ShapeInference:
             # Equal descs do not mean equal data: make torch forget the size that it made up for this call.
             self.mode.epoch += 1
         elif isinstance(function, OpOverload):
-            self._results[key] = result, aliases
+            self.results[key] = result, aliases
         return result, aliases
 
     def _check_rank(self, function: Any, args: Any, kwargs: Any, autocast: Any, result: Any) -> None:

@@ -19,7 +19,7 @@ from fxfusion.ir.ops import updated
 from fxfusion.ir.provenance import source_line
 from fxfusion.shapes.inference import CannotInfer
 from fxfusion.support.module_copies import isolated_copy
-from fxfusion.support.torch_internals import HigherOrderOperator, OpOverload
+from fxfusion.support.torch_internals import OpOverload
 
 if TYPE_CHECKING:
     from fxfusion.ir.graph import Graph, Inference
@@ -29,7 +29,7 @@ def infer_node(graph: Graph, node: fx.Node, may_guard: bool) -> None:
     """Writes the node's ``meta["val"]``, unless an operand has none. Raises InferShapeError."""
     if graph.inference is None:
         return
-    if isinstance(node.target, HigherOrderOperator) and (bodies := node.meta.get("bodies")):
+    if node.op == "call_function" and (bodies := node.meta.get("bodies")):
         _infer_from_bodies(node, bodies)
         return
     if node.target is updated or any(_val(source) is None for source in node.all_input_nodes):

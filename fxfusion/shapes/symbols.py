@@ -15,7 +15,13 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fxfusion.ir.desc import SYMBOL_NAMES
 from fxfusion.ir.literals import SYMBOLIC
-from fxfusion.support.torch_internals import PythonReferenceAnalysis, new_guards, symbol_source, sympy_interp
+from fxfusion.support.torch_internals import (
+    PythonReferenceAnalysis,
+    facts_of,
+    new_guards,
+    symbol_source,
+    sympy_interp,
+)
 
 _quiet = ContextVar("quiet", default=False)
 # torch logs a stack trace for every failure that it also raises, and here failures are routine.
@@ -141,8 +147,35 @@ class Symbols:
                 if low <= size <= high and self._meets_guards(values):
                     yield values
 
-    def _meets_guards(self, values: dict[sympy.Symbol, int]) -> bool:
+    @property
+    def examples(self) -> dict[sympy.Symbol, int]:
+        hints = {symbol: int(value) for symbol, value in self.env.backed_var_to_val.items()}
+        return hints | getattr(self.env, "fxfusion_examples", {})
+
+    @contextmanager
+    def with_examples(self, sizes: Mapping[sympy.Symbol, int]) -> Iterator[None]:
+        """Inside, ``example_value`` goes by these."""
+        before, self.env.fxfusion_examples = getattr(self.env, "fxfusion_examples", None), sizes  # type: ignore[attr-defined]
         try:
-            return all(guard.expr.xreplace(values) is not sympy.false for guard in self.env.guards)
+            yield
+        finally:
+            self.env.fxfusion_examples = before  # type: ignore[attr-defined]
+            if before is None:
+                del self.env.fxfusion_examples  # type: ignore[attr-defined]
+
+    def allows(self, values: dict[sympy.Symbol, int]) -> bool:
+        ranges = (
+            (size, self.env.var_to_range[symbol])
+            for symbol, size in values.items()
+            if symbol in self.env.var_to_range
+        )
+        return all(limits.lower <= size <= limits.upper for size, limits in ranges) and self._meets_guards(
+            values
+        )
+
+    def _meets_guards(self, values: dict[sympy.Symbol, int]) -> bool:
+        known = (*(guard.expr for guard in self.env.guards), *facts_of(self.env))
+        try:
+            return all(fact.xreplace(values) is not sympy.false for fact in known)
         except ZeroDivisionError:  # by a size that these values make 0
             return False

@@ -51,16 +51,26 @@ def largest_error(expected: torch.Tensor, actual: torch.Tensor) -> tuple[float, 
 
 
 def drift(expected: Any, actual: Any) -> float:
-    """For results in 16 bits, the L2 norm of the error over that of the reference. For any others, 0.
+    """For results in 16 or 8 bits, the L2 norm of the error over that of the reference. For any others, 0.
 
     Their largest error may be so many roundings that a dropped bias passes. Roundings do not add up in this norm.
     """
-    if not are_alike(expected, actual) or expected.dtype not in (torch.float16, torch.bfloat16):
-        return 0.0
+    is_narrow = are_alike(expected, actual) and expected.is_floating_point() and expected.element_size() < 4
+    return distance(expected, actual) if is_narrow else 0.0
+
+
+def distance(expected: torch.Tensor, actual: torch.Tensor) -> float:
     reference, result = _widened(expected), _widened(actual)
     finite = reference.isfinite() & result.isfinite()
-    floor = torch.finfo(expected.dtype).tiny * max(1, expected.numel()) ** 0.5
+    floor = (torch.finfo(expected.dtype).tiny if expected.is_floating_point() else 1e-300) * max(
+        1, expected.numel()
+    ) ** 0.5
     return float((result - reference)[finite].norm() / reference[finite].norm().clamp(min=floor))
+
+
+def drift_for(dtype: torch.dtype) -> float:
+    """Two right ways round most 16-bit values differently, but few 8-bit ones."""
+    return float(torch.finfo(dtype).eps * (2 if dtype.itemsize > 1 else 1 / 4))
 
 
 def are_alike(expected: Any, actual: Any) -> bool:

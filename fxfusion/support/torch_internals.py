@@ -35,7 +35,7 @@ from torch.fx.node import _side_effectful_functions as side_effectful_functions
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as extract_tensor_metadata
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -53,10 +53,12 @@ __all__ = [
     "FloorDiv",
     "GuardOnDataDependentSymNode",
     "HigherOrderOperator",
+    "Mod",
     "NewGuardError",
     "OpOverload",
     "OpOverloadPacket",
     "PyTreeCodeGen",
+    "PythonMod",
     "PythonPrinter",
     "PythonReferenceAnalysis",
     "QuietMode",
@@ -139,6 +141,50 @@ def new_guards(env: Any, refused: bool) -> Iterator[None]:
         env.frozen, env._check_frozen = frozen, check
         if check is None:
             del env._check_frozen
+
+
+@contextmanager
+def decided_by(env: Any, decide: Callable[[Any], bool | None]) -> Iterator[None]:
+    """Inside, a branch on sizes that would need a guard goes as ``decide`` says, if that says anything."""
+    own, evaluate = vars(env).get("evaluate_sym_node"), env.evaluate_sym_node
+
+    def deciding(node: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with new_guards(env, refused=True):
+                return evaluate(node, *args, **kwargs)
+        except NewGuardError:
+            if node.pytype is bool and (answer := decide(node.expr)) is not None:
+                return answer
+        return evaluate(node, *args, **kwargs)
+
+    env.evaluate_sym_node = deciding
+    try:
+        yield
+    finally:
+        env.evaluate_sym_node = own
+        if own is None:
+            del env.evaluate_sym_node
+
+
+@contextmanager
+def assumed_facts(env: Any, facts: Sequence[Any]) -> Iterator[None]:
+    before, env.fxfusion_facts = facts_of(env), tuple(facts)
+    try:
+        yield
+    finally:
+        env.fxfusion_facts = before
+
+
+def facts_of(env: Any) -> tuple[Any, ...]:
+    """What is assumed for now, besides what the ShapeEnv itself knows."""
+    return getattr(env, "fxfusion_facts", ())
+
+
+def proves(env: Any, claim: Any) -> bool:
+    facts = facts_of(env)
+    return bool(
+        env._maybe_evaluate_static(claim) or (facts and env._maybe_evaluate_static(claim, axioms=facts))
+    )
 
 
 def is_dispatcher_op(op: OpOverload) -> bool:

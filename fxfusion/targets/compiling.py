@@ -28,15 +28,20 @@ def compile_region(
     engine: Target,
     boundary: SubgraphBoundary,
     size_sources: Mapping[Any, fx.Node],
-    example_of: Callable[[fx.Node], Any],
+    example_of: Callable[[fx.Node], Any] | None,
     alone: bool,
 ) -> tuple[EngineCall, list[fx.Node]]:
-    """The module that stands for the boundary's nodes, and the nodes whose values it takes. Raises Refused."""
+    """The module that stands for the boundary's nodes, and the nodes whose values it takes. Raises Refused.
+
+    Without ``example_of``, constants are inputs too, and nothing is run.
+    """
     graph, members = boundary.graph, boundary.members
     outputs = [output.node for output in boundary.outputs]
     symbols = symbols_in(members, with_shapes=engine.reads_every_size)
     sources = {symbol: size_sources[symbol] for symbol in sorted(symbols, key=str)}
-    plain, inputs = fragment(graph, members, outputs, example_sizes=False, sources=sources)
+    plain, inputs = fragment(
+        graph, members, outputs, example_sizes=False, sources=sources, with_constants=example_of is not None
+    )
     _inline_fused(plain)
     region = Region(plain, plain.graph)
     for name, constant in list(region.named_buffers(remove_duplicate=False)):
@@ -44,7 +49,7 @@ def compile_region(
         setattr(region, name, copy.deepcopy(constant) if 0 in constant.stride() else constant.clone())
     may_run = not any(op_name(node) in ops.NOT_AT_BUILD_TIME for node in region.graph.nodes)
     fakes = [node.meta["val"] for node in inputs]
-    examples = _valid_inputs(region, fakes, [*map(example_of, inputs)]) if may_run else None
+    examples = _valid_inputs(region, fakes, [*map(example_of, inputs)]) if may_run and example_of else None
     descs = [graph.value(node).desc for node in inputs]
     kinds = [
         (val.dtype, val.device) for val in (*fakes, *region.buffers(), *(n.meta["val"] for n in outputs))
@@ -65,6 +70,7 @@ def compile_region(
         raise _failure(f"{hook} returned {type(compiled).__name__}, where a module is needed")
 
     call = EngineCall(compiled, type(engine).__name__, kinds, has_weights)
+    call.has_gradients = example_of is None
     if engine.guarded:
         # An op that observes its operand's layout must find it as it was, also where no TensorDesc describes that.
         dense = not any("operand_layouts" in node.meta for node in members)

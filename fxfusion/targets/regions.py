@@ -36,24 +36,26 @@ Examples = Callable[[], Callable[[fx.Node, fx.Node], Any]]
 
 
 def hand_over(
+    kind: Callable[[Graph, Target, Session], HandOver],
     graph: Graph,
     engine: Target,
     session: Session,
     examples: Examples,
     notes: list[str],
-    only_fused: bool = False,
 ) -> None:
-    if not graph.frozen or graph.inference is None:
-        session.report.skipped = "only frozen graphs with example inputs are lowered"
+    if graph.inference is None or not (graph.frozen or engine.takes_unfrozen):
+        session.report.skipped = (
+            f"only {'frozen ' * (not engine.takes_unfrozen)}graphs with example inputs are lowered"
+        )
     elif session.ledger.count != session.ledger.limit:
         started = time.perf_counter()
         try:
             refresh_strides(graph)
-            (work := _HandOver(graph, engine, session, only_fused)).run(examples)
+            (work := kind(graph, engine, session)).run(examples)
             notes += work.notes()
         finally:
             graph.session = None
-            session.report.seconds = time.perf_counter() - started
+            session.report.seconds += time.perf_counter() - started
 
 
 def left_in_torch(graph: Graph) -> dict[str, int]:
@@ -67,7 +69,7 @@ def left_in_torch(graph: Graph) -> dict[str, int]:
     return {name: count for name, count in names.most_common() if name not in PACKERS}
 
 
-class _HandOver:
+class HandOver:
     def __init__(self, graph: Graph, engine: Target, session: Session, only_fused: bool) -> None:
         self.graph, self.engine, self.session, self.only_fused = graph, engine, session, only_fused
         self.watched = watched_buffers(graph)
@@ -91,7 +93,7 @@ class _HandOver:
         with self.session.working_on(graph):
             taken = self._taken(calls)
         graph.session = self.session
-        regions = gather_regions(graph, taken) if taken else []
+        regions = self._regions(taken) if taken else []
         for region, values, stretch in zip(
             regions, self._inputs_on_examples(regions, examples), _stretches(graph, regions)
         ):
@@ -106,6 +108,14 @@ class _HandOver:
         refresh_strides(graph)
         if not self.only_fused:
             self._leave([node for node in constants if node in graph], "its result is a constant")
+
+    @property
+    def builds_weights_in(self) -> bool:
+        """Otherwise a region takes every tensor as an input, has a gradient, and is not run at build time."""
+        return self.graph.frozen
+
+    def _regions(self, taken: set[fx.Node]) -> list[list[fx.Node]]:
+        return gather_regions(self.graph, taken)
 
     def _taken(self, calls: Sequence[fx.Node]) -> set[fx.Node]:
         taken: set[fx.Node] = set()
@@ -149,6 +159,10 @@ class _HandOver:
             return "the caller gets it as a view of an input"
         if effects.aliased_operands(node) and self.watched.get(node):
             return "it is a view of memory that is mutated or shared"
+        if self.graph.trains and any(
+            self.graph.value(each).is_written for each in (node, *node.all_input_nodes)
+        ):
+            return "its backward may need a tensor that is mutated"
         if any(op_name(each) in PACKERS for each in (node, *node.all_input_nodes)):
             return "its weight is packed for another target"
         vals = leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
@@ -182,6 +196,8 @@ class _HandOver:
         self, regions: Sequence[Sequence[fx.Node]], examples: Examples
     ) -> list[dict[fx.Node, Any]]:
         """Read before any region is replaced, so that no engine's answer is another's test."""
+        if not self.builds_weights_in:
+            return [{} for _ in regions]
         read, found = examples(), []
         for region in regions:
             inside = set(region)
@@ -200,7 +216,7 @@ class _HandOver:
             self.engine,
             boundary,
             self.size_sources,
-            lambda node: values.get(self.originals.get(node, node)),
+            (lambda node: values.get(self.originals.get(node, node))) if self.builds_weights_in else None,
             alone,
         )
 
@@ -217,7 +233,7 @@ class _HandOver:
             operands = tuple(recorder.unwrap(graph.value(node)) for node in inputs)
             meta = {"attribute": compiled, "val": vals, "allocates": True}
             meta |= {"any_layout": True} if takes_any_layout else {}
-            meta |= {"differentiable": True} if self.only_fused else {}
+            meta |= {"differentiable": True} if self.only_fused or not self.builds_weights_in else {}
             node = recorder.graph.create("call_module", "region", operands, {}, meta)
             return [
                 recorder.add("call_function", operator.getitem, (node, index), {}, {})
@@ -225,10 +241,26 @@ class _HandOver:
             ]
 
         boundary.reads_since = boundary.members[0]  # an input that supplies a size may be written elsewhere
-        makers = {node.name: node.meta["made_by"][0] for node in boundary.members if "fused" in node.meta}
+        makers = {
+            node.name: node.meta.get("made_by", ["A pass"])[0]
+            for node in boundary.members
+            if "fused" in node.meta
+        }
         self.originals.update(zip((new.node for new in self.session.rewrite(boundary, call)), olds))
         for group, steps in getattr(compiled.compiled, "groups_apart", {}).items():
             self.groups_apart[makers.get(group, "A pass")].append(steps)
+
+
+class GroupHandOver(HandOver):
+    """Each group from ``match.fuse()`` is a region of its own, which the engine takes or leaves whole."""
+
+    builds_weights_in = False
+
+    def _regions(self, taken: set[fx.Node]) -> list[list[fx.Node]]:
+        return [[node, *sorted(result_items(node))] for node in sorted(taken) if "fused" in node.meta]
+
+    def _why_outside(self, node: fx.Node) -> str | None:
+        return self._why_immovable(node) or self._why_unsupported(node)
 
 
 def _stretches(graph: Graph, regions: Sequence[Sequence[fx.Node]]) -> list[list[fx.Node]]:

@@ -49,7 +49,7 @@ class Case:
             differs = partial(difference_from_eager, self.model, module, args, None, steps=steps)
             if differs(tolerance, gradients, strides):
                 wider = max(tolerance or 0.0, rounding_tolerance(self.model, args))
-                found = differs(wider, strides=strides)
+                found = differs(wider, strides=strides, drift=tolerance or 0.0)
                 if gradients and not found:
                     # A gradient can cancel where the values do not, as that of a gain in front of a norm does.
                     wider = max(wider, rounding_tolerance(self.model, args, gradients=True))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +13,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxfusion.diagnostics.checkpoint import Checkpoint
+from fxfusion.diagnostics.narrow_runs import NarrowRuns
 from fxfusion.diagnostics.observation import (
+    Observation,
     Stage,
     labelled,
+    leaves_in,
     observe,
     overlap_difference,
     stride_difference,
@@ -21,6 +26,8 @@ from fxfusion.diagnostics.observation import (
 )
 from fxfusion.support.comparison import difference, largest_error, tolerance_for
 from fxfusion.support.torch_internals import pytree
+
+_STATE = "the model's tensors are left in another state"
 
 
 def difference_from_eager(
@@ -32,21 +39,29 @@ def difference_from_eager(
     gradients: bool = False,
     strides: bool = False,
     steps: int = 0,
+    drift: float | None = None,
 ) -> str | None:
-    """None if ``module`` behaves as ``model`` does, and otherwise the first difference. Changes neither."""
+    """None if ``module`` behaves as ``model`` does, and otherwise the first difference. Changes neither.
+
+    ``drift`` takes the place of ``tolerance`` for the L2 norm of a narrow result's error.
+    """
     eager = model.module() if isinstance(model, ExportedProgram) else model
     inputs = tuple(args), dict(kwargs or {})
     expected = observe(Checkpoint(eager), inputs)
     actual = observe(Checkpoint(module), inputs, calls=len(expected.outputs))
-    if found := difference(expected.outputs[0], actual.outputs[0], tolerance, steps):
+    narrow = NarrowRuns(partial(observe, Checkpoint(eager), inputs, len(expected.outputs)), _results)
+    if found := difference(expected.outputs[0], actual.outputs[0], math.inf):
         return found
-    if found := difference(expected.outputs[1:], actual.outputs[1:], tolerance, steps):
-        return f"the second call differs: {found}"
-    if found := _named_difference(labelled(expected.inputs), labelled(actual.inputs), tolerance, steps):
-        return f"the inputs are left in another state: {found}"
-    shared = {name: tensor for name, tensor in expected.state.items() if name in actual.state}
-    if found := _named_difference(shared, actual.state, tolerance, steps):
-        return f"the model's tensors are left in another state: {found}"
+    wanted, given = _results(expected), _results(actual)
+    for name in [name for name in wanted if name in given or not name.startswith(_STATE)]:
+        pair = wanted[name], given.get(name)
+        found = difference(*pair, tolerance, steps)
+        if (
+            found := (None if narrow.excuses(name, *pair) else found)
+            if found
+            else narrow.drift_problem(name, *pair, tolerance if drift is None else drift)
+        ):
+            return found if name == "output" else f"{name}: {found}"
     if found := overlap_difference(expected, actual):
         return found
     if strides and (found := stride_difference(expected, actual)):
@@ -54,13 +69,14 @@ def difference_from_eager(
     return _gradient_difference(eager, module, inputs, tolerance) if gradients else None
 
 
-def _named_difference(
-    expected: dict[str, Any], actual: dict[str, Any], tolerance: float | None, steps: int
-) -> str | None:
-    for name, tensor in expected.items():
-        if found := difference(tensor, actual[name], tolerance, steps):
-            return f"{name}: {found}"
-    return None
+def _results(seen: Observation) -> dict[str, Any]:
+    results = leaves_in("output", seen.outputs[0])
+    for later in seen.outputs[1:]:
+        results |= leaves_in("the second call differs: output", later)
+    results |= {
+        f"the inputs are left in another state: {name}": x for name, x in labelled(seen.inputs).items()
+    }
+    return results | {f"{_STATE}: {name}": tensor for name, tensor in seen.state.items()}
 
 
 def _gradient_difference(

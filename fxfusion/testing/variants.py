@@ -28,7 +28,9 @@ class NoVariant(Exception):
 
 
 def has_variants(pattern: TracedPattern) -> bool:
-    words = {node.target for result in pattern.results[:1] for node in result.graph.nodes if "form" in node.meta}
+    words = {
+        node.target for result in pattern.results[:1] for node in result.graph.nodes if "form" in node.meta
+    }
     return pattern.has_siblings or bool(words - {language.capture})
 
 

@@ -111,11 +111,12 @@ def _compile(
     weights: Mapping[int, torch.Tensor] | None,
 ) -> Callable[..., Any]:
     live = [item for position, item in enumerate(inputs) if position not in (weights or ())]
-    if _needs_gradients(module.graph, live):
+    trains = _needs_gradients(module.graph, live)
+    if trains and weights is not None:
         runner = copy.copy(runner)
         runner.target = "portable"  # lowered ops have no gradient
     with isolated(), sharing_weights():
-        result = runner.run(CompiledGraph(module, inputs, autocast, weights))
+        result = runner.run(CompiledGraph(module, inputs, autocast, weights, trains))
     logger.info("A graph of torch.compile:\n%s", result.report, extra={"report": result.report})
     built: Any = result.module
     built.interface = None  # Dynamo's guards have checked the inputs

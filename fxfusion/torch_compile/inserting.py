@@ -38,6 +38,10 @@ class Inserter:
 
     def check(self, session: Session, rewrite: Rewrite) -> None:
         """Refuses a rewrite that could not be written back."""
+        if rewrite.condition:
+            raise Refused(
+                f"it depends on a dynamic size: it holds where {rewrite.condition}, and Inductor's graph cannot choose"
+            )
         for node in rewrite.new_nodes:
             if node.op == "call_module" or not torch.is_tensor(node.meta.get("attribute", torch.empty(0))):
                 raise Refused("the replacement holds a module or an object, which Inductor's graph cannot")
@@ -169,9 +173,15 @@ class PostGradInserter(Inserter):
         given = dict(zip((parameter.name for parameter in parameters(op)), args)) | dict(kwargs)
         given = {parameter.name: given.get(parameter.name, parameter.default) for parameter in parameters(op)}
         with self.inference.symbols.unguarded():
-            call, count = self._run(auto_functionalized, (op,), map_leaves(given, self.size)), len(op._schema.returns)
+            call, count = (
+                self._run(auto_functionalized, (op,), map_leaves(given, self.size)),
+                len(op._schema.returns),
+            )
             writable = [given[parameter.name] for parameter in parameters(op) if parameter.written]
-            slots = [*range(count), *(max(count, 1) + i for i, item in enumerate(writable) if item is not None)]
+            slots = [
+                *range(count),
+                *(max(count, 1) + i for i, item in enumerate(writable) if item is not None),
+            ]
             results = [self._run(operator.getitem, (call, slot), {}) for slot in slots]
         return results[0] if count == 1 else results[:count], results[count:]
 

@@ -31,7 +31,16 @@ from fxfusion.support.torch_internals import HigherOrderOperator, pytree
 aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
 _FUNCTIONALIZED = ("auto_functionalized", "auto_functionalized_v2")
-_DETAILS = ("base_index", "alias", "size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end")
+_DETAILS = (
+    "base_index",
+    "alias",
+    "size",
+    "stride",
+    "storage_offset",
+    "slice_dim",
+    "slice_start",
+    "slice_end",
+)
 
 
 class Name(str):
@@ -129,10 +138,15 @@ class _Replay(CompiledInterpreter):
         """Records the op on copies, and gives its results in the order of the higher-order op."""
         if not functional.can_run_on_copies(op):
             return None
-        recorder, writable = self.recorder, [parameter.name for parameter in parameters(op) if parameter.written]
+        recorder, writable = (
+            self.recorder,
+            [parameter.name for parameter in parameters(op) if parameter.written],
+        )
         bases, details = given.pop("_all_bases", None), {}
         if bases is not None:
-            details = {name: {key: given.pop(f"_{name}_{key}", None) for key in _DETAILS} for name in writable}
+            details = {
+                name: {key: given.pop(f"_{name}_{key}", None) for key in _DETAILS} for name in writable
+            }
             if not _are_apart(bases, [*details.values()]):
                 return None
             given |= {name: _view(bases, each) for name, each in details.items()}
@@ -163,7 +177,9 @@ def _are_apart(bases: Sequence[Any], views: list[dict[str, Any]]) -> bool:
     return all(
         one["slice_dim"] is not None
         and one["slice_dim"] == other["slice_dim"]
-        and any(statically_known_true(a["slice_end"] <= b["slice_start"]) for a, b in ((one, other), (other, one)))
+        and any(
+            statically_known_true(a["slice_end"] <= b["slice_start"]) for a, b in ((one, other), (other, one))
+        )
         for one, other in itertools.combinations(views, 2)
         if one["base_index"] == other["base_index"]
     )
@@ -173,7 +189,9 @@ def _is_reshape(base: Any, view: dict[str, Any]) -> bool:
     size, stride = view["size"], view["stride"]
     if base is None or any(isinstance(each, Value) for each in (*size, *stride, view["storage_offset"])):
         return False
-    is_dense = all(same_size(n, 1) or same_size(stride[i], math.prod(size[i + 1 :])) for i, n in enumerate(size))
+    is_dense = all(
+        same_size(n, 1) or same_size(stride[i], math.prod(size[i + 1 :])) for i, n in enumerate(size)
+    )
     return is_dense and is_contiguous(base) and same_size(math.prod(size), math.prod(base.shape))
 
 
@@ -186,5 +204,7 @@ def _view(bases: Sequence[Any], view: dict[str, Any]) -> Any:
 
 def _with_view_replaced(base: Any, new: Any, view: dict[str, Any]) -> Any:
     if view["slice_dim"] is not None:
-        return aten.slice_scatter.default(base, new, view["slice_dim"], view["slice_start"], view["slice_end"])
+        return aten.slice_scatter.default(
+            base, new, view["slice_dim"], view["slice_start"], view["slice_end"]
+        )
     return new if view["size"] is None else aten.reshape.default(new, base.shape)

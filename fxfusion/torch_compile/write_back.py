@@ -56,7 +56,9 @@ class _WriteBack:
             return False
         nodes = [self.alive[name] for name in trace.made]
         inner = [
-            node for node in nodes if node.name not in self.carriers and "fixed" not in node.meta and not _is_alias(node)
+            node
+            for node in nodes
+            if node.name not in self.carriers and "fixed" not in node.meta and not _is_alias(node)
         ]
         if any(user not in nodes for node in inner for user in node.users):
             return False

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
-from fxfusion import Reject, Value, ops
+from fxfusion import Reject, TensorDesc, Value, ops
 from fxfusion.ir import effects
 from fxfusion.ir.literals import leaves
 from fxfusion.ir.traits import Family
@@ -30,6 +32,10 @@ ALLOWED = Family(
 )
 CHECKS_DIVISORS = torch.__version__ >= "2.14"
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool)
+
+
+def dynamic_axes(inputs: Sequence[TensorDesc]) -> list[list[int]]:
+    return [[axis for axis, size in enumerate(desc.shape) if isinstance(size, str)] for desc in inputs]
 
 
 def supports(call: Value) -> bool | Reject:

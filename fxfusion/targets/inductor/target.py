@@ -15,17 +15,21 @@ from fxfusion.targets.inductor.keeping_nan import keep_nan
 @REG_TARGET("inductor")
 class Inductor(Target):
     guarded = False
+    takes_unfrozen = True
+    fuses_with = "inductor"
 
     def supports(self, node: Value) -> Any:
         return allowed.supports(node)
 
     def compile(self, region: fx.GraphModule, inputs: Sequence[TensorDesc]) -> Any:
         from fxfusion.targets.inductor.region import InductorRegion
+        from fxfusion.targets.inductor.trainable import TrainableRegion
 
+        if not self.context.frozen:
+            return TrainableRegion(region, allowed.dynamic_axes(inputs))
         if (examples := region.meta["example_inputs"]) is None:
             return Reject("Inductor compiles by running, and there are no values that it may run on")
         keep_nan(region)
-        dynamic = [[axis for axis, size in enumerate(x.shape) if isinstance(size, str)] for x in inputs]
-        compiled = InductorRegion(region, dynamic)
+        compiled = InductorRegion(region, allowed.dynamic_axes(inputs))
         compiled(*examples)
         return compiled
