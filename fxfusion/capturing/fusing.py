@@ -14,6 +14,7 @@ from torch import fx
 from fxfusion.capturing.bodies import symbols_in
 from fxfusion.capturing.effect_analysis import pin_operands, prune
 from fxfusion.capturing.recorder import Recorder, replacement_in_progress
+from fxfusion.errors import Refused
 from fxfusion.ir import aliasing, effects, versions
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves
@@ -25,6 +26,8 @@ from fxfusion.shapes.propagation import refresh_strides
 def record_fused(members: Sequence[Value], outputs: Sequence[Value]) -> Any:
     """Gives one value for each output, and for each result of an output that has several."""
     recorder, host = replacement_in_progress("match.fuse()"), members[0].graph
+    if host.functional:
+        raise Refused("the replacement holds a group, which Inductor's graph cannot: it fuses by itself")
     nodes = [value.node for value in members]
     inside = set(nodes)
     operands = list(

@@ -131,8 +131,8 @@ class Interpreter:
             if not any(isinstance(arg, Value) for arg in args):
                 symbolic = any(isinstance(arg, SYMBOLIC) for arg in args)
                 return (_ON_SIZES.get(function, function) if symbolic else function)(*args, **kwargs)
-        if function is check_apart and all(isinstance(x, Value) and x.op == "placeholder" for x in args[:2]):
-            recorder.graph.apart[args[0].node, args[1].node] = None
+        if function is check_apart and all(value.op == "placeholder" for value in args[0]):
+            recorder.graph.apart |= {(args[0][one].node, args[0][other].node): None for one, other in args[2]}
             return None
         if function is torch._assert and not isinstance(args[0], Value):
             return function(*args, **kwargs)

@@ -101,23 +101,6 @@ def views(starts: Iterable[fx.Node]) -> dict[fx.Node, None]:
     return found
 
 
-def lie_apart(one: fx.Node, other: fx.Node) -> bool:
-    """True if two values are views of different results of one split."""
-    pieces = _pieces_behind(one)
-    return any(pieces.get(cut, index) != index for cut, index in _pieces_behind(other).items())
-
-
-def _pieces_behind(node: fx.Node) -> dict[Any, Any]:
-    found = {}
-    while len(sources := effects.aliased_operands(node)) == 1 and not effects.reads_storage(node):
-        if op_name(node) == "getitem" and op_name(sources[0]) in ("split", "chunk", "unbind"):
-            found[sources[0]] = node.args[1]
-        elif op_name(node) in ("expand", "unfold"):
-            found.clear()  # the pieces of such a view can overlap
-        node = sources[0]
-    return found
-
-
 def label(node: fx.Node) -> str:
     """A value's name in a message. A result of a call that has several goes by that call's."""
     while op_name(node) == "updated":

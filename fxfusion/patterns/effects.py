@@ -9,6 +9,7 @@ from torch import fx
 from fxfusion.ir import aliasing, effects, versions
 from fxfusion.ir.desc import same_shape, same_size
 from fxfusion.ir.ops import arguments, op_name
+from fxfusion.ir.overlap import may_share
 from fxfusion.ir.pieces import piece_of
 from fxfusion.ir.traits import ops
 from fxfusion.patterns.agreement import val_of
@@ -123,9 +124,8 @@ def _conflict(effect: fx.Node, other: fx.Node) -> bool:
         return True
     if effects.reads_no_element(other):
         return False
-    written = {root for operand in effects.written_operands(effect) for root in aliasing.roots(operand)}
     return any(
-        not written.isdisjoint(aliasing.roots(read))
-        and not all(aliasing.lie_apart(operand, read) for operand in effects.written_operands(effect))
+        may_share(target, read, {})
+        for target in effects.written_operands(effect)
         for read in other.all_input_nodes
     )

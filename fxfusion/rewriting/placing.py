@@ -9,9 +9,8 @@ from torch import fx
 
 from fxfusion.errors import Refused
 from fxfusion.ir import aliasing, effects, versions
-from fxfusion.ir.constants import has_data
 from fxfusion.ir.graph import Graph
-from fxfusion.ir.overlap import may_overlap
+from fxfusion.ir.overlap import may_share
 from fxfusion.rewriting.replacement import Rewrite
 
 
@@ -126,18 +125,9 @@ class _Mover:
     def _overlap(self, writer: fx.Node, values: Sequence[fx.Node]) -> bool:
         if not self.rewrite.boundary.effects or writer.op == "call_module":
             return any(aliasing.buffers(value) & aliasing.written_buffers([writer]) for value in values)
+        assumed = self.placement.apart if self.assumes else None
         return any(
-            aliasing.buffer_of(one) == aliasing.buffer_of(other) and not self._may_assume_apart(one, other)
+            may_share(target, value, assumed)
             for target in effects.written_operands(writer)
             for value in values
-            if not aliasing.lie_apart(target, value)
-            for one in aliasing.roots(target)
-            for other in aliasing.roots(value)
         )
-
-    def _may_assume_apart(self, one: fx.Node, other: fx.Node) -> bool:
-        examples = [self.graph.examples.get(node) for node in (one, other)]
-        if not self.assumes or one is other or not all(map(has_data, examples)) or may_overlap(*examples):
-            return False
-        self.placement.apart[one, other] = None
-        return True

@@ -68,7 +68,7 @@ def check_memory(rewrite: Rewrite, placement: Placement) -> None:
         writes.check_effects(rewrite)
         writes.skip_needless_copies(rewrite, placement.anchor)
         matched, made = writes.matched_writes(rewrite), writes.new_writes(rewrite)
-        writes.check_writes(rewrite, placement.anchor, matched, made)
+        writes.check_writes(rewrite, placement, matched, made)
         written = matched | made
     graph, members = rewrite.graph, set(rewrite.boundary.members)
     for old, new in rewrite.pairs:

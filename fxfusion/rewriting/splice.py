@@ -37,12 +37,7 @@ def splice(
     with graph.fx.inserting_before(_after_shared_attributes(rewrite, placement.anchor)):
         for node in rewrite.new_nodes:
             copied[node] = _copy(graph, node, copied, marks, root.name)
-        operands = (
-            {buffer for node in rewrite.inputs.values() for buffer in aliasing.buffers(node)}
-            if graph.pinned
-            else set()
-        )
-        results = _separate(graph, [(old, copied[new]) for old, new in rewrite.pairs], marks, operands)
+        results = _separate(rewrite, copied, marks)
     written = aliasing.written_buffers(copied[node] for node in rewrite.body.barriers)
     _forget_writes(graph, aliasing.written_buffers(boundary.effects) - written, set(boundary.members))
     graph.written |= written
@@ -114,18 +109,25 @@ def _after_shared_attributes(rewrite: Rewrite, anchor: fx.Node) -> fx.Node:
     return anchor
 
 
-def _separate(
-    graph: Graph, pairs: list[tuple[fx.Node, fx.Node]], marks: dict[str, Any], operands: set[Any]
-) -> list[fx.Node]:
-    """Copies an output whose memory is watched, if the replacement cut it from a buffer that holds another."""
-    if not graph.pinned or len(pairs) < 2:
+def _separate(rewrite: Rewrite, copied: dict[fx.Node, fx.Node], marks: dict[str, Any]) -> list[fx.Node]:
+    """Copies an output whose memory is watched, if the replacement cut it from a buffer that holds another.
+
+    So too if the replacement has written it in another layout, which could not be restored before that write.
+    """
+    graph, pairs = rewrite.graph, [(old, copied[new]) for old, new in rewrite.pairs]
+    if not graph.pinned or (len(pairs) < 2 and not rewrite.body.barriers):
         return [new for _, new in pairs]
-    owners = Counter(buffer for _, new in pairs for buffer in aliasing.buffers(new))
+    operands = {buffer for node in rewrite.inputs.values() for buffer in aliasing.buffers(node)}
+    owners = Counter(buffer for _, new in pairs for buffer in aliasing.buffers(new) - operands)
+    written = aliasing.written_buffers(copied[node] for node in rewrite.body.barriers)
     results = []
     for old, new in pairs:
-        if not graph.pinned.isdisjoint(aliasing.buffers(old)) and any(
-            owners[b] > 1 and b not in operands for b in aliasing.buffers(new)
-        ):
+        buffers = aliasing.buffers(new)
+        is_shared, is_moved = (
+            any(owners[b] > 1 for b in buffers),
+            bool(written & buffers) and _is_moved(old, new),
+        )
+        if (is_shared or is_moved) and not graph.pinned.isdisjoint(aliasing.buffers(old)):
             meta = marks | {"kind": "tensor"}
             if graph.inference and "val" in new.meta:
                 meta["val"], _ = graph.inference.infer(
@@ -136,11 +138,20 @@ def _separate(
     return results
 
 
+def _is_moved(old: fx.Node, new: fx.Node) -> bool:
+    before, after = old.meta.get("val"), new.meta.get("val")
+    return (
+        torch.is_tensor(before)
+        and torch.is_tensor(after)
+        and (before.ndim != after.ndim or not same_strides(before, after))
+    )
+
+
 def _carry_layout(graph: Graph, old: fx.Node, new: fx.Node) -> None:
     before: Any = old.meta.get("val")
     after: Any = new.meta.get("val")
     changed = torch.is_tensor(before) and torch.is_tensor(after) and not identical_strides(before, after)
-    moved = changed and (before.ndim != after.ndim or not same_strides(before, after))
+    moved = changed and _is_moved(old, new)
     watched = aliasing.buffers(old) & graph.pinned if graph.pinned else set()
     if changed and not (watched and moved):
         graph.stale.add(new)

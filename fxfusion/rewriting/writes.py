@@ -16,7 +16,9 @@ from fxfusion.ir.desc import identical_strides, same_size
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key
 from fxfusion.ir.ops import arguments, op_name
+from fxfusion.ir.overlap import Pairs, lie_apart, may_share
 from fxfusion.ir.pieces import piece_of
+from fxfusion.rewriting.placing import Placement
 from fxfusion.rewriting.replacement import Rewrite, dropped_write
 
 Writes = dict[fx.Node, fx.Node]  # each operand from outside that is written, and the first call that does so
@@ -64,8 +66,13 @@ def check_effects(rewrite: Rewrite) -> None:
         )
 
 
-def check_writes(rewrite: Rewrite, anchor: fx.Node, old: Writes, new: Writes) -> None:
-    """``anchor`` is the node in front of which the replacement will stand."""
+def check_writes(rewrite: Rewrite, placement: Placement, old: Writes, new: Writes) -> None:
+    anchor = placement.anchor
+    for operand in sorted(old):
+        if obstacle := _why_not_alone(rewrite, operand, placement.apart):
+            raise Refused(
+                f"`{old[operand].name}` is an in-place mutation of `{aliasing.label(operand)}`, {obstacle}"
+            )
     for operand in sorted(old.keys() - new.keys()):
         if reader := _later_reader(rewrite, operand, min(anchor, old[operand])):
             raise dropped_write(old[operand], operand, reader)
@@ -123,11 +130,29 @@ def _why_not_free(rewrite: Rewrite, operand: fx.Node, anchor: fx.Node) -> str | 
         return "whose elements may share memory"
     if any(view in graph.stale for view in path if view is not operand):
         return "whose layout has just changed"
-    for other in rewrite.inputs.values():
-        if other is not operand and roots & aliasing.roots(other) and not aliasing.lie_apart(operand, other):
-            return f"which it also reads as `{aliasing.label(other)}`"
-    bound = [value.node for value in rewrite.boundary.inputs]
-    return "which it is given twice" if bound.count(operand) > 1 else None
+    return _why_not_alone(rewrite, operand, None)
+
+
+def _why_not_alone(rewrite: Rewrite, operand: fx.Node, assumed: Pairs | None) -> str | None:
+    """A pass is written for operands that lie apart. One kernel that is given a tensor twice answers for that."""
+    members, bound = set(rewrite.boundary.members), [value.node for value in rewrite.boundary.inputs]
+    read = [
+        source
+        for node in rewrite.boundary.members
+        if not versions.is_update(node)
+        for source in node.all_input_nodes
+    ]
+    for other in dict.fromkeys([*read, *rewrite.inputs.values()]):
+        if other is not operand and other not in members and may_share(operand, other, assumed):
+            return f"which may share memory with its operand `{aliasing.label(other)}`"
+    calls = [
+        node for node in rewrite.new_nodes if effects.is_call(node) and not effects.reads_no_element(node)
+    ]
+    targets = [target for node in rewrite.boundary.effects for target in effects.written_operands(node)]
+    is_one_kernel = (
+        len(calls) == len(targets) == 1 and targets == [operand] and operand in new_writes(rewrite)
+    )
+    return "which it is given twice" if bound.count(operand) > 1 and not is_one_kernel else None
 
 
 def _is_one_to_one(view: fx.Node) -> bool:
@@ -146,7 +171,7 @@ def _later_reader(rewrite: Rewrite, operand: fx.Node, since: fx.Node) -> str | N
     pending, seen = list(roots), set(roots)
     while pending:
         view = pending.pop()
-        if view is not operand and aliasing.lie_apart(operand, view):
+        if view is not operand and lie_apart(operand, view):
             continue
         for user in sorted(view.users.keys() - members - seen):
             if effects.is_opaque(user) or effects.reads_storage(user):

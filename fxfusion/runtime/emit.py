@@ -61,9 +61,12 @@ class Emitter:
         graph = self.graph
         self._unsure = layouts.unsure_nodes(graph.fx.nodes)
         self.run(graph.placeholders, ())
-        for pair in graph.apart:
-            names = " and ".join(node.name for node in pair)
-            self.fx.call_function(check_apart, (*map(self.emitted.get, pair), names))
+        if inputs := sorted({node for pair in graph.apart for node in pair}):
+            places = {node: place for place, node in enumerate(inputs)}
+            pairs = tuple(sorted({tuple(sorted(map(places.__getitem__, pair))) for pair in graph.apart}))
+            self.fx.call_function(
+                check_apart, ([*map(self.emitted.get, inputs)], tuple(x.name for x in inputs), pairs)
+            )
         self.run((), [node for node in graph.fx.nodes if node.op not in ("placeholder", "output")])
         results = effects.operands(graph.output)
         owners = Counter(buffer for result in results for buffer in aliasing.buffers(result))

@@ -96,6 +96,8 @@ class RecordedStretch:
         for trace in self.traces.values():
             trace.made = [name for name in trace.made if name in self.nodes]
         self.captured = Captured(self.graph, [], [], pytree.treespec_leaf(), {}, set(), training=False)
+        # Inductor, too, takes inputs that lie apart now to do so always.
+        self.graph.examples = {node: fake_of(self.inputs[node.name]) for node in self.graph.placeholders}
         fakes = leaves([fake_of(node) for node in calls])
         self.captured.set_trains(not functional and any(getattr(x, "requires_grad", False) for x in fakes))
 

@@ -23,7 +23,7 @@ def count(module, word):
 
 def test_examples_are_off_by_default(target, loaded):
     report = fxfusion.PassRunner(target=target).run(nn.ReLU(), (torch.randn(4),)).report
-    assert len(loaded) == 10
+    assert len(loaded) == 15
     assert {report[name].skipped for name in loaded} == {"off by default"}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 import fxfusion
 from fxfusion.ir.ops import op_name
+from fxfusion.testing import assert_fires, assert_refused
 
 
 class ParallelMlp(nn.Module):
@@ -92,10 +94,66 @@ def data_parallel(rank):
         )
 
 
+class Reduced(nn.Module):
+    def __init__(self, rank):
+        super().__init__()
+        self.w, self.gain = nn.Parameter(torch.randn(2, 8, 8)[rank]), nn.Parameter(torch.rand(8) + 0.5)
+
+    def forward(self, x):
+        residual = x
+        for _ in range(2):
+            dist.all_reduce(x := x @ self.w)
+            residual = x + residual
+            x = nn.functional.rms_norm(residual, [8], self.gain, 1e-6)
+        return x, residual
+
+
+def fused_collectives(rank):
+    fxfusion.load_passes(Path(__file__).parents[2] / "passes" / "fuse_all_reduce_norm.py")
+    model, x, passes = Reduced(rank).eval(), torch.randn(4, 8), ["FuseAllReduceNorm"]
+    fast = fxfusion.optimize(model, x, switches=dict.fromkeys(passes, "on"))
+    assert len(set(everyones(fast.code))) == 1 and not [x for x in fast.graph.nodes if "c10d" in op_name(x)]
+    compiled = torch.compile(model, backend="fxfusion", options={"passes": passes})
+    with torch.no_grad():
+        for module in (fast, compiled):
+            module(x)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+                assert_close(module(x), model(x))
+            assert sum(event.name.endswith("all_reduce_add_norm") for event in trace.events()) == 2
+
+
+def passes_over(unfused, fused):
+    body = {"patterns": lambda self: [unfused], "replacement": lambda self, match: fused(*match.inputs)}
+    return fxfusion.REG_FUSION_PASS(default=False)(type("Rewrite", (fxfusion.PatternFusionPass,), body))
+
+
+def dropped_and_dead_collectives(rank):
+    def gathered(x):
+        return collectives.all_gather_tensor(x, 0, dist.group.WORLD)
+
+    def forward(m, x):
+        return functional(x.sin()).cos(), gathered(x).tanh() * 0
+
+    model, x = type("Model", (nn.Module,), {"forward": forward})().eval(), torch.randn(2, 4) + rank
+    dropping = passes_over(lambda x: functional(x).cos(), lambda x: (2 * x).cos())
+    assert_refused(dropping, model, (x,), "drops `_c10d_functional::all_reduce`.*register_effect")
+    result = assert_fires(
+        passes_over(lambda x: x.tanh() * 0, lambda x: torch.zeros(x.shape) + 0), Doubled(model), (x,)
+    )
+    assert "all_gather" not in result.module.code and "all_reduce" in result.module.code
+
+
+class Doubled(nn.Sequential):
+    def forward(self, x):
+        return [2 * each for each in self[0](x)]
+
+
 if __name__ == "__main__":
     rank = int(sys.argv[1])
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=rank, world_size=2)
     torch.manual_seed(0)
     tensor_parallel(rank)
     data_parallel(rank)
+    fused_collectives(rank)
+    dropped_and_dead_collectives(rank)
     dist.destroy_process_group()
