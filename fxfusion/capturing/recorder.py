@@ -323,6 +323,8 @@ class Recorder(GraphWriter):
             )
         if (known := queries.shortcut(self, op, args, kwargs)) is not queries.NO_SHORTCUT:
             return known
+        if self.graph.has_versions and target_name(op) in ops.READS_NO_ELEMENT:
+            args = fx.map_arg(args, versions.oldest)  # type: ignore[assignment]
         twin = pure_variant(op)
         if twin is None or not isinstance(args[0], fx.Node):
             for written in (

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fxfusion.diagnostics.narrow import Roundings, Wide, is_as_near, is_within_rounding
+from fxfusion.diagnostics.narrow import Roundings, Wide, is_as_near, is_narrow, is_within_rounding
 from fxfusion.diagnostics.observation import Observation
-from fxfusion.support.comparison import are_alike, drift, drift_for
+from fxfusion.support.comparison import are_alike, difference, distance, drift_for, gain_error
 
 _FEW = 16  # values. The norm of so few is their largest one.
 
@@ -42,8 +42,20 @@ class NarrowRuns:
         return is_within_rounding(expected, actual, narrowest, lambda: self._wide.get(name))
 
     def drift_problem(self, name: str, expected: Any, actual: Any, tolerance: float | None) -> str | None:
-        """For a narrow result that is within its dtype's tolerance, but off as a whole."""
-        if not (moved := drift(expected, actual)) or expected.numel() < _FEW:
+        """For a result that is narrow, or was on its way, and is within some tolerance but off as a whole."""
+        if not are_alike(expected, actual) or not expected.is_floating_point():
+            return None
+        if is_narrow(expected.dtype):
+            moved = distance(expected, actual) if expected.numel() >= _FEW else 0.0
+        elif (
+            2 * expected.numel() >= _FEW
+            and difference(expected, actual, tolerance)
+            and self._narrowest.get(name)
+        ):
+            moved = gain_error(expected, actual)
+        else:
+            return None
+        if not moved:
             return None
         allowed = max(tolerance or 0.0, drift_for(self._narrowest.get(name) or expected.dtype))
         slack = max(tolerance or 0.0, drift_for(expected.dtype) if expected.element_size() > 1 else 0.0)

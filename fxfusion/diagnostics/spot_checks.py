@@ -40,7 +40,9 @@ class SpotChecker(Verifier):
         super().__init__(captured, folder)
         self._everywhere = everywhere
         self._no_values = why_no_values(captured)
-        self._effect = outside_effect(captured.graph.fx.nodes)
+        self._only_made_up = outside_effect(captured.graph.fx.nodes)
+        if len(captured.examples) < len(captured.graph.placeholders):
+            self._only_made_up = "the graph came without real inputs"
         self._sites: dict[Hashable, set[Hashable]] = defaultdict(set)
         self._users_rewrites = 0
 
@@ -70,16 +72,16 @@ class SpotChecker(Verifier):
         trial = self.trial(session, rewrite)
         if session.tolerance or session.steps:
             # How much a lossy rewrite loses depends on the values, so only the model's own are a fair test.
-            if self._effect:
-                raise NoReference(self._effect)
+            if self._only_made_up:
+                raise NoReference(self._only_made_up)
             self.examine_real(session, rewrite, trial)
-        elif self._effect:
+        elif self._only_made_up:
             self.examine_random(session, rewrite, trial, self.real_values(rewrite, trial))
         elif self._everywhere or not self._holds_on_made_up_values(rewrite, trial):
             super().examine(session, rewrite)
 
     def real_values(self, rewrite: Rewrite, trial: Trial) -> list[Any]:
-        return made_up(rewrite, trial) if self._effect else super().real_values(rewrite, trial)
+        return made_up(rewrite, trial) if self._only_made_up else super().real_values(rewrite, trial)
 
     def _holds_on_made_up_values(self, rewrite: Rewrite, trial: Trial) -> bool:
         if trial.indices.intersection(node for node in trial.inputs if _is_made_up_tensor(node)):

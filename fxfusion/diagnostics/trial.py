@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,15 @@ from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.rewriting import writes
 from fxfusion.rewriting.replacement import Rewrite
-from fxfusion.support.comparison import are_alike, difference, drift, drift_for, largest_error, tolerance_for
+from fxfusion.support.comparison import (
+    are_alike,
+    difference,
+    drift,
+    drift_for,
+    gain_error,
+    largest_error,
+    tolerance_for,
+)
 
 _MAX_UPSTREAM = 64
 _ROUNDING_STEPS = 4  # how many times the effect of the inputs' last bit is put down to rounding
@@ -97,29 +106,26 @@ class Trial:
         for index, (name, old, new) in enumerate(zip(self.names, expected, actual)):
             if (problem := self._problem(old, new)) is None:
                 continue
-            if self._is_narrow_rounding(operands, index, old, new):
+            with DryRun(alone=self._alone), Roundings() as roundings:
+                narrowest = roundings.of(self.old(self._own(operands))[index])
+            if is_within_rounding(old, new, narrowest, partial(self._wide, operands, index)):
                 continue
             nearby = nearby or [
                 self._reference(each, real=True)[1] for each in zip(*map(random.nudged, values))
             ]
             others = [results[index] for results in nearby]
-            if self._is_rounding(old, new, others):
+            if self._is_rounding(old, new, others, narrowest):
                 continue
             with ExactOps():
                 exact = self._reference(values, real=True)[1][index]
-            if not self._is_rounding(old, new, [*others, exact]):
+            if not self._is_rounding(old, new, [*others, exact], narrowest):
                 return f"the replacement for `{name}` differs: {problem}"
         # Real values may lie right on a kink, where the two sides are free to differ.
         return self._gradient_difference(operands, random) if self._gradients and not real else None
 
-    def _is_narrow_rounding(self, operands: list[Any], index: int, old: Any, new: Any) -> bool:
-        def wide() -> Any:
-            with suppress(Exception), DryRun(alone=self._alone), Wide():  # a kernel may insist on its dtypes
-                return self.old(widened(copied(operands)))[index]
-
-        with DryRun(alone=self._alone), Roundings() as roundings:
-            narrowest = roundings.of(self.old(self._own(operands))[index])
-        return is_within_rounding(old, new, narrowest, wide)
+    def _wide(self, operands: list[Any], index: int) -> Any:
+        with suppress(Exception), DryRun(alone=self._alone), Wide():  # a kernel may insist on its dtypes
+            return self.old(widened(copied(operands)))[index]
 
     def _own(self, operands: list[Any]) -> list[Any]:
         return copied(operands) if self._writes else operands  # type: ignore[no-any-return]
@@ -146,7 +152,7 @@ class Trial:
         except Exception as error:
             raise NoReference(f"the matched nodes fail on the example values: {first_line(error)}") from error
 
-    def _is_rounding(self, old: Any, new: Any, nearby: list[Any]) -> bool:
+    def _is_rounding(self, old: Any, new: Any, nearby: list[Any], narrowest: torch.dtype | None) -> bool:
         """Whether the inputs' last bit can explain it: where terms cancel, or a value lies at a threshold."""
         if not all(are_alike(old, other) for other in (new, *nearby)):
             return False
@@ -154,6 +160,10 @@ class Trial:
             flips = sum(int((old != other).sum()) for other in nearby)
             return int((old != new).sum()) <= _ROUNDING_STEPS * flips
         if drift(old, new) > self.allowed_drift() + _DRIFT_STEPS * max(drift(old, x) for x in (old, *nearby)):
+            return False
+        if narrowest and gain_error(old, new) > max(
+            self._declared, drift_for(narrowest)
+        ) + _DRIFT_STEPS * max(gain_error(old, x) for x in (old, *nearby)):
             return False
         moved, scale = max((largest_error(old, other) for other in nearby), default=(0.0, 0.0))
         return bool(scale) and not difference(old, new, max(self.tolerance, _ROUNDING_STEPS * moved / scale))

@@ -145,12 +145,13 @@ def same_size(a: Any, b: Any) -> bool:
     """True if two sizes are equal for every input."""
     if type(a) is int and type(b) is int:
         return a == b
-    return statically_known_true(equal := a == b) or (isinstance(equal, torch.SymBool) and _follows(equal))
+    return statically_known_true(equal := a == b) or (
+        isinstance(equal, torch.SymBool) and follows(equal.node.shape_env, equal.node.expr)
+    )
 
 
-def _follows(equal: torch.SymBool) -> bool:
+def follows(env: Any, claim: sympy.Basic) -> bool:
     """From a size that is assumed, or known to divide. torch does not see that ``n // 2 * 2`` is then ``n``."""
-    claim, env = equal.node.expr, equal.node.shape_env
     if not isinstance(claim, sympy.Eq) or not (facts_of(env) or claim.has(FloorDiv)):
         return False
     fixed = {

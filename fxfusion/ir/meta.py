@@ -91,6 +91,7 @@ class NodeMeta(Source, Type, Constness, Effects, Emitting, History, InPatterns, 
 class ModuleMeta(TypedDict, total=False):
     """The keys of a GraphModule's own ``meta``."""
 
+    _checkpoint_context_fn: Any  # Dynamo's, on the body of an activation checkpoint
     alone: bool  # a region is all the graph's work
     example_inputs: Any  # real values for a region, while it is compiled
     rewritten: bool  # fxfusion.dataflow wrote it

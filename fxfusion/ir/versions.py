@@ -2,6 +2,7 @@
 
 After a call has written to ``x``, later readers take ``updated(x, call)``. A write through a view updates what it is
 a view of in the same way, with the view's new version as the cause. An in-place ATen op is its own new version.
+A call that reads only a type, such as ``empty_like``, takes the first version, and so waits for no write.
 
 Such a node is ``x`` itself, and is never emitted. Only after Inductor's functionalisation is it a new tensor: there the
 call is marked ``on_copies``, and writes to nothing.
@@ -108,7 +109,9 @@ def shown(graph: Graph) -> Iterator[None]:
     latest: Latest = {}
     for node in list(graph.fx.nodes) if graph.written else ():
         for source in node.all_input_nodes:
-            if source in latest:
+            if op_name(node) in ops.READS_NO_ELEMENT:
+                node.replace_input_with(source, oldest(source))
+            elif source in latest:
                 node.replace_input_with(source, last := newest(latest, source))
                 latest[source] = last
         with graph.fx.inserting_before(node.next):

@@ -132,14 +132,7 @@ def _with_effects(
     boundary: SubgraphBoundary, named: Iterable[fx.Node], written: Mapping[fx.Node, fx.Node]
 ) -> SubgraphBoundary:
     """The versions that follow the members and that nobody reads go with them."""
-    members = set(boundary.members)
-    pending = list(members)
-    while pending:
-        cause = pending.pop()
-        for user in cause.users:
-            if user not in members and _is_unread_version(user) and user.args[1] is cause:
-                members.add(user)
-                pending.append(user)
+    members = {*boundary.members, *_unread_versions(set(boundary.members))}
     boundary.members, boundary.effects = sorted(members), members.intersection(named)
     boundary.written = {
         last: operand for last, operand in written.items() if not members.issuperset(last.users)
@@ -147,8 +140,19 @@ def _with_effects(
     return boundary
 
 
-def _is_unread_version(node: fx.Node) -> bool:
-    return versions.is_update(node) and all(_is_unread_version(x) and x.args[1] is node for x in node.users)
+def _unread_versions(members: set[fx.Node]) -> set[fx.Node]:
+    caused, pending = set(), list(members)
+    while pending:
+        cause = pending.pop()
+        found = [x for x in cause.users if versions.is_update(x) and x.args[1] is cause and x not in members]
+        caused.update(found)
+        pending += found
+    # One that stays keeps its neighbours: it needs those before it, and a member could not follow it.
+    pending = [node for node in caused if node.users.keys() - caused - members]
+    while pending:
+        caused.discard(node := pending.pop())
+        pending += caused.intersection([*node.all_input_nodes, *node.users])
+    return caused
 
 
 def _as_value(item: Any) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch.fx.experimental.sym_node import SymNode
 
 from fxfusion.errors import Refused
+from fxfusion.ir.desc import follows
 from fxfusion.support.torch_internals import NewGuardError, assumed_facts, decided_by, proves
 
 MAX_BRANCHES = 32  # of one function, each of which costs a call of it
@@ -75,7 +76,8 @@ class Condition:
 
 
 def _implied(env: Any, question: sympy.Basic) -> bool | None:
-    return True if proves(env, question) else False if proves(env, sympy.Not(question)) else None
+    claims = {True: question, False: sympy.Not(question)}
+    return next((x for x, claim in claims.items() if proves(env, claim) or follows(env, claim)), None)
 
 
 def where_true(inference: Any, ask: Callable[[], Any]) -> tuple[Any, Condition | None]:

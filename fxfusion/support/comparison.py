@@ -60,12 +60,22 @@ def drift(expected: Any, actual: Any) -> float:
 
 
 def distance(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    return float(_relative(expected, actual)[1].norm())
+
+
+def gain_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """The part of the distance that is a multiple of the reference. Roundings go both ways, and cancel in it."""
+    reference, error = _relative(expected, actual)
+    return float(torch.vdot(reference, error).abs())
+
+
+def _relative(expected: torch.Tensor, actual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The reference and the error where both are finite, over the reference's norm."""
     reference, result = _widened(expected), _widened(actual)
     finite = reference.isfinite() & result.isfinite()
-    floor = (torch.finfo(expected.dtype).tiny if expected.is_floating_point() else 1e-300) * max(
-        1, expected.numel()
-    ) ** 0.5
-    return float((result - reference)[finite].norm() / reference[finite].norm().clamp(min=floor))
+    tiny = torch.finfo(expected.dtype).tiny if expected.is_floating_point() else 1e-300
+    norm = reference[finite].norm().clamp(min=tiny * max(1, expected.numel()) ** 0.5)
+    return reference[finite] / norm, (result - reference)[finite] / norm
 
 
 def drift_for(dtype: torch.dtype) -> float:

@@ -187,6 +187,11 @@ def proves(env: Any, claim: Any) -> bool:
     )
 
 
+def note_no_donated_buffers() -> None:
+    """With donation off AOTAutograd leaves this list None, which its backward takes for a list with entries."""
+    torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
+
+
 def is_dispatcher_op(op: OpOverload) -> bool:
     """False for the TorchScript-only overloads that share a packet with real ops."""
     return torch._C._dispatch_has_kernel(op.name())

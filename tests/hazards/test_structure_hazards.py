@@ -72,9 +72,8 @@ class TestBakedShapes:
 
     def test_a_hook_that_branches_on_the_batch_size(self, pipeline):
         model = Fn(lambda m, x: x @ m.w, w=weight(4, 4))
-        pipeline.refuses(
-            naive.ProductOfOneSample, model, randn(4, 4, 4), reason="dynamic size", dynamic_shapes=BATCH
-        )
+        result = pipeline.fires(naive.ProductOfOneSample, model, randn(4, 4, 4), dynamic_shapes=BATCH)
+        assert "choose" in result.module.code
 
     @pytest.mark.parametrize("batch", [1, 4])
     def test_the_default_pipeline_with_a_dynamic_batch(self, pipeline, batch):

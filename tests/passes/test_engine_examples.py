@@ -1,5 +1,7 @@
 """The examples that serving and training engines write. The one over collectives is in torch_compile/two_ranks.py."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch.testing import assert_close
 
 import fxfusion
 from fxfusion.testing import assert_fires, assert_refused
+from fxfusion.testing.assertions import find_passes
 
 engine = torch.ops.fxfusion_examples
 
@@ -59,7 +62,8 @@ def tokens(count):
 
 @pytest.mark.parametrize("entry", ["optimize", "backend"])
 @pytest.mark.usefixtures("fresh_dynamo")
-def test_rotary_and_cache_write_for_few_tokens(entry):
+def test_rotary_and_cache_write_for_few_tokens(entry, monkeypatch):
+    example = find_passes("FuseRotaryCacheWrite")[0].cls.replacement.__globals__
     model, settings = Fn(attention, qkv=weight(8, 24)), {"switches": {"FuseRotaryCacheWrite": "on"}}
     varies = {0: Dim("tokens", max=32)}
     if entry == "optimize":
@@ -71,10 +75,11 @@ def test_rotary_and_cache_write_for_few_tokens(entry):
         with torch.no_grad():
             fast(*(x.clone() for x in theirs))
             ours = [x.clone() for x in theirs]
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+            with monkeypatch.context() as patch:
+                patch.setitem(example, "rotate", kernel_rotations := Mock(wraps=example["rotate"]))
                 result = fast(*ours)
             assert_close((result, ours), (model(*theirs), theirs), atol=1e-3, rtol=1e-3)
-        assert sum(event.name.endswith("rotary_cache_write") for event in trace.events()) == launches
+        assert kernel_rotations.call_count == 2 * launches
 
 
 class Experts(nn.Module):

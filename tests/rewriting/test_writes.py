@@ -165,7 +165,7 @@ def test_overlap_agrees_with_the_elements():
         return whole[tuple(slice(start, end + 1) for start, end in cuts)]
 
     for one, other in ((view(), view()) for _ in range(500)):
-        assert overlap(one, other) or not torch.isin(one, other).any()
+        assert overlap(one, other) or not torch.isin(one.flatten(), other.flatten()).any()
     assert not overlap(whole[:, :3], whole[:, 3:]) and not overlap(whole[..., 0], whole[..., 1])
 
 
@@ -214,7 +214,7 @@ def test_a_wrong_write_is_caught_although_no_result_shows_it(verify):
         return x + 1
 
     fuse = fusion(lambda out, x: double(out, x), lambda out, x: double_relu(out, x))
-    with pytest.raises(fxfusion.PassError, match="Fuse at node double.*`cache` differs") as failure:
+    with pytest.raises(fxfusion.PassError, match=r"Fuse at node double.*`cache` differs") as failure:
         fxfusion.optimize(Fn(forward), inputs := matrices(2), passes=[fuse], verify=verify)
     assert not torch.equal(inputs[0], inputs[1] * 2)
     with pytest.raises(AssertionError, match="largest error"):

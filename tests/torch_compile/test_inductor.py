@@ -193,7 +193,7 @@ def test_the_default_pipeline_keeps_attention_right(hook):
     assert trial.fired
 
 
-def test_a_replacement_that_writes_is_refused_after_grad():
+def test_a_replacement_that_writes_is_made_pure_after_grad():
     def by_hand(node):
         out = torch.zeros_like(node["input"])
         out[:] = node["input"].cos()
@@ -201,7 +201,7 @@ def test_a_replacement_that_writes_is_refused_after_grad():
 
     trial = Trial("post", [decomposing("cos", by_hand)], lambda x: x.cos())
     trial.check(torch.randn(3))
-    assert "not functional" in trial.graph_pass.reports[0]["Decompose"].rejections[0].reason
+    assert trial.fired
 
 
 def scale_then_relu(x):

@@ -14,7 +14,7 @@ from torch import fx, nn
 from fxfusion.errors import first_line
 from fxfusion.runtime.addresses import readable
 from fxfusion.runtime.module import OptimizedModule
-from fxfusion.support.torch_internals import is_traced
+from fxfusion.support.torch_internals import is_traced, note_no_donated_buffers
 
 
 class TrainableRegion(nn.Module):
@@ -77,14 +77,18 @@ def _marked(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
 
 def _inductor(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
     from torch._functorch import config
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def compile_side(*args: Any, **kwargs: Any) -> Any:
+        note_no_donated_buffers()
+        return compile_fx_inner(*args, **kwargs)
 
     try:
-        # A backward that overwrote what the forward has saved could run only once.
-        with config.patch(donated_buffer=False):
-            return compile_fx(
-                copy.deepcopy(module), examples, config_patches={"emulate_precision_casts": True}
-            )
+        # A backward that overwrote what the forward has saved could run only once. One that is compiled later
+        # may find Dynamo at work on the model, whose gradients a check compares.
+        with config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True):
+            settings = {"emulate_precision_casts": True}
+            return compile_fx(copy.deepcopy(module), examples, compile_side, config_patches=settings)
     except Exception as error:
         warnings.warn(
             f"A region stays in torch, which may be slower, because Inductor failed: {first_line(error)}",
