@@ -1,4 +1,8 @@
-"""Times three short passes that end in ``match.fuse()``: ``python -m benchmarks.fused_passes``."""
+"""Times three short passes that end in ``match.fuse()``, in inference and in training.
+
+\b
+python -m benchmarks.fused_passes
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,8 @@ from torch import Tensor, nn
 
 import fxfusion
 from fxfusion import REG_FUSION_PASS, Match, PatternFusionPass, one_of, pattern
+from fxfusion.ir.literals import leaves
+from fxfusion.support.comparison import difference
 from fxfusion.support.timing import speed_up, time_interleaved
 
 EXAMPLES = Path(__file__).parent.parent / "passes"
@@ -62,23 +68,33 @@ CASES: dict[str, tuple[Callable[..., Any], list[list[int]]]] = {
 }
 
 
-def measure(name: str, seconds: float, with_inductor: bool) -> list[Any]:
+def _step(function: Callable[..., Any], inputs: tuple[Tensor, ...], seed: Tensor) -> Any:
+    results = leaves(function(*inputs))
+    return results, torch.autograd.grad(
+        results, [x for x in inputs if x.requires_grad], [seed] * len(results)
+    )
+
+
+def measure(name: str, trains: bool, seconds: float, with_inductor: bool) -> list[Any]:
     function, shapes = CASES[name]
-    model, inputs = Layer(function).eval(), tuple(map(torch.randn, shapes))
-    alone = fxfusion.benchmark(model, inputs, passes=[name], seconds=seconds)
-    if alone.mismatch or alone.report["engine.codegen"].effect_times != 1:
-        raise click.ClickException(f"{name} did not give one right kernel:\n{alone}")
-    over_inductor = None
-    if with_inductor:
-        rivals: dict[str, Any] = {
-            "fused": fxfusion.optimize(model, inputs, passes=[name]),
-            "Inductor": torch.compile(function, dynamic=False),
-        }
-        with torch.no_grad():
-            timings = time_interleaved({key: partial(call, *inputs) for key, call in rivals.items()}, seconds)
-        over_inductor = speed_up(timings["fused"], timings["Inductor"])
-    times = [alone.original.median * 1e3, alone.optimized.median * 1e3]
-    return [f"`{name}`", f"`{shapes[0]}`", *times, alone.speedup, over_inductor]
+    model, inputs = Layer(function).train(trains), tuple(map(torch.randn, shapes))
+    for tensor in inputs[: 1 if function is rotary else None]:  # the angles are not learnt
+        tensor.requires_grad_(trains)
+    fused: Any = fxfusion.optimize(model, inputs, passes=[name])
+    rivals: dict[str, Any] = {"unfused": model, "fused": fused}
+    rivals |= {"Inductor": torch.compile(function, dynamic=False)} if with_inductor else {}
+    seed = torch.randn(shapes[0])
+    calls = {
+        key: partial(_step, call, inputs, seed) if trains else partial(call, *inputs)
+        for key, call in rivals.items()
+    }
+    if fused.report.left_in_torch or difference(calls["unfused"](), calls["fused"]()):
+        raise click.ClickException(f"{name} did not give one right kernel:\n{fused.report}")
+    timings = time_interleaved(calls, seconds)
+    own = timings.pop("fused")
+    times = [timings["unfused"].median * 1e3, own.median * 1e3]
+    work = "forward and backward" if trains else "inference"
+    return [f"`{name}`", f"`{shapes[0]}`", work, *times, *(speed_up(own, x) for x in timings.values())]
 
 
 @click.command(help=__doc__)
@@ -89,9 +105,9 @@ def main(names: tuple[str, ...], seconds: float, inductor: bool) -> None:
     torch.manual_seed(0)
     for file in ("fuse_silu_and_mul.py", "fuse_rotary.py"):
         fxfusion.load_passes(EXAMPLES / file)
-    rows = [measure(name, seconds, inductor) for name in names or CASES]
-    headers = ["pass", "input", "unfused ms", "fused ms", "speed-up over unfused", "over Inductor"]
-    click.echo(tabulate(rows, headers, "github", floatfmt=("", "", ".3f", ".3f", ".2f", ".2f")))
+    rows = [measure(name, trains, seconds, inductor) for trains in (False, True) for name in names or CASES]
+    headers = ["pass", "input", "work", "unfused ms", "fused ms", "speed-up over unfused", "over Inductor"]
+    click.echo(tabulate(rows, headers[: len(rows[0])], "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

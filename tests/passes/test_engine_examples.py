@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from helpers import Fn, ops, weight
 from torch import nn
+from torch._library.custom_ops import OPDEFS
 from torch.export import Dim
 from torch.testing import assert_close
 
 import fxfusion
 from fxfusion.testing import assert_fires, assert_refused
-from fxfusion.testing.assertions import find_passes
 
 engine = torch.ops.fxfusion_examples
 
@@ -63,7 +63,7 @@ def tokens(count):
 @pytest.mark.parametrize("entry", ["optimize", "backend"])
 @pytest.mark.usefixtures("fresh_dynamo")
 def test_rotary_and_cache_write_for_few_tokens(entry, monkeypatch):
-    example = find_passes("FuseRotaryCacheWrite")[0].cls.replacement.__globals__
+    example = OPDEFS["fxfusion_examples::rotary_cache_write"]._init_fn.__globals__
     model, settings = Fn(attention, qkv=weight(8, 24)), {"switches": {"FuseRotaryCacheWrite": "on"}}
     varies = {0: Dim("tokens", max=32)}
     if entry == "optimize":
