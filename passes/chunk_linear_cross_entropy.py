@@ -52,7 +52,7 @@ if not hasattr(torch.ops.fxfusion_examples, "linear_cross_entropy"):
 class ChunkLinearCrossEntropy(PatternFusionPass):
     @pattern
     def loss(self, x: Tensor, weight: Tensor, target: Tensor, ignored: int) -> Tensor:
-        logits = maybe(F.linear(x, weight), lambda logits: call(ops.RESHAPE, logits))
+        logits = maybe(F.linear(x, weight).float(), lambda logits: call(ops.RESHAPE, logits))
         return F.cross_entropy(logits, target, ignore_index=ignored)
 
     def meet_requirements(self, match: Match) -> Any:

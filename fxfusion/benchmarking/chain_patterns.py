@@ -88,10 +88,10 @@ def recipe_for(group: Sequence[fx.Node]) -> Recipe:
         if op_name(node) == "getitem":
             text = f"{spelt(node.args[0])}[{int(node.args[1])}]"  # type: ignore[arg-type]
         else:
-            given = [f"{name}={spelt(item)}" for name, item in _said(node).items()]
-            text = f"""call("{pure_name(node)}", {", ".join(given)})""".replace("input=", "", 1).replace(
-                ", )", ")"
-            )
+            said = _said(node)
+            first = [spelt(said.pop("input"))] if [*arguments(node)][:1] == [*said][:1] == ["input"] else []
+            given = [f'"{pure_name(node)}"', *first, *(f"{name}={spelt(x)}" for name, x in said.items())]
+            text = f"call({', '.join(given)})"
         names[node] = f"v{len(names)}"
         lines.append(f"{names[node]} = {text}")
     results = [names[node] for node in calls if _is_read_outside(node, inside)]

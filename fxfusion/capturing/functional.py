@@ -9,7 +9,7 @@ from torch import fx
 
 from fxfusion.capturing.effect_analysis import make_pure
 from fxfusion.errors import Refused
-from fxfusion.ir import aliasing, versions
+from fxfusion.ir import aliasing, effects, versions
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name, parameters
 from fxfusion.ir.pieces import piece_of
@@ -44,6 +44,11 @@ def functionalize(graph: Graph) -> None:
         if versions.is_in_place(writer):
             make_pure(graph, writer)
         elif can_run_on_copies(writer.target):
+            if effects.is_collective(writer):
+                raise Refused(
+                    f"`{op_name(writer)}` both writes and has an ordered effect, which no call in a post-grad graph "
+                    "can; let it return its result, or use pre_grad_custom_pass"
+                )
             writer.meta["on_copies"] = True
             graph.barriers.remove(writer)
     for node in graph.calls("updated"):

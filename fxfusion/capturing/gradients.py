@@ -12,13 +12,16 @@ from torch.overrides import TorchFunctionMode
 
 from fxfusion.errors import CaptureError
 
+# Export keeps the gradients of these, which are the machinery of ops and of tensor subclasses.
+_KEPT = ("torch._", "torch.distributed.tensor", "torch.distributed._functional")
+
 
 def _forwards(base: Any) -> dict[CodeType, str]:
-    """The name of each subclass that is not torch's own, by the code of its ``forward``."""
+    """The name of each subclass whose backward would be lost, by the code of its ``forward``."""
     found: dict[CodeType, str] = {}
     for cls in base.__subclasses__():
         forward = inspect.unwrap(cls.forward)
-        if inspect.isfunction(forward) and not (forward.__module__ or "").startswith("torch."):
+        if inspect.isfunction(forward) and not (forward.__module__ or "").startswith(_KEPT):
             found[forward.__code__] = cls.__name__
         found = _forwards(cls) | found
     return found
@@ -46,7 +49,8 @@ class OwnGradients(TorchFunctionMode):
 
     def check(self) -> None:
         if self.dropped and not self._frozen:
+            other = "use_reentrant=False or " * self.dropped[0].endswith(" CheckpointFunction")
             raise CaptureError(
-                f"torch.export drops {self.dropped[0]}, so gradients would be wrong. To train, use "
+                f"torch.export drops {self.dropped[0]}, so gradients would be wrong. To train, use {other}"
                 "torch.compile(model, backend='fxfusion'). For inference, pass freeze=True."
             )

@@ -233,7 +233,8 @@ class Recorder(GraphWriter):
             if not (k in ("out", "requires_grad") and (v is None or v is False))
         }
         unwrapped = map_leaves(args, self.unwrap), options and map_leaves(options, self.unwrap)
-        call = None if "out" in options else resolve(candidates, *unwrapped)
+        is_out_variant = "out" in options and all(each.namespace == "aten" for each in candidates)
+        call = None if is_out_variant else resolve(candidates, *unwrapped)
         if call is None:
             return self.foreign(op, target, *(spelled or (args, kwargs)))
         # Before the call is recorded: afterwards, the target of an in-place op unwraps to the op itself.

@@ -307,17 +307,42 @@ def _without_ellipsis(x: Any, items: list[Any], tensors: list[Any], role: str) -
     return [each for item in items for each in ([slice(None)] * spare if item is Ellipsis else [item])]
 
 
-def _all_reduce(tensor: Any, op: Any = None, group: Any = None, async_op: bool = False) -> None:
-    """As torch's own tracers record it. A pattern's parameter may stand for the name of the group."""
+def _group_name(group: Any, async_op: bool) -> Any:
+    """A pattern's parameter may stand for it."""
     if async_op:
-        raise NotKnown("an all_reduce with async_op=True gives a handle, which no graph holds")
-    group = dist.group.WORLD if group is None else group
-    if group is None:
+        raise NotKnown("a collective with async_op=True gives a handle, which no graph holds")
+    if (group := dist.group.WORLD if group is None else group) is None:
         raise NotKnown("there is no process group yet; give the pattern a parameter `group: str`")
-    reduction = op if isinstance(op, Value) else ("sum" if op is None else str(op)).rpartition(".")[2].lower()
-    name = group if isinstance(group, (str, Value)) else group.group_name
+    return group if isinstance(group, (str, Value)) else group.group_name
+
+
+def _reduction(op: Any) -> Any:
+    return op if isinstance(op, Value) else ("sum" if op is None else str(op)).rpartition(".")[2].lower()
+
+
+def _collect_into(out: Any, name: str, *args: Any) -> None:
+    """As torch's own tracers record a collective that writes."""
     functional = torch.ops._c10d_functional
-    tensor.copy_(functional.wait_tensor(functional.all_reduce(tensor, reduction, name)))
+    out.copy_(functional.wait_tensor(getattr(functional, name)(*args)))
 
 
-COLLECTIVES: dict[Any, Callable[..., Any]] = {dist.all_reduce: _all_reduce} if dist.is_available() else {}
+def _all_reduce(x: Any, op: Any = None, group: Any = None, async_op: bool = False) -> None:
+    _collect_into(x, "all_reduce", x, _reduction(op), _group_name(group, async_op))
+
+
+def _all_gather(out: Any, x: Any, group: Any = None, async_op: bool = False) -> None:
+    _collect_into(out, "all_gather_into_tensor", x, out.shape[0] // x.shape[0], _group_name(group, async_op))
+
+
+def _reduce_scatter(out: Any, x: Any, op: Any = None, group: Any = None, async_op: bool = False) -> None:
+    ranks = x.shape[0] // out.shape[0]
+    _collect_into(out, "reduce_scatter_tensor", x, _reduction(op), ranks, _group_name(group, async_op))
+
+
+_COLLECTIVES: dict[str, Callable[..., Any]] = {
+    "all_reduce": _all_reduce,
+    **dict.fromkeys(("all_gather_into_tensor", "all_gather_single"), _all_gather),
+    **dict.fromkeys(("reduce_scatter_tensor", "reduce_scatter_single"), _reduce_scatter),
+}
+# A torch has the older or both names, or none if it was built without them.
+COLLECTIVES = {getattr(dist, name): spell for name, spell in _COLLECTIVES.items() if hasattr(dist, name)}

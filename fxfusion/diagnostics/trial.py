@@ -68,11 +68,9 @@ class Trial:
     ) -> None:
         self.steps, self._alone, self._gradients = steps, alone, gradients
         self._declared = tolerance or 0.0
-        graph, members, pairs = (
-            rewrite.graph,
-            rewrite.boundary.members,
-            [*rewrite.pairs, *_kept_writes(rewrite)],
-        )
+        graph, boundary, pairs = rewrite.graph, rewrite.boundary, [*rewrite.pairs, *_kept_writes(rewrite)]
+        # A view that stays must be taken again, so that a write through it reaches the operand.
+        members = sorted(boundary.matched) if boundary.effects else boundary.members
         self._results = [old for old, _ in pairs]
         self._writes = any(map(effects.written_operands, (*members, *rewrite.body.barriers)))
         self.names = [aliasing.label(old) for old in self._results]

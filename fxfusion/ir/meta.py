@@ -37,6 +37,8 @@ class Effects(TypedDict, total=False):
     views_of: list[int]  # it is no op, and its results may share memory with just these operands
     writes_to: list[int]  # it is no op, and writes to just these operands
     ordered: bool  # it is no op, and runs a collective or the like
+    apart_from: set[str]  # the other inputs of a branch with which this one shares no element
+    scratch: bool  # nobody reads what a branch leaves in this input
     on_copies: bool  # a custom op after functionalisation: what it would write comes as new versions
     bodies: list[Any]  # the Graphs that it runs
     fused: bool  # match.fuse() made it

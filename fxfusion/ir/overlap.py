@@ -31,6 +31,7 @@ def may_share(one: fx.Node, other: fx.Node, assumed: Pairs | None = None) -> boo
         for first in aliasing.roots(one)
         for second in aliasing.roots(other)
         if aliasing.buffer_of(first) == aliasing.buffer_of(second)
+        and not any(a.name in b.meta.get("apart_from", ()) for a, b in ((first, second), (second, first)))
     ]
     if not pairs or lie_apart(one, other):
         return False

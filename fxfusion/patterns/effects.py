@@ -26,6 +26,9 @@ class Updated(Pattern):
         self.whole, self.cause, self.view = whole, cause, view
 
     def bind(self, subject: object, state: State, site: Site) -> Iterator[State]:
+        if subject is None:
+            yield from self.whole.match(None, state, site)
+            return
         name = op_name(subject) if isinstance(subject, fx.Node) else ""
         if not isinstance(subject, fx.Node) or name not in self.root_ops():
             state.miss(site.node, lambda: f"expected {self} as {place_of(site)}, found {show(subject)}")
@@ -69,6 +72,11 @@ class Updated(Pattern):
 
     def __str__(self) -> str:
         return f"{self.whole} as {self.cause} leaves it" if self.view is None else f"a write to {self.whole}"
+
+
+def written_by(end: Pattern) -> Pattern | None:
+    """The part of which this is a later version."""
+    return (written_by(end.whole) or end.whole) if isinstance(end, Updated) else None
 
 
 class Copy(Op):

@@ -12,6 +12,7 @@ from torch import fx
 
 from fxfusion.ir import effects, versions
 from fxfusion.ir.graph import Graph
+from fxfusion.patterns.effects import written_by
 from fxfusion.patterns.forms import Chain, Either, OpenCall, Same, unwrapped
 from fxfusion.patterns.match import Match
 from fxfusion.patterns.state import MAX_BINDINGS, Check, Miss, PatternMatcherConfig, State, TooManyBindings
@@ -68,7 +69,7 @@ class CompiledPattern:
 
     @cached_property
     def _search_order(self) -> list[Pattern]:
-        return sorted(self.ends, key=lambda end: -len(end.walk()))
+        return sorted(self.ends, key=lambda end: (_may_be_none(end), -len(end.walk())))
 
     @cached_property
     def _root_ops(self) -> Sequence[str] | None:
@@ -116,10 +117,20 @@ class CompiledPattern:
             for state in _match_others(others, start):
                 if (count := count + 1) > MAX_BINDINGS:
                     raise TooManyBindings(f"the search gave up here after {MAX_BINDINGS:,} ways to bind")
-                results = {state.bound[end] for end in self.ends}
-                whole = len(results) == len(set(self.ends)) and all(node in state.nodes for node in results)
+                ends = {*self.outputs, *(end for end in self.hidden if not _is_none(end, state))}
+                results = {state.bound.get(end) for end in ends}
+                whole = len(results) == len(ends) and all(node in state.nodes for node in results)
                 if whole and all(_holds(check, state, root) for check in state.checks):
                     yield Match(self, state, versions.writer_of(root))
+
+
+def _may_be_none(end: Pattern) -> bool:
+    return isinstance(part := written_by(end), Parameter) and "none" in (part.kinds or ())
+
+
+def _is_none(end: Pattern, state: State) -> bool:
+    """True for the write to an optional operand that the call was not given."""
+    return (part := written_by(end)) is not None and state.bound.get(part, part) is None
 
 
 def _longest_first(matches: Iterator[Match]) -> Iterator[Match]:
@@ -160,6 +171,9 @@ def _match_others(outputs: Sequence[Pattern], state: State) -> Iterator[State]:
         yield state
         return
     output, *rest = outputs
+    if _is_none(output, state):
+        yield from _match_others(rest, state)
+        return
     found = False
     for node in _reachable(output, state):
         for extended in output.match(node, state):

@@ -26,6 +26,7 @@ class SubgraphBoundary:
 
     # Set where the match starts before the nodes that are replaced: only later writes can change what it read.
     reads_since: fx.Node | None = None
+    staying: Collection[fx.Node] = ()  # matched nodes that others read, and that are not replaced
     effects: Collection[fx.Node] = ()  # the members whose writes or other effects the pass has named
     may_return_writes = (
         False  # the replacement may give their new contents after its outputs, and not write them
@@ -67,6 +68,10 @@ class SubgraphBoundary:
         return [self.graph.value(node) for node in self.members]
 
     @property
+    def matched(self) -> set[fx.Node]:
+        return {*self.members, *self.staying}
+
+    @property
     def root(self) -> fx.Node:
         """The node that reports and errors name."""
         last = versions.writer_of(self.outputs[-1].node if self.outputs else self.members[-1])
@@ -105,6 +110,7 @@ def boundary_of(matched: Match | Value | SubgraphBoundary) -> SubgraphBoundary:
         boundary = SubgraphBoundary(replaced, matched.inputs, matched.outputs)
         if len(replaced) < len(nodes := matched.nodes):
             boundary.reads_since = nodes[0].node
+            boundary.staying = {value.node for value in nodes}.difference(boundary.members)
         return (
             _with_effects(boundary, matched.effects, matched.written) if matched.pattern.effects else boundary
         )

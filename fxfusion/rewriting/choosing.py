@@ -11,7 +11,9 @@ from fxfusion.capturing.fusing import call_results, copied_graph, effects_of, se
 from fxfusion.errors import Refused
 from fxfusion.ir import aliasing, effects
 from fxfusion.ir.graph import Graph
+from fxfusion.ir.overlap import may_share
 from fxfusion.ir.regions import choose
+from fxfusion.rewriting import writes
 from fxfusion.rewriting.replacement import Rewrite, replacement_recorder
 
 
@@ -42,6 +44,7 @@ def with_choice(rewrite: Rewrite, pass_name: str) -> Rewrite:
     wanted = [old.meta.get("val") for place, old in enumerate(olds) if place not in passed_on]
     for body in bodies:
         _prepare_branch(body, wanted, outer, pass_name)
+        _pass_on_memory_facts(body, outer, rewrite)
     held = [recorder.graph.attribute(body, "body", False) for body in bodies]
     meta = effects_of(bodies, first_operand=len(held)) | {"kind": "tensors", "val": tuple(wanted)}
     args = rewrite.condition.as_argument(), *held, (*operands, *sizes)
@@ -64,3 +67,11 @@ def _prepare_branch(body: Graph, layouts: list[object], outer: Sequence[fx.Node]
     for placeholder, source in zip(body.placeholders, outer):
         if source.op in ("get_attr", "placeholder") and "fixed" in source.meta:
             placeholder.meta |= {"fixed": True, "outer": body.parent.value(source)}
+
+
+def _pass_on_memory_facts(body: Graph, outer: Sequence[fx.Node], rewrite: Rewrite) -> None:
+    """The next pass may treat the operands that the match writes as this one could."""
+    inner = dict(zip(outer, body.placeholders))
+    for written in writes.matched_writes(rewrite).keys() & inner.keys():
+        apart = {inner[x].name for x in outer if x is not written and not may_share(written, x)}
+        inner[written].meta |= {"apart_from": apart, "scratch": writes.is_unread(rewrite, written)}

@@ -37,7 +37,7 @@ def outside_sources(value: fx.Node, members: Collection[fx.Node]) -> set[fx.Node
 
 
 def matched_writes(rewrite: Rewrite) -> Writes:
-    members = set(rewrite.boundary.members)
+    members = rewrite.boundary.matched
     return {
         source: node
         for node in sorted(rewrite.boundary.effects, reverse=True)
@@ -135,7 +135,7 @@ def _why_not_free(rewrite: Rewrite, operand: fx.Node, anchor: fx.Node) -> str | 
 
 def _why_not_alone(rewrite: Rewrite, operand: fx.Node, assumed: Pairs | None) -> str | None:
     """A pass is written for operands that lie apart. One kernel that is given a tensor twice answers for that."""
-    members, bound = set(rewrite.boundary.members), [value.node for value in rewrite.boundary.inputs]
+    members, bound = rewrite.boundary.matched, [value.node for value in rewrite.boundary.inputs]
     read = [
         source
         for node in rewrite.boundary.members
@@ -166,7 +166,7 @@ def _is_one_to_one(view: fx.Node) -> bool:
 def _later_reader(rewrite: Rewrite, operand: fx.Node, since: fx.Node) -> str | None:
     """Who can see the operand's memory from ``since`` on, other than through the match and its outputs."""
     members, roots = set(rewrite.boundary.members), aliasing.roots(operand)
-    if any(aliasing.is_external(aliasing.buffer_of(root)) for root in roots):
+    if any(aliasing.is_external(aliasing.buffer_of(x)) and not x.meta.get("scratch") for x in roots):
         return "outlives the call"
     pending, seen = list(roots), set(roots)
     while pending:
@@ -186,14 +186,13 @@ def _later_reader(rewrite: Rewrite, operand: fx.Node, since: fx.Node) -> str | N
 
 def _sources(rewrite: Rewrite, old: fx.Node, new: fx.Node) -> set[fx.Node]:
     after = {rewrite.inputs[root] for root in aliasing.roots(new) if root.op == "placeholder"}
-    return outside_sources(old, set(rewrite.boundary.members)) | after
+    return outside_sources(old, rewrite.boundary.matched) | after
 
 
 def _check_sharing(rewrite: Rewrite, old: fx.Node, new: fx.Node, anchor: fx.Node) -> None:
     """An output may become another view, a view or a tensor of its own, as long as nobody can tell."""
-    members = set(rewrite.boundary.members)
     before, after = (
-        _view_path(rewrite.graph, old, members),
+        _view_path(rewrite.graph, old, rewrite.boundary.matched),
         _view_path(rewrite.body, new, set(rewrite.new_nodes)),
     )
     if before[0] is rewrite.inputs.get(after[0]) and before[1] == after[1]:

@@ -124,13 +124,15 @@ class ArgumentSearch:
         constants = {f"constant{place}": flat[place] for place, operand in places.items() if operand.constant}
         varying = [place for place, operand in places.items() if not operand.constant]
         function = self.subject.function
+        scratch = [name for name in self.subject.written if self.random.random() < 0.6]  # nobody reads these
 
         def forward(model: nn.Module, inputs: Any) -> Any:
             given = {place: inputs[varying.index(place)] for place in varying}
             filled = [
                 getattr(model, f"constant{place}", given.get(place, leaf)) for place, leaf in enumerate(flat)
             ]
-            results = function(**pytree.tree_unflatten(filled, spec))
+            named = pytree.tree_unflatten(filled, spec)
+            results = function(**named | {x: named[x].clone() for x in scratch if named[x] is not None})
             # Copies keep a rewrite from being refused only because the caller would get an operand back.
             return pytree.tree_map(lambda result: result.clone(), results)
 

@@ -38,6 +38,7 @@ class Subject:
     function: Callable[..., Any]  # takes keywords
     slots: dict[str, Slot]
     listing: str = ""  # its calls, where its name does not say what they are
+    written: Sequence[str] = ()  # the operands that it writes and does not return
 
 
 def subject_of_pattern(pattern: TracedPattern) -> Subject:
@@ -53,7 +54,8 @@ def subject_of_pattern(pattern: TracedPattern) -> Subject:
         name: slot_for_parameter(part, starts.get(part, ())) for name, part in pattern.parameters.items()
     }
     assert pattern.function is not None
-    return Subject(pattern.name, pattern.function, slots)
+    written = [name for name, part in pattern.parameters.items() if part in pattern.written]
+    return Subject(pattern.name, pattern.function, slots, written=written)
 
 
 def slot_for_parameter(part: Any, start: tuple[Any, ...]) -> Slot:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxfusion.capturing.compiled import fake_of
 from fxfusion.errors import Refused, first_line
 from fxfusion.ir import effects
+from fxfusion.ir.desc import same_shape
 from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import op_name, parameters
@@ -23,7 +25,7 @@ from fxfusion.rewriting.replacement import Rewrite
 from fxfusion.rewriting.session import Session
 from fxfusion.shapes import rules
 from fxfusion.shapes.symbols import evaluate, solve_linear
-from fxfusion.support.torch_internals import NewGuardError, OpOverload, enable_python_dispatcher
+from fxfusion.support.torch_internals import NewGuardError, OpOverload, enable_python_dispatcher, storage_id
 from fxfusion.torch_compile.recorded_stretch import RecordedStretch
 
 
@@ -119,10 +121,27 @@ class PreGradInserter(Inserter):
         return self._add(op, target, args, kwargs, val)
 
 
+@dataclass
+class _Written:
+    """A tensor before and after a call on copies, and the parts of it that the call wrote."""
+
+    old: fx.Node
+    new: fx.Node
+    parts: set[fx.Node]
+
+
+def _lie_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return same_shape(*((*x.shape, *x.stride(), x.storage_offset()) for x in (one, other)))
+
+
 class PostGradInserter(Inserter):
     """After AOTAutograd, calls must be functional and decomposed, and their fakes must alias as real tensors do."""
 
     key = "val"
+
+    def __init__(self, stretch: RecordedStretch) -> None:
+        super().__init__(stretch)
+        self._written: dict[fx.Node, _Written] = {}  # by the new contents of a slice, or its tensor's scatter
 
     def check(self, session: Session, rewrite: Rewrite) -> None:
         super().check(session, rewrite)
@@ -156,6 +175,8 @@ class PostGradInserter(Inserter):
 
     def call(self, op: str, target: Any, args: Any, kwargs: Any) -> Any:
         with self.inference.symbols.unguarded():
+            if target is torch.ops.aten.slice_scatter.default and (done := self._put_back(*args)):
+                return done
             if not isinstance(target, OpOverload) or effects.reaches_outside(target):
                 return self._run(target, *map_leaves((args, kwargs), self.size))
             traced = self._decomposed(target, *self._vals((args, kwargs)))
@@ -172,18 +193,66 @@ class PostGradInserter(Inserter):
     def call_on_copies(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, list[fx.Node]]:
         given = dict(zip((parameter.name for parameter in parameters(op)), args)) | dict(kwargs)
         given = {parameter.name: given.get(parameter.name, parameter.default) for parameter in parameters(op)}
+        # Inductor can copy a view only by way of the tensor that it lies in.
+        paths = {p.name: self._views_to(given.pop(p.name)) for p in parameters(op) if p.written}
+        bases = list({path[0]: None for path in paths.values() if path})
+        for name, path in paths.items():
+            given[f"_{name}_base_index"] = bases.index(path[0]) if path else None
+            if len(path) > 1:
+                val = self.val(path[-1])
+                place = {"size": val.shape, "stride": val.stride(), "storage_offset": val.storage_offset()}
+                given |= {
+                    f"_{name}_{key}": list(x) if isinstance(x, tuple) else x for key, x in place.items()
+                }
+        count, contents = len(op._schema.returns), []
         with self.inference.symbols.unguarded():
-            call, count = (
-                self._run(auto_functionalized, (op,), map_leaves(given, self.size)),
-                len(op._schema.returns),
+            call = self._run(
+                auto_functionalized_v2, (op,), map_leaves(given, self.size) | {"_all_bases": bases}
             )
-            writable = [given[parameter.name] for parameter in parameters(op) if parameter.written]
-            slots = [
-                *range(count),
-                *(max(count, 1) + i for i, item in enumerate(writable) if item is not None),
-            ]
+            slots = [*range(count), *range(max(count, 1), max(count, 1) + len(bases))]
             results = [self._run(operator.getitem, (call, slot), {}) for slot in slots]
-        return results[0] if count == 1 else results[:count], results[count:]
+            written = {base: _Written(base, new, set()) for base, new in zip(bases, results[count:])}
+            for base, *views in filter(None, paths.values()):
+                new = written[base].new
+                for view in views:
+                    new = self._run(view.target, (new, *view.args[1:]), view.kwargs)
+                contents.append(new)
+                written[base].parts.add(new)
+                self._written[new] = written[base]
+        return results[0] if count == 1 else results[:count], contents
+
+    def _views_to(self, operand: fx.Node | None) -> list[fx.Node]:
+        """The tensor that owns an operand's memory, and each view from there to the operand."""
+        if operand is None:
+            return []
+        path, val = [operand], self.val(operand)
+        while isinstance(source := next(iter(path[0].args), None), fx.Node):
+            call = source if path[0].target is operator.getitem else path[0]
+            whole = leaves(self.val(source))[0]
+            if not getattr(call.target, "is_view", False) or (storage_id(whole), whole.dtype) != (
+                storage_id(val),
+                val.dtype,
+            ):
+                break
+            path.insert(0, source)
+        return path
+
+    def _put_back(self, whole: fx.Node, part: fx.Node, *place: Any) -> fx.Node | None:
+        """Once all that a call wrote in a tensor is back in its place, that is the tensor as the call gives it."""
+        if (written := self._written.get(part)) is None or part not in written.parts:
+            return None
+        before = self._written.get(whole) if whole is not written.old else written
+        with self._faking():
+            wanted = torch.ops.aten.slice.Tensor(self.val(written.new), *self._vals(place))
+        if before is None or before.new is not written.new or not _lie_alike(wanted, self.val(part)):
+            return None
+        if not (missing := before.parts - {part}):
+            return written.new
+        scatter = self._run(
+            torch.ops.aten.slice_scatter.default, *map_leaves(((whole, part, *place), {}), self.size)
+        )
+        self._written[scatter] = _Written(written.old, written.new, missing)
+        return scatter
 
     def _run(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
         if target is torch.ops.aten.view.default:

@@ -20,10 +20,12 @@ from fxfusion.capturing.exporting import TRACING_LOCK
 from fxfusion.capturing.model import Captured
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.regions import Autocast
-from fxfusion.ir.desc import is_contiguous, same_size
+from fxfusion.ir import versions
+from fxfusion.ir.desc import is_contiguous, same_shape, same_size
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.ops import parameters
+from fxfusion.ir.pieces import Piece, piece_of
 from fxfusion.ir.value import Value
 from fxfusion.shapes.inference import ShapeInference
 from fxfusion.support.torch_internals import HigherOrderOperator, pytree
@@ -92,6 +94,11 @@ class RecordedStretch:
         seal(self.graph)
         self.nodes = {node.name: node for node in self.graph.fx.nodes}
         self.vals = {name: node.meta.get("val") for name, node in self.nodes.items()}
+        self.earlier = {
+            name: node.all_input_nodes[0].name
+            for name, node in self.nodes.items()
+            if versions.is_update(node)
+        }
         self.traces = replay.traces
         for trace in self.traces.values():
             trace.made = [name for name in trace.made if name in self.nodes]
@@ -106,6 +113,7 @@ class _Replay(CompiledInterpreter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.traces: dict[fx.Node, Trace] = {}
+        self._parts: dict[Value, list[tuple[Piece, Value]]] = {}  # of a tensor, as a call has just left them
 
     def names(self, tree: Any) -> Any:
         return map_leaves(tree, lambda x: Name(self.recorder.unwrap(x).name) if isinstance(x, Value) else x)
@@ -125,7 +133,7 @@ class _Replay(CompiledInterpreter):
         if target is _CAST and args[0].is_tensor and args[0].dtype != args[1]:
             return args[0].to(args[1])
         if not isinstance(target, HigherOrderOperator):
-            return super().call_function(node, args, kwargs)
+            return self._as_written(super().call_function(node, args, kwargs))
         if target.name() in _FUNCTIONALIZED and (results := self._functionalized(args[0], dict(kwargs))):
             return results
         # Inductor runs its hooks on the graphs inside a higher-order op by itself.
@@ -135,6 +143,18 @@ class _Replay(CompiledInterpreter):
         if isinstance(fakes := fake_of(node), (tuple, list)) and self.recorder.graph.inference:
             call.meta["val"] = tuple(map(self.recorder.graph.inference.fake, fakes))
         return self.recorder.graph.value(call)
+
+    def _as_written(self, result: Any) -> Any:
+        """Inductor's graph puts a written slice back and cuts it out again, where a pattern goes on with the slice."""
+        if self._parts and isinstance(result, Value) and (cut := piece_of(result)):
+            for piece, contents in self._parts.get(cut.whole, ()):
+                if (
+                    piece.axis == cut.axis
+                    and same_size(piece.start, cut.start)
+                    and same_shape(contents.shape, result.shape)
+                ):
+                    return contents
+        return result
 
     def _functionalized(self, op: Any, given: dict[str, Any]) -> tuple[Any, ...] | None:
         """Records the op on copies, and gives its results in the order of the higher-order op."""
@@ -167,6 +187,9 @@ class _Replay(CompiledInterpreter):
         for name, new in contents.items():
             place = details[name]["base_index"]
             bases[place] = _with_view_replaced(bases[place], new, details[name])
+        for name, new in contents.items():
+            if details[name]["slice_dim"] is not None and (piece := piece_of(written[name])):
+                self._parts.setdefault(bases[details[name]["base_index"]], []).append((piece, new))
         return (*results, *bases)
 
 

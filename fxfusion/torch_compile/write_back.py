@@ -33,7 +33,10 @@ class _WriteBack:
     ) -> None:
         self.stretch, self.inserter = stretch, inserter
         self.alive = {node.name: node for node in stretch.graph.fx.nodes}
-        self.successors = {old: new for rewrite in rewrites for old, new in rewrite.outputs if old != new}
+        # A version that has gone with its write was read only for its type.
+        self.successors = stretch.earlier | {
+            old: new for rewrite in rewrites for old, new in rewrite.outputs if old != new
+        }
         self.carriers: dict[str, Any] = {}  # what holds each value of the stretch in Inductor's graph
         for original, trace in stretch.traces.items():
             if isinstance(trace.result, Name):

@@ -57,3 +57,8 @@ def test_a_chain_stops_at_a_table_that_layers_share():
 
     profile = fxfusion.profile(Fn(forward, w=weight(4, 4)), (torch.randn(4, 4), torch.randn(4)), seconds=0.01)
     assert {chain.ops: chain.count for chain in profile.chains} == {("cos", "mul"): 1, ("mul", "sin"): 3}
+
+
+def test_an_op_whose_input_is_not_its_first_argument():
+    model, x = Fn(lambda m, x: torch.where(x > 0, x.sin(), x.cos())), torch.randn(4, 4)
+    assert_fires_as_counted(fxfusion.profile(model, x, seconds=0.01).chains[0], model, x)

@@ -115,7 +115,8 @@ def test_linear_and_cross_entropy_in_chunks():
         use_cache=False, tie_word_embeddings=True,
     )  # fmt: skip
     llama, ids = transformers.LlamaForCausalLM(config), torch.randint(50, (2, 150))
-    model = Fn(lambda m, ids: m.llama(input_ids=ids, labels=ids).loss, llama=llama).train()
+    mask = torch.full((2, 1, 150, 150), -torch.inf).triu(1)  # transformers 4 would make it with vmap
+    model = Fn(lambda m, ids: m.llama(ids, mask, labels=ids).loss, llama=llama).train()
     result = assert_fires("ChunkLinearCrossEntropy", model, (ids,), gradients=True, verify=None)
     assert "cross_entropy_loss" not in ops(result.module)
     assert_refused(
@@ -123,7 +124,7 @@ def test_linear_and_cross_entropy_in_chunks():
         llama,
         None,
         "outside user",
-        example_kwargs={"input_ids": ids, "labels": ids},
+        example_kwargs={"input_ids": ids, "attention_mask": mask, "labels": ids},
     )
     smoothed = Fn(lambda m, x, y: F.cross_entropy(F.linear(x, m.w), y, label_smoothing=0.1), w=weight(50, 4))
     assert_fires("ChunkLinearCrossEntropy", smoothed, (torch.randn(150, 4), ids[0]), times=0)

@@ -28,6 +28,7 @@ def test_it_runs_a_llama_of_any_length():
     result = PassRunner(target="tape").run(model, (), {"input_ids": torch.randint(50, (1, 6))}, dims)
     assert result.report["SiLUAsProduct"].effect_times == 2
     assert not [op for op in ops(result.module) if op in ("silu", "sigmoid") or "linear" in op]
-    for length in (1, 6, 11):
+    # transformers 4 branches on a length of 1, so its graph is refused there.
+    for length in (2 if transformers.__version__.startswith("4.") else 1, 6, 11):
         ids = torch.randint(50, (1, length))
         assert difference(model(input_ids=ids).logits, result.module(input_ids=ids).logits) is None

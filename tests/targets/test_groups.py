@@ -137,3 +137,9 @@ def test_the_inductor_target_takes_a_model_in_training():
     fast = fxfusion.optimize(model, x, target="inductor")
     assert fast.report["engine.inductor"].effect_times == 1
     assert_runs_kernels(fast, model, x)
+
+
+def test_a_reentrant_checkpoint_is_refused_where_its_gradients_would_be_lost():
+    model = Fn(lambda m, x: checkpoint(torch.sin, x @ m.a, use_reentrant=True), a=weight(8, 8)).train()
+    with pytest.raises(fxfusion.CaptureError, match=r"CheckpointFunction.*use_reentrant=False"):
+        fxfusion.optimize(model, torch.randn(4, 8))

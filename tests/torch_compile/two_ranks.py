@@ -143,6 +143,23 @@ def dropped_and_dead_collectives(rank):
     assert "all_gather" not in result.module.code and "all_reduce" in result.module.code
 
 
+def gathered_into_buffers(rank):
+    def unfused(whole, part, x):
+        dist.all_gather_into_tensor(whole, x)
+        dist.reduce_scatter_tensor(part, whole.sin())
+        return part
+
+    def fused(whole, part, x):
+        dist.all_reduce(part.copy_(x.sin() * 0))
+        return part.add_(2 * x.sin())
+
+    def forward(m, x):
+        return unfused(torch.empty(4, 4), torch.empty(2, 4), x) + 1
+
+    model, x = type("Model", (nn.Module,), {"forward": forward})().eval(), torch.randn(2, 4) + rank
+    assert "all_gather" not in assert_fires(passes_over(unfused, fused), model, (x,)).module.code
+
+
 class Doubled(nn.Sequential):
     def forward(self, x):
         return [2 * each for each in self[0](x)]
@@ -156,4 +173,5 @@ if __name__ == "__main__":
     data_parallel(rank)
     fused_collectives(rank)
     dropped_and_dead_collectives(rank)
+    gathered_into_buffers(rank)
     dist.destroy_process_group()

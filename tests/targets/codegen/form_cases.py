@@ -98,10 +98,11 @@ def losses():
         "shares": case(
             lambda m, x: [
                 loss(x, x.cos().relu(), reduction="sum")
-                for loss in (F.kl_div, F.binary_cross_entropy_with_logits, F.cross_entropy)
+                for loss in (F.kl_div, F.binary_cross_entropy_with_logits)
             ],
             ["n", 7],
         ),
+        "soft classes": case(lambda m, x: F.cross_entropy(x, x.cos().relu(), reduction="sum"), [4, 7]),
         "classes": case(
             lambda m, x, t: [F.cross_entropy(x, t, m.w), F.nll_loss(x, t)], [4, 7], classes, w=torch.rand(7)
         ),
