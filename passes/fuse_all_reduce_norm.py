@@ -29,7 +29,7 @@ if not hasattr(torch.ops.fxfusion_examples, "all_reduce_add_norm"):
 class FuseAllReduceNorm(PatternFusionPass):
     @pattern
     def unfused(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, group: str) -> Any:
-        dist.all_reduce(x, group=group)  # type: ignore[arg-type]
+        dist.all_reduce(x, group=group)  # type: ignore[call-overload]
         total = x + residual
         return F.rms_norm(total, weight.shape, weight, eps), total
 

@@ -133,7 +133,8 @@ class _UpToFusion(PassRunner):
 
 def firings(recipes: Sequence[Recipe], subject: Sequence[Any], settings: dict[str, Any]) -> list[int]:
     """How often each pass would fire alone. That can be where the chain is a part of a longer one, too."""
-    runner = _UpToFusion(**settings | {"verify": False, "dump_dir": None})
+    settings = {**settings, "verify": False, "dump_dir": None}
+    runner = _UpToFusion(**settings)
     runner.rewrite(captured := capture_model(*subject, freeze=runner.freeze))  # type: ignore[misc]
     return [sum(_count(recipe, part) for part in captured.graph.with_bodies()) for recipe in recipes]
 

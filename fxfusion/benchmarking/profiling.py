@@ -120,7 +120,8 @@ def profile(
     if runner.names_target or runner.budget or not engine_calls(module):  # type: ignore[arg-type]
         return _timed(module, args, kwargs, seconds, None if runner.budget else count)
     # A region hides its chains, and a pass sees them all the same.
-    apart = PassRunner(**settings | {"target": "native", "verify": False, "dump_dir": None})
+    unchecked: dict[str, Any] = {**settings, "target": "native", "verify": False, "dump_dir": None}
+    apart = PassRunner(**unchecked)
     chains = _timed(apart.run(*subject).module, args, kwargs, seconds / 2, count).chains
     return replace(_timed(module, args, kwargs, seconds / 2), chains=chains, has_native_chains=True)
 

@@ -44,7 +44,7 @@ def record_fused(members: Sequence[Value], outputs: Sequence[Value]) -> Any:
     }
     if all(val is not None for val in vals):
         meta["val"] = vals[0] if len(vals) == 1 else vals
-    args = (*(recorder.unwrap(host.value(node)) for node in operands), *sizes)
+    args: tuple[Any, ...] = (*(recorder.unwrap(host.value(node)) for node in operands), *sizes)
     call = recorder.graph.create("call_module", "fused", args, {}, meta)
     given = call_results(
         recorder, call, len(results), {place: args[index] for place, index in passed_on.items()}
@@ -154,8 +154,8 @@ def copied_graph(
 def set_outputs(sides: list[tuple[Graph, list[fx.Node]]]) -> dict[int, int]:
     """Finishes graphs that give alike results. One that is the same operand in all is left out: gives their places."""
     passed_on = {}
-    for place, results in enumerate(zip(*(results for _, results in sides))):
-        firsts = [(body.placeholders, versions.oldest(result)) for (body, _), result in zip(sides, results)]
+    for place, alike in enumerate(zip(*(results for _, results in sides))):
+        firsts = [(body.placeholders, versions.oldest(result)) for (body, _), result in zip(sides, alike)]
         indices = {inputs.index(first) if first in inputs else None for inputs, first in firsts}
         if len(indices) == 1 and (index := indices.pop()) is not None:
             passed_on[place] = index

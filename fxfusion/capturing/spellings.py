@@ -341,8 +341,10 @@ def _reduce_scatter(out: Any, x: Any, op: Any = None, group: Any = None, async_o
 
 _COLLECTIVES: dict[str, Callable[..., Any]] = {
     "all_reduce": _all_reduce,
-    **dict.fromkeys(("all_gather_into_tensor", "all_gather_single"), _all_gather),
-    **dict.fromkeys(("reduce_scatter_tensor", "reduce_scatter_single"), _reduce_scatter),
+    "all_gather_into_tensor": _all_gather,
+    "all_gather_single": _all_gather,
+    "reduce_scatter_tensor": _reduce_scatter,
+    "reduce_scatter_single": _reduce_scatter,
 }
 # A torch has the older or both names, or none if it was built without them.
 COLLECTIVES = {getattr(dist, name): spell for name, spell in _COLLECTIVES.items() if hasattr(dist, name)}

@@ -84,7 +84,7 @@ class Roundings(QuietMode):
             before = [*map(self.of, pytree.tree_leaves((args, kwargs)))]
             made = [*filter(has_data, pytree.tree_leaves([result, written_values(func, args, kwargs)]))]
             for tensor in made:
-                if narrow := [*filter(is_narrow, [*before, tensor.dtype])]:
+                if narrow := [dtype for dtype in (*before, tensor.dtype) if dtype and is_narrow(dtype)]:
                     self._narrowest[storage_id(tensor)] = tensor.untyped_storage(), max(narrow, key=drift_for)
         return result
 

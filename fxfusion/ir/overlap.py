@@ -59,7 +59,8 @@ def lie_apart(one: fx.Node, other: fx.Node) -> bool:
 
 
 def _pieces_behind(node: fx.Node) -> list[tuple[fx.Node, Piece]]:
-    found, graph = [], Graph.owning(node)
+    found: list[tuple[fx.Node, Piece]] = []
+    graph = Graph.owning(node)
     while graph and len(sources := effects.aliased_operands(node)) == 1 and not effects.reads_storage(node):
         if op_name(node) in ("expand", "broadcast_to", "unfold"):
             found.clear()  # the pieces of such a view can overlap

@@ -109,8 +109,8 @@ def other_spellings(node: fx.Node, compile: Compile) -> Iterator[Pattern]:
             if given[other] is None:
                 yield Op(f"clamp_{bound}", {"input": compile(given["input"]), bound: compile(given[bound])})
     elif name in ("amax", "amin"):
-        both = Op(name[1:], {k: compile(v) for k, v in given.items()} | {"dim": _Axis(compile(given["dim"]))})
-        yield Op("getitem", {"input": both, "index": Literal(0)})
+        pair = Op(name[1:], {k: compile(v) for k, v in given.items()} | {"dim": _Axis(compile(given["dim"]))})
+        yield Op("getitem", {"input": pair, "index": Literal(0)})
     elif (
         node.target is operator.getitem
         and given["index"] == 0
@@ -133,8 +133,8 @@ def other_spellings(node: fx.Node, compile: Compile) -> Iterator[Pattern]:
     elif operands := _product_with_transpose(node):
         yield _linear(compile, *operands, None)
     elif name == "add" and given.get("alpha") == 1:
-        for product, bias in (node.args, node.args[::-1]) if len(node.args) == 2 else ():
-            if _is_inner(product, "matmul") and (operands := _product_with_transpose(product)):
+        for term, bias in (node.args, node.args[::-1]) if len(node.args) == 2 else ():
+            if _is_inner(term, "matmul") and (operands := _product_with_transpose(term)):
                 yield _linear(compile, *operands, bias)
 
 

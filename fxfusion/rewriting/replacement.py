@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,7 @@ class Rewrite:
     ]  # each placeholder of the body that is used, and the node that it stands for
     pairs: list[tuple[fx.Node, fx.Node]]  # each old output, and the node of the body that takes its place
     condition: Condition | None = None  # on dynamic sizes, if it is not for all of them
+    overwritten: Collection[fx.Node] = ()  # the operands that it wrote to before it was made functional
 
     @property
     def graph(self) -> Graph:
@@ -92,7 +93,10 @@ def build(boundary: SubgraphBoundary, make: Callable[[], Any], trusted: bool) ->
         pairs = boundary.pair_with(results)
         pairs += _unreturned_writes(recorder, boundary, {old for old, _ in pairs})
         recorder.finish([new for _, new in pairs])
+    overwritten = set()
     if body.functional and body.barriers:
+        roots = {root for node in body.barriers for x in versions.targets(node) for root in aliasing.roots(x)}
+        overwritten = {outer for outer, inner in recorder.lifted.items() if inner in roots}
         functionalize(body)
     prune(body, everything=True)
     if body.barriers:
@@ -100,7 +104,8 @@ def build(boundary: SubgraphBoundary, make: Callable[[], Any], trusted: bool) ->
         refresh_strides(body)
         body.find_writes()
     inputs = {inner: outer for outer, inner in recorder.lifted.items() if inner.users}
-    return Rewrite(boundary, body, inputs, list(zip([old for old, _ in pairs], body.output.args[0])))  # type: ignore[arg-type]
+    pairs = list(zip([old for old, _ in pairs], body.output.args[0]))  # type: ignore[arg-type]
+    return Rewrite(boundary, body, inputs, pairs, overwritten=overwritten)  # type: ignore[arg-type]
 
 
 def _unreturned_writes(

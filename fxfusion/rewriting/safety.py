@@ -64,6 +64,7 @@ def check_types(rewrite: Rewrite) -> None:
 def check_memory(rewrite: Rewrite, placement: Placement) -> None:
     """Nobody may be able to tell the two sides apart by a write, or by which values share memory."""
     written: writes.Writes = {}
+    writes.check_functional_writes(rewrite)
     if rewrite.boundary.effects or rewrite.body.barriers:
         writes.check_effects(rewrite)
         writes.skip_needless_copies(rewrite, placement.anchor)

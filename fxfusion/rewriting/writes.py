@@ -66,6 +66,13 @@ def check_effects(rewrite: Rewrite) -> None:
         )
 
 
+def check_functional_writes(rewrite: Rewrite) -> None:
+    """They go to copies, but the pass was written for operands that lie apart. Inductor takes its inputs to."""
+    for operand in sorted(rewrite.overwritten):
+        if obstacle := _why_not_writable(operand) or _why_not_alone(rewrite, operand, {}):
+            raise Refused(f"the replacement may mutate `{aliasing.label(operand)}`, {obstacle}")
+
+
 def check_writes(rewrite: Rewrite, placement: Placement, old: Writes, new: Writes) -> None:
     anchor = placement.anchor
     for operand in sorted(old):
@@ -125,12 +132,16 @@ def _why_not_free(rewrite: Rewrite, operand: fx.Node, anchor: fx.Node) -> str | 
         return f"which {reader}"
     if graph.trains:
         return "which a backward may need"
-    path = [view for view in aliasing.views(roots) if view <= operand]
-    if not all(map(_is_one_to_one, path)):
-        return "whose elements may share memory"
-    if any(view in graph.stale for view in path if view is not operand):
+    if obstacle := _why_not_writable(operand):
+        return obstacle
+    if any(view in graph.stale for view in aliasing.views(roots) if view < operand):
         return "whose layout has just changed"
     return _why_not_alone(rewrite, operand, None)
+
+
+def _why_not_writable(operand: fx.Node) -> str | None:
+    path = [view for view in aliasing.views(aliasing.roots(operand)) if view <= operand]
+    return None if all(map(_is_one_to_one, path)) else "whose elements may share memory"
 
 
 def _why_not_alone(rewrite: Rewrite, operand: fx.Node, assumed: Pairs | None) -> str | None:
@@ -145,13 +156,10 @@ def _why_not_alone(rewrite: Rewrite, operand: fx.Node, assumed: Pairs | None) ->
     for other in dict.fromkeys([*read, *rewrite.inputs.values()]):
         if other is not operand and other not in members and may_share(operand, other, assumed):
             return f"which may share memory with its operand `{aliasing.label(other)}`"
-    calls = [
-        node for node in rewrite.new_nodes if effects.is_call(node) and not effects.reads_no_element(node)
-    ]
-    targets = [target for node in rewrite.boundary.effects for target in effects.written_operands(node)]
-    is_one_kernel = (
-        len(calls) == len(targets) == 1 and targets == [operand] and operand in new_writes(rewrite)
-    )
+    calls = [x for x in filter(effects.is_call, rewrite.new_nodes) if not effects.reads_no_element(x)]
+    targets = [target for node in rewrite.boundary.effects for target in versions.targets(node)]
+    is_kept = operand in rewrite.overwritten or operand in new_writes(rewrite)
+    is_one_kernel = sum(not versions.is_update(x) for x in calls) == 1 and targets == [operand] and is_kept
     return "which it is given twice" if bound.count(operand) > 1 and not is_one_kernel else None
 
 

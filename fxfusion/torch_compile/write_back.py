@@ -50,6 +50,12 @@ class _WriteBack:
         for original, trace in stretch.traces.items():
             if original not in self.kept and (trace.made or any(s in self.stale for s in trace.reads)):
                 self.stale[original] = None
+        # A write that is now made elsewhere takes all later versions of its tensor along.
+        earlier = {x.made[-1]: x.overwritten for x in stretch.traces.values() if x.made} | stretch.earlier
+        self.moved: set[str] = set()
+        for name in stretch.nodes:
+            if (name not in self.owners and name not in stretch.inputs) or earlier.get(name) in self.moved:
+                self.moved.add(name)
         self.contents: dict[Any, fx.Node] = {}  # by a call that runs on copies and its operand
         self.restored: dict[Any, fx.Node] = {}
 
@@ -116,7 +122,7 @@ class _WriteBack:
     def _has_changed(self, source: fx.Node, read: Any) -> bool:
         names = [leaf for leaf in leaves(read) if isinstance(leaf, Name)]
         return source in self.stale or any(
-            name not in self.owners and name not in self.stretch.inputs for name in names
+            name in self.moved or name not in self.stretch.nodes for name in names
         )
 
     def _current(self, read: Any, anchor: fx.Node) -> Any:

@@ -114,7 +114,7 @@ def fired_on(seed, passes):
     except RuntimeError:
         return None  # it writes to overlapping memory
     passes = choices.sample(passes, choices.randint(2, len(passes)))
-    entry = choices.choices(["traced", "exported", "pre-grad", "post-grad"], [16, 2, 1, 1])[0]
+    entry = choices.choices(["traced", "exported", "pre-grad", "post-grad"], [8, 1, 1, 1])[0]
     where = f"program {seed}, {entry}, {[each.__name__ for each in passes]}:\n{writer.source}"
     if entry.endswith("grad"):
         plain = inside_inductor(model, [], entry == "post-grad")[0]

@@ -118,6 +118,25 @@ INLINE float log_of_one_plus(float x) {
   return ratio * POLYNOMIAL(ratio * ratio, 2, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f, 2 / 13.f);
 }
 
+// log(one + x), where `one` is 0 or 1. In float64, so that it rounds as libm's does: positions are put into
+// buckets by truncating a ratio of logarithms.
+INLINE float scaled_logarithm(float one, float x, double scale) {
+  const float near = one + x, normal = near < 0x1p-126f ? near * 0x1p24f : near;
+  const int32_t n = ((int32_t)(bits_of(normal) - bits_of(0.70710678f)) >> 23) - (near < 0x1p-126f ? 24 : 0);
+  const double power = (double)from_bits((uint32_t)((n >> 1) + 127) << 23) *
+                       from_bits((uint32_t)(n - (n >> 1) + 127) << 23);
+  const double ratio = ((one - power) + x) / ((one + power) + x), square = ratio * ratio;
+  const double high = 2 / 7. + square * (2 / 9. + square * (2 / 11. + square * (2 / 13.)));
+  const double rest = ratio * (2 + square * (2 / 3. + square * (2 / 5. + square * high)));
+  const float result = (n * 0.6931471805599453 + rest) * scale;
+  const float outside = near == 0 ? -INF : near < 0 ? INF - INF : x;
+  return (near > 0) & (near < INF) & (x != 0) ? result : outside;
+}
+
+INLINE float logarithm(float x) { return scaled_logarithm(0, x, 1); }
+INLINE float logarithm_of_next(float x) { return scaled_logarithm(1, x, 1); }
+INLINE float binary_logarithm(float x) { return scaled_logarithm(0, x, 1.4426950408889634); }
+
 INLINE float softplus(float x) { return at_least(x, 0) + log_of_one_plus(exponential(-__builtin_fabsf(x))); }
 
 // x * tanh(softplus(x)), with one exponential. Past 20, the ratio is 1.

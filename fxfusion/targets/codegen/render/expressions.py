@@ -35,7 +35,7 @@ _INFIX = {
     **{op: (sign, _PRODUCT) for op, sign in ((Op.MULTIPLY, "*"), (Op.DIVIDE, "/"))},
 }
 _PREFIXES = {Op.NEGATE: "-", Op.NOT: "!", Op.INVERT: "~", Op.TO_FLOAT: "(float)", Op.TO_INT: "(int)"}
-_BUILT_IN = Op.SQRT, Op.LOG, Op.LOG1P, Op.LOG2, Op.SIN, Op.COS, Op.FLOOR, Op.CEIL, Op.TRUNC
+_BUILT_IN = Op.SQRT, Op.SIN, Op.COS, Op.FLOOR, Op.CEIL, Op.TRUNC
 # Any other op is the function of its own name.
 _CALLS = {
     **{op: f"__builtin_{op.name.lower()}f({{}})" for op in _BUILT_IN},
@@ -44,6 +44,9 @@ _CALLS = {
     Op.ROUND: "__builtin_rintf({})",
     Op.EXP: "exponential({})",
     Op.EXPM1: "exp_minus_one({})",
+    Op.LOG: "logarithm({})",
+    Op.LOG1P: "logarithm_of_next({})",
+    Op.LOG2: "binary_logarithm({})",
     Op.TANH: "hyperbolic_tangent({})",
     Op.ERF: "error_function({})",
     Op.MAGNITUDE: "from_bits(bits_of({}) & 0x7fffffff)",
