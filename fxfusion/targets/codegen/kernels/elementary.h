@@ -123,8 +123,8 @@ INLINE float log_of_one_plus(float x) {
 INLINE float scaled_logarithm(float one, float x, double scale) {
   const float near = one + x, normal = near < 0x1p-126f ? near * 0x1p24f : near;
   const int32_t n = ((int32_t)(bits_of(normal) - bits_of(0.70710678f)) >> 23) - (near < 0x1p-126f ? 24 : 0);
-  const double power = (double)from_bits((uint32_t)((n >> 1) + 127) << 23) *
-                       from_bits((uint32_t)(n - (n >> 1) + 127) << 23);
+  const double power =
+      (double)from_bits((uint32_t)((n >> 1) + 127) << 23) * from_bits((uint32_t)(n - (n >> 1) + 127) << 23);
   const double ratio = ((one - power) + x) / ((one + power) + x), square = ratio * ratio;
   const double high = 2 / 7. + square * (2 / 9. + square * (2 / 11. + square * (2 / 13.)));
   const double rest = ratio * (2 + square * (2 / 3. + square * (2 / 5. + square * high)));

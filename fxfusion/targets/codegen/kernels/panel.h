@@ -18,7 +18,8 @@ typedef struct {
   Format format;          // one that is widened to float32 is for one row only
   float *const *outputs;  // [rows], each written from output_offset on
   long output_offset;
-  bool resumes;  // the outputs hold the sum so far
+  bool resumes;       // the outputs hold the sum so far
+  bool passes_cache;  // they are whole, aligned vectors, which nobody reads soon
   const float *bias, *residual;
   long residual_stride;
   float low, high;
@@ -89,9 +90,11 @@ INLINE Turns turns_to_fetch(const Strip *strip, int vectors, long tiles) {
 // repeated.
 INLINE void start_tile(int rows, int vectors, const Strip *strip, long row, long *at) {
   UNROLLED(i, rows) at[i] = i < rows - 1 ? row + i : least(row + i, strip->rows - 1);
-  EACH_SUM(i, j) {
-    if (j * LANES * 4 % LINE == 0)
-      __builtin_prefetch(strip->outputs[at[i]] + strip->output_offset + j * LANES, 1);
+  if (!strip->passes_cache) {
+    EACH_SUM(i, j) {
+      if (j * LANES * 4 % LINE == 0)
+        __builtin_prefetch(strip->outputs[at[i]] + strip->output_offset + j * LANES, 1);
+    }
   }
   if (strip->residual) {
     EACH_SUM(i, j) {
@@ -120,7 +123,11 @@ INLINE void store_tile(int rows, int vectors, const Strip *strip, const long *at
     EACH_SUM(i, j) sums[i][j] = larger(splat(low), sums[i][j]);
   if (high < INF)
     EACH_SUM(i, j) sums[i][j] = smaller(splat(high), sums[i][j]);
-  EACH_SUM(i, j) store_part(outputs[at[i]] + offset + j * LANES, sums[i][j], PART);
+  if (strip->passes_cache) {
+    EACH_SUM(i, j) store_past_cache(outputs[at[i]] + offset + j * LANES, sums[i][j]);
+  } else {
+    EACH_SUM(i, j) store_part(outputs[at[i]] + offset + j * LANES, sums[i][j], PART);
+  }
 }
 
 // One panel, in chunks of its depth. `whole` says what is to be done, and holds the panel's start.

@@ -1,9 +1,10 @@
 // Convs and matrix products. A task is a block of rows (pixels) of one group, times a run of its panels.
 #include "panel.h"
 
-#define CACHED_BYTES (192 << 10)  // weights of this size stay there altogether
-#define BLOCK_BYTES (256 << 10)   // of input, which stays there while the panels pass
-#define TASK_WORK (1 << 19)       // multiply-adds
+#define CACHED_BYTES (192 << 10)   // weights of this size stay there altogether
+#define BLOCK_BYTES (256 << 10)    // of input, which stays there while the panels pass
+#define TASK_WORK (1 << 19)        // multiply-adds
+#define UNCACHED_BYTES (64 << 20)  // no cache holds such a result until it is read
 
 typedef struct {
   long rows, block, blocks;  // of one group
@@ -91,6 +92,15 @@ static bool holds_nan(float *const *outputs, long rows, long j0, long j1) {
   return found;
 }
 
+// Short sums wait for the memory of their result, half of which is the reading of what they overwrite.
+static bool passes_cache(const Product *job, long rows) {
+  const Result *result = &job->result;
+  const long starts = result->stride | job->columns | job->group_columns | job->weights.width;
+  return job->groups * rows * job->columns * 4 >= UNCACHED_BYTES && taps_of(job) * job->depth <= 128 &&
+         !(result->epilogue || result->copy.data || job->doubts_nan) &&
+         (starts * 4 | (uintptr_t)result->data) % LINE == 0;
+}
+
 void product(Worker *worker, const Product *job) {
   const Plan plan = plan_for(job, worker->count);
   const Result *result = &job->result;
@@ -101,6 +111,7 @@ void product(Worker *worker, const Product *job) {
   if (!own) return;
   float **outputs = (float **)(own + CHUNK_BYTES);
   const float **inputs = (const float **)outputs + plan.block;
+  const bool is_past_cache = passes_cache(job, plan.rows);
 
   for (long task, ready = -1; next_task(worker, job->groups * plan.blocks * plan.runs, &task);) {
     const long block = task / plan.runs, group = block / plan.blocks,
@@ -119,6 +130,7 @@ void product(Worker *worker, const Product *job) {
         const long column = panel * width, place = (group * plan.panels << job->halves) + panel;
         Strip strip = panel_of(job, place, column);
         strip.rows = rows, strip.inputs = inputs, strip.outputs = outputs, strip.output_offset = column;
+        strip.passes_cache = is_past_cache;
         if (strip.bias) strip.bias += group * job->group_bias;
         if (job->steps) strip.steps = job->steps + r0, strip.lows = job->lows + r0;
         if (result->residual)
@@ -131,4 +143,5 @@ void product(Worker *worker, const Product *job) {
     if (job->doubts_nan && holds_nan(outputs, rows, j0, j1)) give_up(worker->frame);
     run_epilogue(worker->frame, result, r0, r0 + rows, origin + j0, origin + j1);
   }
+  if (is_past_cache) finish_past_cache();
 }

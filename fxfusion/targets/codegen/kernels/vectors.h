@@ -68,6 +68,24 @@ INLINE Vector smaller(Vector a, Vector b) { return pick(a < b, a, b); }
 INLINE Integers widened(Halves x) { return __builtin_convertvector(x, Integers); }
 #endif
 
+// Writes a whole, aligned vector without first reading its line into the cache. Other threads see it after
+// `finish_past_cache`.
+INLINE void store_past_cache(float *to, Vector x) {
+#ifdef __AVX512F__
+  _mm512_stream_ps(to, x);
+#elif LANES == 8
+  _mm256_stream_ps(to, x);
+#else
+  store(to, x);
+#endif
+}
+
+INLINE void finish_past_cache(void) {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 // With every register in use, compilers reload and spill if they are free to choose the form of this
 // instruction.
 INLINE Vector add_product(Vector sum, Vector a, Vector b) {

@@ -17,12 +17,8 @@ from fxfusion.targets.codegen.ir.jobs import MAX_PLANAR_STRIDE, Cpu
 _PLAIN = ("conv1d", "conv2d", "conv3d")
 _TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 _ONLY_CHANNELS_LAST = ("fxfusion::winograd_conv2d", "fxfusion::quantized_conv2d", "fxfusion::int8_conv2d")
-_TURNING = (
-    "permute",
-    "transpose",
-    "movedim",
-    "mT",
-)  # after a conv, these nearly always put the channels last
+# After a conv, these nearly always put the channels last.
+_TURNING = ("permute", "transpose", "movedim", "mT")
 MANY_CHANNELS = 128  # planes, which are more than a core can fetch from at once
 LONG_SUM = 512  # beside this many multiply-adds for each number, a transposition costs little
 MAX_TAPS = 1024
@@ -38,6 +34,9 @@ def planar_convs(graph: fx.Graph, shape_of: ShapeOf, cpu: Cpu) -> set[fx.Node]:
         return set()
     family = _families(graph, shape_of, set(convs))
     unfit = {conv for conv in convs if not _may_be_planar(conv, shape_of, cpu)}
+    # Channels-last, a wide depthwise conv is computed with the conv that feeds it, and their image is never stored.
+    results = {family[conv] for conv in convs}
+    unfit |= {x for x in convs if family[x.all_input_nodes[0]] in results and _is_wide_depthwise(x, shape_of, cpu)}
     turned = (node for node in graph.nodes if op_name(node) in _TURNING)
     last = {family[node] for node in (*unfit, *turned, *(conv.all_input_nodes[0] for conv in unfit))}
     planar = set()
@@ -53,6 +52,12 @@ def planar_convs(graph: fx.Graph, shape_of: ShapeOf, cpu: Cpu) -> set[fx.Node]:
         else:
             last |= {family[conv], family[image]}
     return planar
+
+
+def _is_wide_depthwise(conv: fx.Node, shape_of: ShapeOf, cpu: Cpu) -> bool:
+    if op_name(conv) not in _PLAIN:
+        return False
+    return shape_of((given := arguments(conv))["weight"])[1] == 1 and given["groups"] >= 2 * cpu.lanes
 
 
 def _may_be_planar(conv: fx.Node, shape_of: ShapeOf, cpu: Cpu) -> bool:
