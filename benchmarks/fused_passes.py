@@ -1,4 +1,4 @@
-"""Times three short passes that end in ``match.fuse()``, in inference and in training.
+"""Times four short passes that end in ``match.fuse()``, in inference and in training.
 
 \b
 python -m benchmarks.fused_passes
@@ -18,7 +18,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import fxfusion
-from fxfusion import REG_FUSION_PASS, Match, PatternFusionPass, one_of, pattern
+from fxfusion import REG_FUSION_PASS, Match, PatternFusionPass, pattern
 from fxfusion.ir.literals import leaves
 from fxfusion.support.comparison import difference
 from fxfusion.support.timing import speed_up, time_interleaved
@@ -27,20 +27,31 @@ EXAMPLES = Path(__file__).parent.parent / "passes"
 
 
 @REG_FUSION_PASS(default=False)
-class AddNorm(PatternFusionPass):
+class RMSNorm(PatternFusionPass):
     @pattern
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Any:
-        total = x + residual
-        mean = one_of(total**2, total * total).mean(-1, keepdim=True) + eps
-        return weight * one_of(total * mean.rsqrt(), total / mean.sqrt()), total
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x, weight, eps)
 
     def replacement(self, match: Match) -> Any:
         return match.fuse()
 
 
+@REG_FUSION_PASS(default=False)
+class AddNorm(PatternFusionPass):
+    @pattern
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Any:
+        return rms_norm(total := x + residual, weight, eps), total
+
+    def replacement(self, match: Match) -> Any:
+        return match.fuse()
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
+
+
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return weight * (total * torch.rsqrt(total.pow(2).mean(-1, keepdim=True) + 1e-6)), total
+    return rms_norm(total := x + residual, weight), total
 
 
 def silu_and_mul(gate: Tensor, up: Tensor) -> Tensor:
@@ -62,6 +73,7 @@ class Layer(nn.Module):
 
 
 CASES: dict[str, tuple[Callable[..., Any], list[list[int]]]] = {
+    "RMSNorm": (rms_norm, [[512, 2048], [2048]]),
     "AddNorm": (add_norm, [[512, 2048], [512, 2048], [2048]]),
     "FuseSiLUAndMul": (silu_and_mul, [[512, 2048], [512, 2048]]),
     "FuseRotary": (rotary, [[1, 32, 512, 64], [512, 64], [512, 64]]),

@@ -18,9 +18,10 @@ ROWS = 256
 def in_chunks(x: Tensor, weight: Tensor, target: Tensor, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, and its gradients for ``x`` and for ``weight``."""
     loss, for_x, for_weight = x.new_zeros(()), torch.empty_like(x), torch.zeros_like(weight)
-    count = (target != ignored).sum()
+    count, buffer = (target != ignored).sum(), x.new_empty(min(ROWS, len(x)), len(weight))
     for rows, wanted, for_rows in zip(x.split(ROWS), target.split(ROWS), for_x.split(ROWS)):
-        scores = (rows @ weight.T).log_softmax(-1)
+        scores = torch.mm(rows, weight.T, out=buffer[: len(rows)])
+        torch.log_softmax(scores, -1, out=scores)
         loss += F.nll_loss(scores, wanted, ignore_index=ignored, reduction="sum")
         counted = (wanted != ignored)[:, None]
         share = counted.to(x.dtype) / count.clamp(min=1)
@@ -37,7 +38,8 @@ def save_gradients(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
 
 @torch.autograd.function.once_differentiable
 def backward(ctx: Any, for_loss: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
-    return *(gradient * for_loss for gradient in ctx.saved_tensors), None, None
+    is_scaled = for_loss.item() != 1  # a product would be a second tensor of the weight's size
+    return *(gradient * for_loss if is_scaled else gradient for gradient in ctx.saved_tensors), None, None
 
 
 if not hasattr(torch.ops.fxfusion_examples, "linear_cross_entropy"):

@@ -127,3 +127,15 @@ def test_winograd_is_not_used_in_front_of_a_jump(reader):
     read, is_used = READERS[reader]
     built = Together({reader: case(lambda m, x: read(m.conv(x)), [1, 8, 8, 8], conv=nn.Conv2d(8, 8, 3))})
     assert ("winograd" in kernels_of(built.module)) == is_used
+
+
+def test_logarithms_are_rounded_as_float64_would_round_them():
+    x = torch.randint(-(2**31), 2**31, (1 << 14,)).int().view(torch.float32)
+    special = torch.tensor([0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan, 1e-45, 3.4028235e38])
+    x = torch.cat([x, special, torch.arange(1.0, 4097)])
+    built = Together(
+        {"logs": case(lambda m, x: torch.stack([x.log(), x.log1p(), x.log2()]), x)}, verify=False
+    )
+    (found,), (exact,) = built.module([[x]]), built.model([[x.double()]])
+    torch.testing.assert_close(found, exact.float(), rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(found.signbit()[found == 0], exact.signbit()[found == 0])

@@ -73,3 +73,9 @@ def test_an_lstm_with_projections_stays_in_torch():
     runner = fxfusion.PassRunner(target="codegen")
     report = runner.run(nn.LSTM(3, 4, proj_size=2).eval(), torch.randn(5, 2, 3)).report
     assert "it has projections" in str(report["engine.codegen"].rejections)
+
+
+@pytest.mark.parametrize("columns", [4096, 4099])
+def test_a_result_too_large_for_the_cache(columns):
+    layer = torch.nn.Sequential(torch.nn.Linear(8, columns), torch.nn.ReLU())
+    Together({"wide": (layer, [[4101, 8]])}, verify=False).assert_agrees(threads=[2])

@@ -84,6 +84,7 @@ def test_random_readers_of_a_conv_agree_with_eager(first):
     ("layers", "jobs"),
     [
         (lambda: [nn.Conv2d(3, 64, 3), nn.ReLU()], ["planar"]),
+        (lambda: [nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 3, groups=64)], ["sliding"]),
         (lambda: [nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 5)], ["product", "product"]),
         (lambda: [nn.Conv2d(3, 3, 3), nn.ReLU(), nn.Conv2d(3, 256, 1), nn.ReLU(), nn.Conv2d(256, 64, 1)],
          ["planar", "product", "product"]),

@@ -36,7 +36,9 @@ def planar_convs(graph: fx.Graph, shape_of: ShapeOf, cpu: Cpu) -> set[fx.Node]:
     unfit = {conv for conv in convs if not _may_be_planar(conv, shape_of, cpu)}
     # Channels-last, a wide depthwise conv is computed with the conv that feeds it, and their image is never stored.
     results = {family[conv] for conv in convs}
-    unfit |= {x for x in convs if family[x.all_input_nodes[0]] in results and _is_wide_depthwise(x, shape_of, cpu)}
+    unfit |= {
+        x for x in convs if family[x.all_input_nodes[0]] in results and _is_wide_depthwise(x, shape_of, cpu)
+    }
     turned = (node for node in graph.nodes if op_name(node) in _TURNING)
     last = {family[node] for node in (*unfit, *turned, *(conv.all_input_nodes[0] for conv in unfit))}
     planar = set()
