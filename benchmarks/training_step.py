@@ -7,6 +7,8 @@ python -m benchmarks.training_step --model distilbert/distilgpt2 --tokens 512
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -40,6 +42,14 @@ def _step(module: nn.Module, weights: list[nn.Parameter], ids: Tensor) -> tuple[
     return torch.autograd.grad(module(ids), weights)
 
 
+def _tensor_peak(step: Callable[[], Any]) -> int:
+    """The most bytes of new tensors at one time. Resident memory also holds what the allocator has not given back."""
+    with torch.autograd.profiler.profile(profile_memory=True) as trace:
+        step()
+    changes = [each for each in trace.kineto_results.events() if each.name() == "[memory]"]
+    return max(itertools.accumulate(each.nbytes() for each in sorted(changes, key=lambda x: x.start_ns())))
+
+
 @click.command(help=__doc__)
 @click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
 @click.option("--tokens", default=1024, show_default=True, type=click.IntRange(2))
@@ -49,7 +59,7 @@ def main(name: str, tokens: int, seconds: float) -> None:
     fxfusion.load_passes(EXAMPLES / "chunk_linear_cross_entropy.py")
     language_model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model, ids = Loss(language_model).train(), torch.randint(language_model.config.vocab_size, (1, tokens))
-    chunked: Any = fxfusion.optimize(model, ids, passes=[PASS])
+    chunked: Any = fxfusion.optimize(model, ids, switches={PASS: "on"})
     if chunked.report[PASS].effect_times != 1:
         raise click.ClickException(f"{PASS} did not fire:\n{chunked.report}")
     modules = {"eager": model, "chunked": chunked}
@@ -59,11 +69,11 @@ def main(name: str, tokens: int, seconds: float) -> None:
     for key, step in steps.items():
         with PeakMemory() as memory:
             step()
-        peaks[key] = memory.bytes / 1e6
+        peaks[key] = _tensor_peak(step) / 1e6, memory.bytes / 1e6
     timings = time_interleaved(steps, seconds)
-    rows = [(key, own.median, speed_up(own, timings["eager"]), peaks[key]) for key, own in timings.items()]
-    headers = "step", "seconds", "speed-up", "MB added at the peak"
-    click.echo(tabulate(rows, headers, "github", floatfmt=("", ".2f", ".2f", ".0f")))
+    rows = [(key, own.median, speed_up(own, timings["eager"]), *peaks[key]) for key, own in timings.items()]
+    headers = "step", "seconds", "speed-up", "peak MB of tensors", "peak MB resident"
+    click.echo(tabulate(rows, headers, "github", floatfmt=("", ".2f", ".2f", ".0f", ".0f")))
     click.echo(f"No weight's gradient is further from eager's than {error:.1e} of its norm.")
 
 

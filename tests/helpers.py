@@ -49,9 +49,9 @@ def ops(module):
 
 
 def exact_passes():
-    """The built-in ones, but for those that need a quantised model or lower a precision, as no random program does."""
+    """The built-in ones, but for those that need a quantised model, a lower precision or training."""
     inexact = (".precision.passes", ".prequantized", ".dequantize")
-    known = registered_passes().items()
+    known = [(name, info) for name, info in registered_passes().items() if name != "builtin.AdditiveMask"]
     return [name for name, info in known if info.builtin and not info.cls.__module__.endswith(inexact)]
 
 

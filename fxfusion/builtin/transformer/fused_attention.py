@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -75,6 +76,34 @@ class AttentionMask(PatternFusionPass):
         if not ((scale := attention["scale"]) is None or (type(scale) is float and scale > 0)):
             return Reject("the causal kernel needs a positive scale")
         return attention.with_args(attn_mask=None, is_causal=True)
+
+
+@REG_FUSION_PASS(stage=CustomPassStage.BUILTIN_FUSION, name="builtin.AdditiveMask")
+class AdditiveMask(PatternFusionPass):
+    """A boolean mask becomes the zeros and minus infinities that each attention would make of it, and keep for
+    its backward. The layers then share one tensor.
+
+    A gradient may be taken, the mask is a constant, and several calls read it.
+    """
+
+    @pattern
+    def masked(self, query: Tensor, mask: Const) -> Any:
+        return call(_ATTENTION, query, attn_mask=mask)
+
+    def meet_requirements(self, match: Match) -> Any:
+        mask = match["mask"]
+        is_shared = len(mask.users) > 1 or (mask.node, match["query"].dtype) in self._additive
+        return (match.graph.trains and mask.dtype == torch.bool and is_shared) or SKIP
+
+    def replacement(self, match: Match) -> Any:
+        mask, dtype = match["mask"], match["query"].dtype
+        if (key := (mask.node, dtype)) not in self._additive:
+            self._additive[key] = torch.where(mask.constant, 0.0, -torch.inf).to(dtype)
+        return match.outputs[0].with_args(attn_mask=self._additive[key])
+
+    @cached_property
+    def _additive(self) -> dict[Any, Tensor]:
+        return {}
 
 
 def _repeated_heads(x: Any) -> Any:

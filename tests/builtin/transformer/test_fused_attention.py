@@ -151,3 +151,21 @@ def test_layouts_that_miss_the_fused_kernel(function):
 def test_an_added_mask_keeps_its_kernel_where_gradients_may_flow():
     model = masked(torch.randn(4, N, N))
     assert_refused("builtin.AttentionLayout", model, operands(), "other gradients", gradients=True)
+
+
+def test_layers_in_training_share_one_additive_mask():
+    def model(layers):
+        def forward(self, q, k, v):
+            shown = (
+                torch.arange(N)[:, None] * torch.arange(1, N + 1)
+            ) % 3 > 0  # a third of the rows are empty
+            for _ in range(layers):
+                q = F.scaled_dot_product_attention(q * self.gain, k, v, shown)
+            return q
+
+        return Fn(forward, gain=torch.nn.Parameter(torch.rand(N) + 0.5)).train()
+
+    result = assert_fires("builtin.AdditiveMask", model(3), operands(), 3, gradients=True, passes=None)
+    assert [buffer.dtype for buffer in result.module.buffers()] == [torch.float32]
+    assert_fires("builtin.AdditiveMask", model(1), operands(), 0, passes=None)
+    assert_fires("builtin.AdditiveMask", model(3).eval(), operands(), 0, passes=None, target="portable")
