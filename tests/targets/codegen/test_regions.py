@@ -50,7 +50,7 @@ def transformer():
 def test_new_sizes_compile_nothing():
     cases = {
         "images": case(network(), ["batch", 3, "height", "width"]),
-        "few channels": case(nn.Conv2d(3, 4, 3), ["batch", 3, "height", "width"]),
+        "few channels": case(nn.Conv2d(3, 4, 2), ["batch", 3, "height", "width"]),
         "text": case(transformer(), ["batch", "length", 16]),
         "step": with_cache(1, "length"),
     }
