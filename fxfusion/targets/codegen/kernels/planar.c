@@ -119,6 +119,7 @@ static void convolve(const Planar *job, long image, long z, long y, long first, 
   const long all_taps = job->z.kernel * job->y.kernel * job->x.kernel, unit = 2 * PIXEL_VECTORS * LANES;
   const long fitting = least(places > 2 ? unit : RUN, INPUT_BYTES / 4 / depth / job->z.kernel);
   const long stride = most(unit, fitting / unit * unit), end = (last - 1) * pitch + length;
+  const bool gapless = places * down == 1 && pitch == length && job->target.line == length;
   Tap taps[all_taps];
   long starts[MAX_PLANAR_STRIDE + 1] = {0};
   for (long x = 0; x < places; x++) starts[x + 1] = starts[x] + find_taps(job, z, y, x, taps + starts[x]);
@@ -147,7 +148,8 @@ static void convolve(const Planar *job, long image, long z, long y, long first, 
         }
         float *plane =
             job->result + image * job->target.image + z * job->target.plane + column * job->target.channel;
-        for (long line = first_line; line * pitch < start + pixels; line++) {
+        if (gapless) store_lines(1, sums, stride, 0, channels, pixels, plane + start, job->target.channel);
+        for (long line = first_line; !gapless && line * pitch < start + pixels; line++) {
           const long from = most(0, start - line * pitch), x = from * places;
           const long count = least((start + pixels - line * pitch) * places, job->x.size) - x;
           store_lines(places, sums + line * pitch + from - start, stride, width * stride, channels, count,
