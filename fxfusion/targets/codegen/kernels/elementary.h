@@ -35,7 +35,11 @@ __attribute__((weak, visibility("hidden"))) float BINARY_RANGE[] = {-127, 128}, 
 INLINE float polynomial(float x, int count, const float *coefficients) {
   const float *last = coefficients + (count - 1) / 2 * 2;
   float sum = count % 2 ? last[0] : multiply_add(last[1], x, last[0]);
+#ifdef __clang__
+#pragma unroll  // given a count, it unrolls too late to vectorise the loop around this one
+#else
 #pragma GCC unroll 4
+#endif
   for (int i = (count - 3) / 2 * 2; i >= 0; i -= 2) {
     sum = multiply_add(sum, x * x, multiply_add(coefficients[i + 1], x, coefficients[i]));
   }
@@ -130,7 +134,7 @@ INLINE float scaled_logarithm(float one, float x, double scale) {
   const double rest = ratio * (2 + square * (2 / 3. + square * (2 / 5. + square * high)));
   const float result = (n * 0.6931471805599453 + rest) * scale;
   const float outside = near == 0 ? -INF : near < 0 ? INF - INF : x;
-  return (near > 0) & (near < INF) & (x != 0) ? result : outside;
+  return ((near > 0) & (near < INF) & (x != 0)) ? result : outside;
 }
 
 INLINE float logarithm(float x) { return scaled_logarithm(0, x, 1); }

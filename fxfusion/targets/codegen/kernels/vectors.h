@@ -134,7 +134,7 @@ INLINE Vector load_as(Format format, const void *from, long index) {
 #elif LANES == 8 && defined(__F16C__)
   return _mm256_cvtph_ps((__m128i)halves);
 #else
-  Vector result;
+  Vector result = {0};
   for (int lane = 0; lane < LANES; lane++) result[lane] = from_float16(halves[lane]);
   return result;
 #endif

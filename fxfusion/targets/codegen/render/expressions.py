@@ -112,10 +112,15 @@ def lines(statements: Iterable[Statement]) -> Iterator[str]:
                 yield from (f"SPARE const long {name} = first + lane;", *lines(body), "}", "}")
             case For(name, start, stop, body, totals):
                 if totals is not None:
-                    yield "#pragma omp simd" + "".join(
+                    hint = "#pragma omp simd" + "".join(
                         f" reduction({_OPENMP.get(op) or _INFIX[op][0]} : {total.name})"
                         for op, total in totals
                     )
+                    # Clang cannot vectorise the extreme of floats that may be NaN, and warns if it is asked to.
+                    is_beyond_clang = any(
+                        op in _OPENMP and total.dtype.is_floating_point for op, total in totals
+                    )
+                    yield from ("#ifndef __clang__", hint, "#endif") if is_beyond_clang else (hint,)
                 yield from (f"for (long {name} = {start}; {name} < {stop}; {name}++) {{", *lines(body), "}")
             case IfBelow(size, bound, below, otherwise):
                 yield from (f"if ({size} < {bound}) {{", *lines(below))

@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 _GENERAL = ["-O2", "-std=gnu11", "-fPIC", "-fvisibility=default"]
 _X86 = platform.machine() in ("x86_64", "AMD64")
 _THIS_CPU = ["-march=native", "-mprefer-vector-width=512"] if _X86 else ["-mcpu=native"]
-_ARITHMETIC = ["-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-trapping-math", "-fno-math-errno"]
+_EXACT = ["-fno-fast-math", "-fno-unsafe-math-optimizations"]
+# These turn traps back on. Clang 14 warns when they are then turned off, unless that was also asked before.
+_ARITHMETIC = ["-fno-trapping-math", *_EXACT, "-fno-trapping-math", "-fno-math-errno"]
 # Only the hints for vector loops are needed. A driver that refuses OpenMP, as Apple's does, still hands them on.
 SIMD_SPELLINGS = (["-fopenmp-simd"], ["-Xpreprocessor", "-fopenmp-simd"])
 # The value of each is joined to it, or is the next word.
