@@ -14,7 +14,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import fxfusion
-from fxfusion.front.runner import RunResult
+from fxfusion.driver.runner import RunResult
 
 
 def meta_llama(layers: int) -> nn.Module:

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from fxfusion.benchmarking.measure import benchmark as benchmark
     from fxfusion.benchmarking.profiling import profile as profile
     from fxfusion.capturing.keeping import keep as keep
+    from fxfusion.driver.bisecting import bisect as bisect
+    from fxfusion.driver.infer_shape_util import InferShapeUtil as InferShapeUtil
+    from fxfusion.driver.runner import PassRunner as PassRunner
+    from fxfusion.driver.runner import optimize as optimize
     from fxfusion.editor import ModelEditor as ModelEditor
     from fxfusion.errors import CaptureError as CaptureError
     from fxfusion.errors import ConfigError as ConfigError
@@ -22,10 +26,6 @@ if TYPE_CHECKING:
     from fxfusion.errors import InferShapeError as InferShapeError
     from fxfusion.errors import InputError as InputError
     from fxfusion.errors import PassError as PassError
-    from fxfusion.front.bisecting import bisect as bisect
-    from fxfusion.front.infer_shape_util import InferShapeUtil as InferShapeUtil
-    from fxfusion.front.runner import PassRunner as PassRunner
-    from fxfusion.front.runner import optimize as optimize
     from fxfusion.ir.desc import TensorDesc as TensorDesc
     from fxfusion.ir.desc import same_shape as same_shape
     from fxfusion.ir.graph import Graph as Graph
@@ -64,7 +64,7 @@ _HOMES = {
     "accelerating.accelerating": ["accelerate", "acceleration_report"],
     "benchmarking.measure": ["benchmark"],
     "benchmarking.profiling": ["profile"],
-    "front.bisecting": ["bisect"],
+    "driver.bisecting": ["bisect"],
     "accelerating.explaining": ["explain"],
     "torch_compile.inductor": ["inductor_pass"],
     "editor": ["ModelEditor"],
@@ -92,12 +92,12 @@ _HOMES = {
     "pipeline.report": ["Report"],
     "pipeline.target": ["Target"],
     "pipeline.target_registry": ["REG_TARGET"],
-    "front.runner": ["PassRunner", "optimize"],
+    "driver.runner": ["PassRunner", "optimize"],
     "rewriting.boundary": ["SubgraphBoundary"],
     "support.reject": ["SKIP", "Reject"],
     "rewriting.session": ["SubgraphRewriter"],
     "ir.desc": ["TensorDesc", "same_shape"],
-    "front.infer_shape_util": ["InferShapeUtil"],
+    "driver.infer_shape_util": ["InferShapeUtil"],
 }
 _SUBMODULES = ("dataflow", "testing")
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

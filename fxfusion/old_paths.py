@@ -14,7 +14,11 @@ MOVED: dict[str, str | None] = {
     "engines": None,
     "engines.inductor": "targets.inductor.region",
     "engines.onnx_runtime": "targets.onnxruntime.region",
+    "front": None,
+    "front.explaining": "driver.explaining",
+    "front.runner": "driver.runner",
     "targets.codegen.compiler": "targets.codegen.runtime.compiler",
+    "targets.codegen.precision.prequantized": "targets.codegen.precision.torchao_models",
     "targets.codegen.region": "targets.codegen.runtime.region",
 }
 

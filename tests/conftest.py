@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fxfusion.front import runner  # noqa: F401 (it registers the built-in passes)
+from fxfusion.driver import runner  # noqa: F401 (it registers the built-in passes)
 from fxfusion.pipeline import loading, registry, target_registry
 
 # Several workers with several threads each would spend their time waiting for one another.

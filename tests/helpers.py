@@ -50,7 +50,7 @@ def ops(module):
 
 def exact_passes():
     """The built-in ones, but for those that need a quantised model, a lower precision or training."""
-    inexact = (".precision.passes", ".prequantized", ".dequantize")
+    inexact = (".precision.passes", ".torchao_models", ".dequantize")
     known = [(name, info) for name, info in registered_passes().items() if name != "builtin.AdditiveMask"]
     return [name for name, info in known if info.builtin and not info.cls.__module__.endswith(inexact)]
 

@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 import fxfusion
-from fxfusion.front import runner  # noqa: F401 (it registers the built-in passes)
+from fxfusion.driver import runner  # noqa: F401 (it registers the built-in passes)
 from fxfusion.pipeline.registry import registered_passes
 
 ROOT = Path(__file__).parent.parent

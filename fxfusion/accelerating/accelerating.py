@@ -16,8 +16,8 @@ from fxfusion.accelerating.report import AccelerationReport, PartReport
 from fxfusion.accelerating.snapshot import Snapshot
 from fxfusion.accelerating.wrapping import part_of, unwrap, wrap
 from fxfusion.budget.inputs import as_call
+from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import CaptureError, ConfigError, InputError, did_you_mean, first_line
-from fxfusion.front.runner import PassRunner
 from fxfusion.support.module_copies import structural_copy
 
 M = TypeVar("M", bound=nn.Module)

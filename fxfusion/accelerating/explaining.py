@@ -10,9 +10,9 @@ from torch import nn
 from fxfusion.accelerating.accelerating import accelerate, acceleration_report, parts_in
 from fxfusion.accelerating.caches import is_cache_part
 from fxfusion.capturing.inputs import as_arguments
+from fxfusion.driver import explaining
+from fxfusion.driver.explaining import Explanation
 from fxfusion.errors import CaptureError, InputError
-from fxfusion.front import explaining
-from fxfusion.front.explaining import Explanation
 from fxfusion.support.module_copies import structural_copy
 from fxfusion.support.randomness import own_draws
 

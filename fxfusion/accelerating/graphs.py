@@ -24,8 +24,8 @@ from fxfusion.budget.notes import EXACT
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
 from fxfusion.diagnostics.observation import copied
+from fxfusion.driver.runner import PassRunner, Subject
 from fxfusion.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
-from fxfusion.front.runner import PassRunner, Subject
 from fxfusion.ir.aliasing import INPUTS
 from fxfusion.pipeline.report import Report, is_users
 from fxfusion.pipeline.target import Built

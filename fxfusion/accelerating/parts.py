@@ -24,7 +24,7 @@ from fxfusion.accelerating.sizes import Shapes
 from fxfusion.accelerating.surroundings import Surroundings
 from fxfusion.accelerating.watching import Readable, Watch, has_effects, is_collecting_outputs
 from fxfusion.accelerating.wrapping import part_of
-from fxfusion.front.runner import PassRunner
+from fxfusion.driver.runner import PassRunner
 from fxfusion.ir.overlap import OverlapError
 from fxfusion.runtime.frozen_gradients import without_backward
 from fxfusion.support.garbage_collection import release_memory

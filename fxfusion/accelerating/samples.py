@@ -11,7 +11,7 @@ import torch
 
 from fxfusion.accelerating.calls import Call
 from fxfusion.budget.error import HELD_OUT_MARGIN, Squares, error_of, squares_of
-from fxfusion.front.runner import PassRunner
+from fxfusion.driver.runner import PassRunner
 
 FIRST_CALLS = 8  # without calibration=, so many different ones are compared with eager
 

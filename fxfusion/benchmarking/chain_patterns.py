@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fxfusion.capturing.model import capture_model
-from fxfusion.front.runner import PassRunner
+from fxfusion.driver.runner import PassRunner
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import exact_key, leaves
 from fxfusion.ir.ops import arguments, op_name, parameters

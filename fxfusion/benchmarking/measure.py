@@ -18,8 +18,8 @@ from fxfusion.budget.error import over_budget
 from fxfusion.capturing.exporting import program_state
 from fxfusion.capturing.inputs import as_arguments, inputs_of_typed
 from fxfusion.capturing.methods import as_module
+from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import ConfigError, InputError
-from fxfusion.front.runner import PassRunner
 from fxfusion.ir.desc import TensorDesc
 from fxfusion.pipeline.report import Report
 from fxfusion.pipeline.target_registry import with_fallbacks

@@ -18,8 +18,8 @@ from fxfusion.benchmarking.chains import Chain, unfused_chains
 from fxfusion.benchmarking.measure import check_seconds, copier, real_examples
 from fxfusion.benchmarking.stopwatch import Row, Stopwatch
 from fxfusion.capturing.methods import as_module
+from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import InputError
-from fxfusion.front.runner import PassRunner
 from fxfusion.runtime.module import OptimizedModule
 from fxfusion.runtime.saving import engine_calls
 from fxfusion.support.module_copies import named_tensors, structural_copy

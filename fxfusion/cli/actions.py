@@ -28,8 +28,8 @@ from fxfusion.cli import examples, generating
 from fxfusion.cli.console import progress
 from fxfusion.cli.files import STDOUT, replacing, write_text
 from fxfusion.cli.sources import Workload, load_model
+from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import ConfigError, FxFusionError, first_line
-from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.loading import load_configured_passes, load_passes
 from fxfusion.pipeline.registry import lookup, registered_passes
 from fxfusion.pipeline.switches import read_switches

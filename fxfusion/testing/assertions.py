@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from fxfusion.capturing.inputs import as_arguments
+from fxfusion.driver.runner import PassRunner, RunResult
 from fxfusion.errors import ConfigError
-from fxfusion.front.runner import PassRunner, RunResult
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.registry import PassInfo, lookup, registered_passes
 from fxfusion.rewriting.records import PassReport

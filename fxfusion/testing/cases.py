@@ -14,7 +14,7 @@ from torch.export import Dim
 from fxfusion.diagnostics.checkpoint import Checkpoint
 from fxfusion.diagnostics.noise import floats_in
 from fxfusion.diagnostics.observation import observe
-from fxfusion.front.runner import PassRunner, RunResult
+from fxfusion.driver.runner import PassRunner, RunResult
 from fxfusion.ir.desc import has_order
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.support.torch_internals import pytree

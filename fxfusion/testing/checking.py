@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
+from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import (
     CaptureError,
     ConfigError,
@@ -18,7 +19,6 @@ from fxfusion.errors import (
     did_you_mean,
     first_line,
 )
-from fxfusion.front.runner import PassRunner
 from fxfusion.pipeline.passes import PassContext
 from fxfusion.pipeline.registry import PassInfo
 from fxfusion.pipeline.stages import ActivePass

@@ -21,9 +21,9 @@ from fxfusion.diagnostics.other_inputs import FreshValues, holds_real_numbers
 from fxfusion.diagnostics.program import Program
 from fxfusion.diagnostics.trial import Trial
 from fxfusion.diagnostics.verifying import Verifier
+from fxfusion.driver.runner import PassRunner, RunResult
+from fxfusion.driver.tuning import structure_of
 from fxfusion.errors import ConfigError, InputError, PassError, first_line
-from fxfusion.front.runner import PassRunner, RunResult
-from fxfusion.front.tuning import structure_of
 from fxfusion.ir.constants import has_data
 from fxfusion.ir.literals import leaves
 from fxfusion.rewriting.replacement import Rewrite

@@ -16,8 +16,8 @@ from torch._dynamo.source import AttrSource
 
 from fxfusion.capturing.compiled import CompiledGraph, fake_of
 from fxfusion.capturing.regions import Autocast, ambient_autocast, is_switch
+from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import ConfigError, PassError, did_you_mean
-from fxfusion.front.runner import PassRunner
 from fxfusion.runtime.sharing import sharing_weights
 from fxfusion.torch_compile.isolation import isolated
 from fxfusion.torch_compile.snapshots import Snapshots

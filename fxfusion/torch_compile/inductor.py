@@ -11,7 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from fxfusion.capturing import regions
 from fxfusion.capturing.compiled import inference_of
-from fxfusion.front.runner import PassRunner
+from fxfusion.driver.runner import PassRunner
 from fxfusion.pipeline.report import Report
 from fxfusion.rewriting.session import Ledger
 from fxfusion.torch_compile.fingerprint import fingerprint

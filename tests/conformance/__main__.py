@@ -19,7 +19,7 @@ import click
 import torch
 from tqdm import tqdm
 
-from fxfusion.front import runner  # noqa: F401 (it registers the built-in targets)
+from fxfusion.driver import runner  # noqa: F401 (it registers the built-in targets)
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.target_registry import registered_targets
 

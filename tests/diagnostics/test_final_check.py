@@ -11,7 +11,7 @@ from torch.export import Dim
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassError, PassRunner, ops
 from fxfusion.capturing import exporting
 from fxfusion.diagnostics.other_inputs import FreshValues
-from fxfusion.front import runner
+from fxfusion.driver import runner
 from fxfusion.runtime.packing import Packing
 from fxfusion.shapes import layouts
 from fxfusion.support.comparison import difference

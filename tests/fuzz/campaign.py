@@ -10,7 +10,7 @@ from fuzz.oracle import Tally, check
 from processes import WITH_TORCH
 from strict_codegen import as_if_large, no_needless_rerun
 
-from fxfusion.front.tuning import Tuner
+from fxfusion.driver.tuning import Tuner
 from fxfusion.testing.programs import FRAGMENTS, HAZARDS, build
 
 SHARE_OF_HAZARDS = 0.2

@@ -1,7 +1,7 @@
 import pytest
 from fuzz.oracle import Tally
 
-from fxfusion.front.tuning import Tuner
+from fxfusion.driver.tuning import Tuner
 
 TALLY = pytest.StashKey[Tally]()
 

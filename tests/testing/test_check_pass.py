@@ -17,7 +17,7 @@ from fxfusion import (
     SubgraphBoundary,
     SubgraphRewriter,
 )
-from fxfusion.front.tuning import Tuner
+from fxfusion.driver.tuning import Tuner
 from fxfusion.ir import traits
 from fxfusion.testing import check_pass
 

@@ -3,10 +3,10 @@
 from fxfusion.targets.codegen.forms import einsum as einsum
 from fxfusion.targets.codegen.forms import layout as layout
 from fxfusion.targets.codegen.forms import losses as losses
+from fxfusion.targets.codegen.forms import low_precision as low_precision
 from fxfusion.targets.codegen.forms import pointwise as pointwise
 from fxfusion.targets.codegen.forms import pools as pools
 from fxfusion.targets.codegen.forms import products as products
-from fxfusion.targets.codegen.forms import quantized as quantized
 from fxfusion.targets.codegen.forms import recurrent as recurrent
 from fxfusion.targets.codegen.forms import reductions as reductions
 from fxfusion.targets.codegen.forms import resizing as resizing

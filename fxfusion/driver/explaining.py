@@ -11,8 +11,8 @@ from typing import Any
 from fxfusion.capturing.inputs import inputs_of_typed
 from fxfusion.capturing.model import capture_model
 from fxfusion.diagnostics.near_misses import NearMiss, near_misses, original_names
+from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import did_you_mean
-from fxfusion.front.runner import PassRunner
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import op_types, ops

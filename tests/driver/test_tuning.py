@@ -6,7 +6,7 @@ from helpers import ops
 from torch import nn
 
 import fxfusion
-from fxfusion.front import tuning
+from fxfusion.driver import tuning
 from fxfusion.support.comparison import difference
 from fxfusion.support.timing import Timing
 

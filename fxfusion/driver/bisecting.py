@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import fx
 
+from fxfusion.driver.runner import PassRunner, RunResult
 from fxfusion.errors import ConfigError, first_line
-from fxfusion.front.runner import PassRunner, RunResult
 from fxfusion.rewriting.records import AppliedRewrite
 
 logger = logging.getLogger("fxfusion")

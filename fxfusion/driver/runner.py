@@ -18,7 +18,7 @@ from torch import fx
 
 from fxfusion.budget import inputs
 from fxfusion.budget.budget import DEFAULT_MAX_ERROR, Budget, Settings
-from fxfusion.budget.quantized_models import notes_on_quantized, quantized_weights
+from fxfusion.budget.weight_formats import notes_on_quantized, quantized_weights
 from fxfusion.capturing.inputs import inputs_of_typed
 from fxfusion.capturing.methods import as_module
 from fxfusion.capturing.model import Captured, capture_model
@@ -26,9 +26,9 @@ from fxfusion.diagnostics.dumping import Dumper
 from fxfusion.diagnostics.final_check import ModuleDiffers, compare_with_model
 from fxfusion.diagnostics.spot_checks import SpotChecker
 from fxfusion.diagnostics.verifying import Verifier, why_no_values
+from fxfusion.driver.engines import Engines
+from fxfusion.driver.staging import run_stage
 from fxfusion.errors import ConfigError, FxFusionError, InputError, PassError
-from fxfusion.front.engines import Engines
-from fxfusion.front.staging import run_stage
 from fxfusion.ir.graph import Graph
 from fxfusion.pipeline.loading import load_configured_passes
 from fxfusion.pipeline.passes import CustomPassStage, PassContext
@@ -257,7 +257,7 @@ class PassRunner:
     ) -> Iterator[None]:
         """Inside, rewrites are tuned and checked, as far as the settings say."""
         if self.tune:
-            from fxfusion.front.tuning import Tuner
+            from fxfusion.driver.tuning import Tuner
 
             ledger.inspectors.append(Tuner(captured, report.notes))
         verifier = self._verifier(captured, dumper.folder if dumper else None)
