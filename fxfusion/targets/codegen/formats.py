@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from fxfusion.errors import Refused
-from fxfusion.targets.codegen.ir.expressions import Op
 from fxfusion.targets.codegen.ir.jobs import Cpu, Format
 
 WORD_GROUP_BYTES = 16  # dots.c takes four words at a time
@@ -21,7 +20,7 @@ SMALLEST_STEP = 1e-30  # of an int8 range
 class Row(NamedTuple):
     weight: torch.dtype
     input: torch.dtype = torch.float32
-    widened: Op | None = None  # how a loop reads one, where float32 weights that fit exactly are stored so
+    is_exact: bool = False  # it changes no value: float32 weights are stored so if they fit
     kernel: str | None = None  # that multiplies it, beside the one that takes the job
     dot: Callable[[Cpu], int] = lambda cpu: 1  # how many products one instruction adds up in a lane
 
@@ -31,8 +30,9 @@ class Row(NamedTuple):
         return self.input != torch.float32
 
     @property
-    def is_lossy(self) -> bool:
-        return self.weight != torch.float32 and self.widened is None
+    def together(self) -> int:
+        """So many weights of one column are neighbours in a panel."""
+        return self.stored.itemsize // self.weight.itemsize
 
     @property
     def stored(self) -> torch.dtype:
@@ -41,13 +41,13 @@ class Row(NamedTuple):
 
 
 FORMATS = {
-    Format.FLOAT32: Row(torch.float32),
-    Format.BFLOAT16: Row(torch.bfloat16, widened=Op.FROM_BFLOAT16),
-    Format.FLOAT16: Row(torch.float16, widened=Op.FROM_FLOAT16),
+    Format.FLOAT32: Row(torch.float32, is_exact=True),
+    Format.BFLOAT16: Row(torch.bfloat16, is_exact=True),
+    Format.FLOAT16: Row(torch.float16, is_exact=True),
     Format.INT8: Row(torch.int8),
-    Format.INT8_QUADS: Row(torch.int8, torch.uint8, None, "multiply_dots", lambda cpu: cpu.int8_dot),
+    Format.INT8_QUADS: Row(torch.int8, torch.uint8, False, "multiply_dots", lambda cpu: cpu.int8_dot),
     Format.BFLOAT16_PAIRS: Row(
-        torch.bfloat16, torch.bfloat16, None, "multiply_dots", lambda cpu: cpu.bfloat16_dot
+        torch.bfloat16, torch.bfloat16, False, "multiply_dots", lambda cpu: cpu.bfloat16_dot
     ),
 }
 

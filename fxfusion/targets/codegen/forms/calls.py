@@ -16,7 +16,9 @@ from fxfusion.ir.ops import arguments, op_name
 from fxfusion.ir.value import Value
 from fxfusion.shapes.symbols import example_value
 from fxfusion.targets.codegen.blueprint import described, examples_in
+from fxfusion.targets.codegen.forms.halves import in_float32
 from fxfusion.targets.codegen.forms.table import ANY, FORMS, PLACEMENT, Call, require
+from fxfusion.targets.codegen.ir.expressions import in_loops
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import Size, from_sympy, symbol
 from fxfusion.targets.codegen.ir.tensors import constant, dense
@@ -41,7 +43,7 @@ def formed(
     require(op_name(node) in FORMS, "it is not on the list of ops that are tested to agree with eager")
     (function, signature, dtypes), results = FORMS[op_name(node)], leaves(types)
     for result in results:
-        require(result.dtype in dtypes, f"it is not tested in {result.dtype}")
+        require({result.dtype, in_loops(result.dtype)} & {*dtypes}, f"it is not tested in {result.dtype}")
     shapes = [symbols.sizes(result.shape) for result in results]
     picks: list[Any] = [user.args[1] for user in node.users if user.target is operator.getitem]
     is_picked_from = 0 < len(picks) == len(node.users)
@@ -54,7 +56,7 @@ def formed(
         signature.bind(call, **given)
     except TypeError:
         require(False, "this overload is not on the list of those that are tested to agree with eager")
-    made = function(call, **given)
+    made = function(call, **given) if torch.bfloat16 in dtypes else in_float32(op_name(node), function, call, given)
     require(isinstance(made, list) == isinstance(types, list), "this overload has other results")
     if isinstance(made, list):
         made = [each if place in read else None for place, each in enumerate(made)]

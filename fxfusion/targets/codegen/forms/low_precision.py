@@ -23,11 +23,11 @@ from fxfusion.targets.codegen.ir.layers import (
     in_range,
 )
 from fxfusion.targets.codegen.ir.reductions import extreme
-from fxfusion.targets.codegen.ir.tensors import Tensor, Use, hinted, reread
+from fxfusion.targets.codegen.ir.tensors import Tensor, Use, as_given, hinted, reread
 
 
 def _narrow(x: Tensor, dtype: torch.dtype, range: Range | None = None, watch: Watch | None = None) -> Tensor:
-    require(x.dtype in FLOAT, "its input is not float32")
+    require(as_given(x).dtype in FLOAT, "its input is not float32")
     return Narrow(x.shape, dtype, x, range, watch)
 
 
@@ -45,7 +45,7 @@ def _to_bfloat16(call: Call, input: Tensor) -> Tensor:
 
 @form("fxfusion::quantize_rows", (torch.uint8, *FLOAT))
 def _quantize_rows(call: Call, input: Tensor) -> list[Tensor]:
-    require(input.dtype in FLOAT and input.ndim, "its input is not rows of float32")
+    require(as_given(input).dtype in FLOAT and input.ndim, "its input is not rows of float32")
     x = reread(input)
     lows, highs = (extreme(x, [x.ndim - 1], highest) for highest in (False, True))
     steps = apply(call, Op.AT_LEAST((A - B) / 255, C), highs, lows, SMALLEST_STEP, dtype=x.dtype)
@@ -56,7 +56,7 @@ def _quantize_rows(call: Call, input: Tensor) -> list[Tensor]:
 
 def _check(input: Tensor, weight: Tensor, zero: int, *of_each_column: Tensor | None) -> None:
     held = frozen(weight)
-    require(FORMATS[format_of(weight.dtype, input.dtype)].is_lossy, "no kernel multiplies these two dtypes")
+    require(not FORMATS[format_of(weight.dtype, input.dtype)].is_exact, "no kernel multiplies these two dtypes")
     require(0 <= zero <= 255 * (input.dtype == torch.uint8), "its zero is not a value of its input")
     if input.dtype == torch.uint8 and 255 * 128 * math.prod(weight.shape[1:]) >= 2**31:
         require(255 * held.flatten(1).short().abs().sum(1).max() < 2**31, "its sums could overflow 32 bits")
@@ -69,6 +69,7 @@ def _linear(
     call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, zero: int,
     steps: Tensor | None, lows: Tensor | None,
 ) -> Tensor:  # fmt: skip
+    input, weight = as_given(input), as_given(weight)
     _check(input, weight, zero, bias, scales)
     scaling = Scaling(scales, zero)
     if steps and lows:
@@ -86,6 +87,7 @@ def _conv(
     call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, zero: int, stride: Any,
     padding: Any, dilation: Any,
 ) -> Tensor:  # fmt: skip
+    input, weight = as_given(input), as_given(weight)
     _check(input, weight, zero, bias, scales)
     require(input.ndim == 4 and input.dtype not in FLOAT, "its input is not a batch of narrow images")
     fixed(input.shape[1])

@@ -11,7 +11,7 @@ import torch
 from fxfusion.targets.codegen.forms.table import ANY, FLOAT, INTEGERS, NUMBERS, Call, form, require
 from fxfusion.targets.codegen.ir.expressions import A, B, C, D, Expression, Op
 from fxfusion.targets.codegen.ir.sizes import Size
-from fxfusion.targets.codegen.ir.tensors import Counting, Filled, Tensor, Use, hinted, pointwise, reshaped
+from fxfusion.targets.codegen.ir.tensors import Counting, Filled, Tensor, Use, cast, hinted, pointwise, reshaped
 
 BOOL = (torch.bool,)
 
@@ -27,7 +27,7 @@ def apply(call: Call, formula: Expression, *operands: Any, dtype: Any = None, wi
 def check_fits(operand: Any, dtype: torch.dtype) -> None:
     if isinstance(operand, Tensor):
         require(
-            dtype.is_floating_point or dtype == torch.bool or operand.dtype not in FLOAT,
+            dtype.is_floating_point or dtype == torch.bool or not operand.dtype.is_floating_point,
             "it rounds an operand",
         )
     elif isinstance(operand, (int, float)) and dtype != torch.bool:
@@ -81,7 +81,7 @@ _unary(BOOL, torch.float32, isnan=Op.UNEQUAL(A, A), isfinite=Op.EQUAL(A - A, 0))
 _unary(BOOL, torch.float32, isinf=Op.EQUAL(A, math.inf) | Op.EQUAL(A, -math.inf))
 _binary((*INTEGERS, *BOOL), bitwise_and=A & B, bitwise_or=A | B, bitwise_xor=A ^ B)
 _binary(BOOL, lambda *_: torch.bool, logical_and=A & B, logical_or=A | B)
-_binary(BOOL, _promoted, eq=Op.EQUAL(A, B), ne=Op.UNEQUAL(A, B), lt=A < B, le=A <= B, gt=A > B, ge=A >= B)
+_binary(ANY, _promoted, eq=Op.EQUAL(A, B), ne=Op.UNEQUAL(A, B), lt=A < B, le=A <= B, gt=A > B, ge=A >= B)
 
 
 @form("bitwise_not", (*INTEGERS, *BOOL))
@@ -106,7 +106,7 @@ def _sub(call: Call, input: Any, other: Any, alpha: Any = 1) -> Tensor:
     return apply(call, A - B, input, other) if alpha == 1 else _add(call, input, other, -alpha)
 
 
-@form("mul", ANY)
+@form("mul", (*NUMBERS, *BOOL))
 def _mul(call: Call, input: Any, other: Any) -> Tensor:
     return apply(call, A * B, input, other)
 
@@ -216,9 +216,9 @@ def _masked_fill(call: Call, input: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 @form("to", ANY)
 def converted(call: Call, input: Tensor, other: Any = None) -> Tensor:
-    if input.dtype in FLOAT and call.dtype in INTEGERS:
+    if input.dtype.is_floating_point and call.dtype in INTEGERS:
         return apply(call, Op.TRUNCATED(A, torch.iinfo(call.dtype).bits), input, within=torch.float32)
-    return input if input.dtype == call.dtype else apply(call, A, input)
+    return cast(input, call.dtype)
 
 
 @form("batch_norm")

@@ -20,7 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FLOAT = (torch.float32,)
 INTEGERS = (torch.int64, torch.int32)
 NUMBERS = (*FLOAT, *INTEGERS)
-ANY = (*NUMBERS, torch.bool)
+HALVES = (torch.bfloat16, torch.float16)
+# For a form that only moves, picks or compares numbers. Any other gets float32 in place of 16 bits: see halves.py.
+ANY = (*NUMBERS, *HALVES, torch.bool)
 # The type of the result tells a form all that these could.
 PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "copy"})
 

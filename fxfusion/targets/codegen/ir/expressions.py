@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fxfusion.support.torch_internals import untraced
 from fxfusion.targets.codegen.ir.memory import Address
 from fxfusion.targets.codegen.ir.sizes import Size
 
@@ -28,12 +29,12 @@ class Op(enum.Enum):
         AND, OR, XOR, NOT, INVERT, EQUAL, UNEQUAL, BELOW, NOT_ABOVE, ABOVE, NOT_BELOW,
         AT_LEAST, AT_MOST, MAXIMUM, MINIMUM,  # of floats. The first two keep only their first operand's NaN.
         MOST, LEAST, FLOOR_DIVIDE,  # of whole numbers
-        TO_FLOAT, TO_INT, TRUNCATED, TO_BFLOAT16, FROM_BFLOAT16, FROM_FLOAT16, ROUNDED_WITHIN, SQUARE_BEYOND,
+        TO_FLOAT, TO_INT, TRUNCATED, NEAREST_BFLOAT16, NEAREST_FLOAT16, ROUNDED_WITHIN, SQUARE_BEYOND,
         CHECKED_INDEX, FINITE_ONLY, NOTE_CLIPPING,  # these can leave the call to torch
         DIVIDE,  # from here on, each is slow
         SQRT, WIDE_SQRT, POWER, EXP, EXPM1, LOG, LOG1P, LOG2, SIN, COS, TANH, ERF, SOFTPLUS, GATED, GELU, TANH_GELU,
         MISH, ROUND, FLOOR, CEIL, TRUNC,
-    ) = range(58)  # fmt: skip
+    ) = range(57)  # fmt: skip
 
     def __call__(self, *operands: Expression | float) -> Apply:
         return Apply(self, tuple(map(_as_expression, operands)))
@@ -41,6 +42,14 @@ class Op(enum.Enum):
     @property
     def is_slow(self) -> bool:
         return self.value >= Op.DIVIDE.value
+
+
+ROUNDINGS = {torch.bfloat16: Op.NEAREST_BFLOAT16, torch.float16: Op.NEAREST_FLOAT16}
+
+
+def in_loops(dtype: torch.dtype) -> torch.dtype:
+    """Only memory has 16-bit numbers. A load widens one, and a store is given one that fits exactly."""
+    return torch.float32 if dtype in ROUNDINGS else dtype
 
 
 def _operator(op: Op, is_reflected: bool = False) -> Any:
@@ -129,7 +138,10 @@ Scalar = Variable | Literal | OfSize | OwnElement  # what costs nothing to read 
 
 
 def literal(number: Any, dtype: torch.dtype) -> Literal:
-    if not dtype.is_floating_point or dtype == torch.bfloat16:  # of which only 0 is asked for
+    if dtype in ROUNDINGS:
+        with untraced():
+            number, dtype = torch.tensor(float(number), device="cpu").to(dtype).item(), torch.float32
+    if not dtype.is_floating_point:
         value: Any = int(bool(number) if dtype == torch.bool else number)
     else:
         with np.errstate(over="ignore"):

@@ -212,6 +212,7 @@ class Heads:
     batch: Size
     head: Size
     row: Size
+    format: Format = Format.FLOAT32
 
 
 @dataclass
@@ -230,6 +231,7 @@ class Attention:
     mask: Heads | None
     mask_varies: bool
     causal: bool
+    is_bfloat16: bool
     scale: float
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fxfusion.ir.literals import leaves
-from fxfusion.targets.codegen.ir.expressions import Expression
+from fxfusion.targets.codegen.ir.expressions import ROUNDINGS, A, Expression
 from fxfusion.targets.codegen.ir.memory import Address, held_at
 from fxfusion.targets.codegen.ir.sizes import Index, Size, dense_strides, dot, unravel
 
@@ -62,6 +62,17 @@ class Pointwise(Tensor):
     formula: Expression
     operands: Sequence[Any]
     kinds: Sequence[torch.dtype]
+
+
+@dataclass(frozen=True, eq=False)
+class Retyped(Tensor):
+    """The numbers of x, which both dtypes hold exactly. Its constant keeps the dtype of x."""
+
+    x: Tensor
+
+    @property
+    def constant(self) -> torch.Tensor | None:
+        return self.x.constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +159,21 @@ def pointwise(formula: Expression, *operands: Any, dtype: torch.dtype, within: A
     shape = [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
     kinds = within if isinstance(within, list) else [within or dtype] * len(operands)
     return Pointwise(shape, dtype, formula, operands, kinds)
+
+
+def widened(x: Tensor) -> Tensor:
+    return Retyped(x.shape, torch.float32, x) if x.dtype in ROUNDINGS else x
+
+
+def as_given(x: Tensor) -> Tensor:
+    """Undoes ``widened``."""
+    return x.x if isinstance(x, Retyped) else x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype in (x.dtype, as_given(x).dtype):
+        return x if dtype == x.dtype else as_given(x)
+    return widened(x) if x.dtype in ROUNDINGS and dtype == torch.float32 else pointwise(A, x, dtype=dtype)
 
 
 def moved(x: Tensor, shape: Index, source: Callable[[Index], Index], order: Any = None) -> Tensor:

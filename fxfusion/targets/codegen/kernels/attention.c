@@ -1,237 +1,201 @@
 // softmax(query . keys * scale + mask) . values, with a running maximum and total for each query, so that
-// only one block of scores exists at a time. A task is one head and up to WIDEST queries, which lie along the
-// vector: the scores are [keys][queries], and the softmax never adds across lanes. A row that is masked
-// altogether gives zeros, as in torch. If anything else is not finite, torch computes the region.
-// Sums grow in three levels, a block, a span of blocks and all spans, so that no small term meets a large
-// sum.
-#include "vectors.h"
+// only one block of scores exists at a time. A row that is masked altogether gives zeros, as in torch. If
+// anything else is not finite, torch computes the region.
+//
+// With many queries, a task is one head and up to WIDEST of them, which lie along the vector: the scores are
+// [keys][queries], and the softmax never adds across lanes. With few, as in a step of generation, a task is
+// all the queries that read the same keys, and the depth lies along the vector.
+#include "attention.h"
+#include "dots.h"
 
-#define KEYS 96
-#define SPAN 64                  // blocks
-#define FEW_QUERIES (LANES / 4)  // up to here, each is a task, with its depth along the vector
-
+// Both are [depth][WIDEST], and the first is read at [i * row_step + k * step]. With `pairs`, they hold words
+// of two bfloat16.
 typedef struct {
-  long batch, head, first, count;
-} Queries;
+  long depth;
+  const float *a;
+  long row_step, step;
+  const float *b, *kept;
+  bool pairs;
+} Factors;
 
-typedef struct {
-  long first, count;
-  const float *keys, *values;
-  long key_stride, value_stride;
-} Keys;
-
-INLINE float *row_of(const Heads *heads, long batch, long head, long row) {
-  return heads->data + batch * heads->batch + head * heads->head + row * heads->row;
-}
-
-// Moves on to the next block that these queries see. No block crosses from the first run into the second.
-static bool next_keys(const Attention *job, const Queries *queries, Keys *block) {
-  const long first = block->first + block->count, run = first >= job->lengths[0];
-  const long start = run ? job->lengths[0] : 0, head = queries->head / job->sharing;
-  const long left =
-      least(start + job->lengths[run], job->causal ? queries->first + queries->count : INT64_MAX) - first;
-  if (left <= 0) return false;
-  *block = (Keys){first,
-                  left < KEYS + ROWS ? left : KEYS,
-                  row_of(&job->keys[run], queries->batch, head, first - start),
-                  row_of(&job->values[run], queries->batch, head, first - start),
-                  job->keys[run].row,
-                  job->values[run].row};
-  return true;
-}
-
-// to[i] = to[i] * kept + sum over k of a[i * row_step + k * step] * b[k], where b and to have WIDEST columns.
-INLINE void tile(int rows, int vectors, long depth, const float *a, long row_step, long step, const float *b,
-                 const float *kept, float *to) {
+// to[i] = to[i] * kept + sum over k of a[i][k] * b[k]
+INLINE void tile(int rows, int vectors, bool pairs, Factors of, float *to) {
   Vector sums[ROWS][VECTORS];
   UNROLLED(i, rows)
     UNROLLED(j, vectors) sums[i][j] = splat(0);
-  _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a += step, b += WIDEST) {
+  _Pragma("GCC unroll 2") for (long k = 0; k < of.depth; k++, of.a += of.step, of.b += WIDEST) {
     UNROLLED(i, rows)
       UNROLLED(j, vectors) {
-        sums[i][j] = add_product(sums[i][j], splat(a[i * row_step]), load(b + j * LANES));
+        const Vector b = load(of.b + j * LANES);
+        sums[i][j] = pairs ? (Vector)add_pairs((Words)sums[i][j], repeated(of.a, i * of.row_step), (Words)b)
+                           : add_product(sums[i][j], splat(of.a[i * of.row_step]), b);
       }
   }
   UNROLLED(i, rows)
     UNROLLED(j, vectors) {
       float *at = to + i * WIDEST + j * LANES;
-      store(at, kept ? load(at) * load(kept + j * LANES) + sums[i][j] : sums[i][j]);
+      store(at, of.kept ? load(at) * load(of.kept + j * LANES) + sums[i][j] : sums[i][j]);
     }
 }
 
-INLINE void multiply(int vectors, long rows, long depth, const float *a, long row_step, long step,
-                     const float *b, const float *kept, float *to) {
-  for (long taken; rows; rows -= taken, a += taken * row_step, to += taken * WIDEST) {
+INLINE void tiles(int vectors, bool pairs, long rows, Factors of, float *to) {
+  for (long taken; rows; rows -= taken, of.a += taken * of.row_step, to += taken * WIDEST) {
     taken = rows >= ROWS && rows != 8 ? ROWS : rows >= 4 ? 4 : 1;
-    if (taken == ROWS) tile(ROWS, vectors, depth, a, row_step, step, b, kept, to);
-    if (taken == 4) tile(4, vectors, depth, a, row_step, step, b, kept, to);
-    if (taken == 1) tile(1, vectors, depth, a, row_step, step, b, kept, to);
+    if (taken == ROWS) tile(ROWS, vectors, pairs, of, to);
+    if (taken == 4) tile(4, vectors, pairs, of, to);
+    if (taken == 1) tile(1, vectors, pairs, of, to);
   }
 }
 
-INLINE Vector exp_of(Vector x) {
-  float each[LANES];
-  store(each, x);
-  EACH_LANE(lane, LANES) each[lane] = decay(each[lane]);
-  return load(each);
-}
-
-// What some keys have given each of `width` queries is [value_depth + 2][width]: sums, their total, and the
-// top score, to which both are relative. This moves one such into another, and leaves both with the higher
-// top.
-static void move_sums(long value_depth, long width, float *from, float *to) {
-  const long tops = (value_depth + 1) * width;
-  for (long query = 0; query < width; query++) {
-    const float top = at_least(from[tops + query], to[tops + query]);
-    const float taken = decay(from[tops + query] - top), kept = decay(to[tops + query] - top);
-    for (long at = query; at < tops; at += width) to[at] = to[at] * kept + from[at] * taken, from[at] = 0;
-    from[tops + query] = to[tops + query] = top;
+static __attribute__((noinline)) void multiply(long vectors, long rows, const Factors *of, float *to) {
+  UNROLLED(count, VECTORS) {
+    if (vectors != count + 1) continue;
+    BFLOAT16_DOT == 2 && of->pairs ? tiles(count + 1, true, rows, *of, to) : tiles(count + 1, false, rows, *of, to);
   }
 }
 
-INLINE void clear_sums(long value_depth, long width, float *sums) {
-  memset(sums, 0, (value_depth + 1) * width * sizeof(float));
-  for (long query = 0; query < width; query++) sums[(value_depth + 1) * width + query] = -__FLT_MAX__;
+// The rows in bfloat16, which holds them exactly, with their stride in words.
+static Rows in_words(Rows from, long count, long depth, float *room) {
+  if (from.format == BFLOAT16 && from.stride % 2 == 0) return (Rows){from.data, from.stride / 2, BFLOAT16};
+  const long stride = round_up(depth, 2 * LANES);
+  for (long i = 0; i < count; i++) {
+    for (long d = 0; d < depth; d += LANES) {
+      const Words bits = (Words)part_of(from, i, d, depth);
+      *(Halves *)((uint16_t *)room + i * stride + d) = __builtin_convertvector(bits >> 16, Halves);
+    }
+  }
+  return (Rows){room, stride / 2, BFLOAT16};
 }
 
-// Call it before each block, which is counted from 0. The earlier spans lie behind the sums of this one.
-INLINE void start_block(long block, long value_depth, long width, float *sums) {
-  float *earlier = sums + (value_depth + 2) * width;
-  if (block == SPAN) clear_sums(value_depth, width, earlier);
-  if (block && block % SPAN == 0) move_sums(value_depth, width, sums, earlier);
+// Each word holds a number of one row and that of the next.
+static Rows in_pairs_of_rows(Rows from, long count, long depth, float *room) {
+  const long stride = round_up(depth, LANES);
+  for (long i = 0; i < count; i += 2) {
+    for (long d = 0; d < depth; d += LANES) {
+      const Words next = i + 1 < count ? (Words)part_of(from, i + 1, d, depth) : (Words){0};
+      store(room + i / 2 * stride + d, (Vector)((Words)part_of(from, i, d, depth) >> 16 | next));
+    }
+  }
+  return (Rows){room, stride, BFLOAT16};
 }
 
-INLINE void join_spans(long blocks, long value_depth, long width, float *sums) {
-  if (blocks > SPAN) move_sums(value_depth, width, sums + (value_depth + 2) * width, sums);
+static bool is_hidden(const Attention *job, const Queries *queries, long key) {
+  const float *row = rows_of(&job->mask, queries->batch, queries->head, key).data;
+  if (!job->mask_varies) return *row == -INF;
+  int seen = 0;
+#pragma omp simd reduction(| : seen)
+  for (long i = 0; i < queries->count; i++) seen |= row[queries->first + i] != -INF;
+  return !seen;
 }
 
-INLINE Vector attend_many(int vectors, const Attention *job, const Queries *queries, float *scores) {
-  float *transposed = scores + (KEYS + ROWS) * WIDEST, *sums = transposed + job->depth * WIDEST;
-  float *total = sums + job->value_depth * WIDEST, *top = total + WIDEST, kept[WIDEST], position[WIDEST];
-  memset(transposed, 0, job->depth * WIDEST * sizeof(float));
+// Without the keys at either end that the mask hides from all these queries. Those count only if not finite.
+static Keys visible_part(const Attention *job, const Queries *queries, Keys block, Vector *doubt) {
+  long start = 0, stop = block.count;
+  while (start < stop && is_hidden(job, queries, block.first + start)) start++;
+  while (start < stop && is_hidden(job, queries, block.first + stop - 1)) stop--;
+  for (long key = start ? 0 : stop; key < block.count; key = key + 1 == start ? stop : key + 1) {
+    Vector sum = {0};
+    for (long d = 0; d < job->depth; d += LANES) sum += part_of(block.keys, key, d, job->depth);
+    for (long d = 0; d < job->value_depth; d += LANES) sum += part_of(block.values, key, d, job->value_depth);
+    *doubt += sum * 0.f;
+  }
+  return (Keys){block.first + start, stop - start, from_row(block.keys, start), from_row(block.values, start)};
+}
+
+// Scales and masks the scores of LANES queries from the jth on. Gives the highest of these and `best`.
+INLINE Vector mask_scores(const Attention *job, const Queries *queries, const Keys *block, long j, float *scores,
+                          Vector best, Vector *doubt) {
+  const float *mask = job->mask.data ? rows_of(&job->mask, queries->batch, queries->head, block->first).data : 0;
+  const long stride = job->mask.row, first = queries->first + j, left = queries->count - j;
+  const bool is_causal = job->causal && first < block->first + block->count, varies = job->mask_varies;
+  const float scale = job->scale;
+  Vector lanes;
+  Words odd = {0};
+  UNROLLED(lane, LANES) lanes[lane] = lane;
+  for (long key = 0, count = block->count; key < count; key++, scores += WIDEST) {
+    Vector score = load(scores) * scale;
+    odd |= (Words)(score - score);
+    if (mask) score += varies ? load_part(mask + key * stride + first, left) : splat(mask[key * stride]);
+    if (is_causal) score = pick(lanes < (float)(block->first + key - first), splat(-INF), score);
+    store(scores, score);
+    best = larger(score, best);
+  }
+  *doubt += (Vector)odd;
+  return best;
+}
+
+// Turns scores into weights, in place, and gives their sum.
+INLINE Vector weigh(const Keys *block, long j, bool pairs, float *scores, Vector best) {
+  const Keys at = *block;
+  Vector added = {0};
+  for (long key = 0; key < at.count; key += 2) {
+    Vector two[2];
+    UNROLLED(n, 2) {
+      // Another core may have written what the next two products read.
+      __builtin_prefetch(element_of(at.values, key + n, j), 0, 2);
+      __builtin_prefetch(element_of(at.keys, key + n + at.count, j), 0, 2);
+      two[n] = key + n < at.count ? exp_of(load(scores + (key + n) * WIDEST) - best) : splat(0);
+    }
+    added += two[0] + two[1];
+    if (pairs) {
+      const Words word = ((Words)two[0] + 0x8000) >> 16 | (((Words)two[1] + 0x8000) & 0xffff0000);
+      store(scores + key / 2 * WIDEST, (Vector)word);
+    } else {
+      UNROLLED(n, 2) store(scores + (key + n) * WIDEST, two[n]);
+    }
+  }
+  return added;
+}
+
+static Vector attend_many(const Attention *job, const Queries *queries, float *scores, float *room) {
+  const bool pairs = BFLOAT16_DOT == 2 && job->is_bfloat16 && job->depth % 2 == 0;
+  const long vectors = ceil_div(queries->count, LANES), depth = job->depth >> pairs;
+  float *transposed = scores + MOST_KEYS * WIDEST, *sums = transposed + job->depth * WIDEST;
+  float *total = sums + job->value_depth * WIDEST, *top = total + WIDEST, kept[WIDEST] = {0};
+  memset(transposed, 0, depth * WIDEST * sizeof(float));
   clear_sums(job->value_depth, WIDEST, sums);
-  for (long i = 0; i < WIDEST; i++) position[i] = i, kept[i] = 0;
-  transpose(row_of(&job->query, queries->batch, queries->head, queries->first), job->query.row,
-            queries->count, job->depth, transposed, WIDEST);
+  const Rows given = rows_of(&job->query, queries->batch, queries->head, queries->first);
+  const Rows query = (pairs ? in_words : in_floats)(given, queries->count, job->depth, room);
+  transpose(query.data, query.stride, queries->count, depth, transposed, WIDEST);
 
   Vector doubt = {0};
   long blocks = 0;
-  for (Keys block = {0}; next_keys(job, queries, &block);) {
+  for (Keys whole = {0}; next_keys(job, queries, INT64_MAX, &whole);) {
+    const Keys block = job->mask.data ? visible_part(job, queries, whole, &doubt) : whole;
+    if (!block.count) continue;
     start_block(blocks++, job->value_depth, WIDEST, sums);
-    multiply(vectors, block.count, job->depth, block.keys, block.key_stride, 1, transposed, 0, scores);
-    const float *mask = job->mask.data ? row_of(&job->mask, queries->batch, queries->head, block.first) : 0;
-    for (long j = 0; j < vectors * LANES && j < queries->count; j += LANES) {
-      Vector best = load(top + j), added = {0};
-      for (long key = 0; key < block.count; key++) {
-        Vector score = load(scores + key * WIDEST + j) * job->scale;
-        doubt += score * 0.f;
-        if (mask) {
-          const float *row = mask + key * job->mask.row;
-          score += job->mask_varies ? load_part(row + queries->first + j, queries->count - j) : splat(*row);
-        }
-        if (job->causal)
-          score = pick(load(position + j) < (float)(block.first + key - queries->first), splat(-INF), score);
-        store(scores + key * WIDEST + j, score);
-        best = larger(score, best);
-      }
-      for (long key = 0; key < block.count; key++) {
-        float *at = scores + key * WIDEST + j;
-        // Another core may have written what the next two products read.
-        __builtin_prefetch(block.values + key * block.value_stride + j, 0, 2);
-        __builtin_prefetch(block.keys + (key + block.count) * block.key_stride + j, 0, 2);
-        store(at, exp_of(load(at) - best));
-        added += load(at);
-      }
+    const Rows keys = (pairs ? in_words : in_floats)(block.keys, block.count, job->depth, room);
+    multiply(vectors, block.count, &(Factors){depth, keys.data, keys.stride, 1, transposed, 0, pairs}, scores);
+    for (long j = 0; j < queries->count; j += LANES) {
+      const Vector best = mask_scores(job, queries, &block, j, scores + j, load(top + j), &doubt);
       store(kept + j, exp_of(load(top + j) - best));
-      store(total + j, load(total + j) * load(kept + j) + added);
+      store(total + j, load(total + j) * load(kept + j) + weigh(&block, j, pairs, scores + j, best));
       store(top + j, best);
     }
-    multiply(vectors, job->value_depth, block.count, block.values, 1, block.value_stride, scores, kept, sums);
+    const Rows values = (pairs ? in_pairs_of_rows : in_floats)(block.values, block.count, job->value_depth, room);
+    const Factors second = {(block.count + pairs) >> pairs, values.data, 1, values.stride, scores, kept, pairs};
+    multiply(vectors, job->value_depth, &second, sums);
   }
   join_spans(blocks, job->value_depth, WIDEST, sums);
 
-  for (long j = 0; j < vectors * LANES; j += LANES) {
+  for (long j = 0; j < queries->count; j += LANES) {
     const Vector factor = pick(load(total + j) == 0, splat(0), 1 / load(total + j));
     for (float *at = sums + j; at < total; at += WIDEST)
       store(at, load(at) * factor), doubt += load(at) * 0.f;
   }
-  transpose(sums, WIDEST, job->value_depth, queries->count,
-            row_of(&job->result, queries->batch, queries->head, queries->first), job->result.row);
+  float *result = (float *)rows_of(&job->result, queries->batch, queries->head, queries->first).data;
+  transpose(sums, WIDEST, job->value_depth, queries->count, result, job->result.row);
   return doubt;
 }
 
-static Vector attend_one(const Attention *job, const Queries *queries, float *scores) {
-  const float *query = row_of(&job->query, queries->batch, queries->head, queries->first);
-  float *result = row_of(&job->result, queries->batch, queries->head, queries->first);
-  const long depth = job->depth, value_depth = job->value_depth;
-  float *running = scores + KEYS + ROWS, *total = running + value_depth, *top = total + 1, doubt = 0;
-  clear_sums(value_depth, 1, running);
-  long blocks = 0;
-  for (Keys block = {0}; next_keys(job, queries, &block);) {
-    start_block(blocks++, value_depth, 1, running);
-    const float *mask = job->mask.data ? row_of(&job->mask, queries->batch, queries->head, block.first) : 0;
-    float best = *top, added = 0;
-    for (long key = 0; key < block.count; key++) {
-      const float *row = block.keys + key * block.key_stride;
-      Vector sum = {0};
-      for (long d = 0; d < depth; d += LANES) {
-        sum += load_part(query + d, depth - d) * load_part(row + d, depth - d);
-        __builtin_prefetch(row + 8 * block.key_stride + d);
-        __builtin_prefetch(block.values + key * block.value_stride + d);
-      }
-      scores[key] = across_lanes(sum) * job->scale;
-      doubt += scores[key] * 0;
-      if (mask) scores[key] += mask[key * job->mask.row + job->mask_varies * queries->first];
-      best = at_least(best, scores[key]);
-    }
-#pragma omp simd reduction(+ : added)
-    for (long key = 0; key < block.count; key++) added += scores[key] = decay(scores[key] - best);
-    const float kept = decay(*top - best);
-    *total = *total * kept + added, *top = best;
-    for (long d = 0; d < value_depth; d += 4 * LANES) {
-      Vector sums[4] = {{0}};
-      for (long key = 0; key < block.count; key++) {
-        UNROLLED(j, 4) {
-          const long at = d + j * LANES;
-          if (at < value_depth)
-            sums[j] +=
-                scores[key] * load_part(block.values + key * block.value_stride + at, value_depth - at);
-        }
-      }
-      UNROLLED(j, 4) {
-        const long at = d + j * LANES, count = value_depth - at;
-        if (count > 0) store_part(running + at, load_part(running + at, count) * kept + sums[j], count);
-      }
-    }
-  }
-  join_spans(blocks, value_depth, 1, running);
-  const float factor = *total == 0 ? 0 : 1 / *total;
-#pragma omp simd reduction(+ : doubt)
-  for (long d = 0; d < value_depth; d++) doubt += (result[d] = running[d] * factor) * 0;
-  return splat(doubt);
-}
-
 void attention(Worker *worker, const Attention *job) {
-  const long block = job->queries <= FEW_QUERIES ? 1 : WIDEST, blocks = ceil_div(job->queries, block);
-  float *own =
-      scratch(worker, (KEYS + ROWS + job->depth + 2 * (job->value_depth + 2)) * WIDEST * sizeof(float));
-  for (long task; own && next_task(worker, job->batches * job->heads * blocks, &task);) {
-    const long first = task % blocks * block, count = least(block, job->queries - first);
+  if (job->queries <= FEW_QUERIES) return attend_with_few(worker, job);
+  const long blocks = ceil_div(job->queries, WIDEST);
+  const long own = (MOST_KEYS + job->depth + 2 * (job->value_depth + 2)) * WIDEST;
+  float *scores = scratch(worker, (own + room_for_rows(job)) * sizeof(float));
+  for (long task; scores && next_task(worker, job->batches * job->heads * blocks, &task);) {
+    const long first = task % blocks * WIDEST, count = least(WIDEST, job->queries - first);
     const Queries queries = {task / blocks / job->heads, task / blocks % job->heads, first, count};
-    const long vectors = ceil_div(count, LANES);
-    Vector doubt = {0};
-    if (count == 1)
-      doubt = attend_one(job, &queries, own);
-    else if (vectors == 1)
-      doubt = attend_many(1, job, &queries, own);
-    else if (vectors == 2)
-      doubt = attend_many(2, job, &queries, own);
-#if VECTORS == 4
-    else if (vectors == 3)
-      doubt = attend_many(3, job, &queries, own);
-    else
-      doubt = attend_many(4, job, &queries, own);
-#endif
-    if (has_nan(doubt)) give_up(worker->frame);
+    if (has_nan(attend_many(job, &queries, scores, scores + own))) give_up(worker->frame);
   }
 }

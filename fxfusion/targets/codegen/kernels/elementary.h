@@ -154,11 +154,32 @@ INLINE float exp_minus_one(float x) {
   return __builtin_fabsf(x) < 0.25f ? near : exponential(x) - 1;
 }
 
+// Of the functions for 16 bits, `nearest` rounds, to the even one of two, and `as` takes a number that fits.
 INLINE float from_bfloat16(uint16_t x) { return from_bits((uint32_t)x << 16); }
+INLINE uint16_t as_bfloat16(float x) { return bits_of(x) >> 16; }
 
-// To the nearest, and to the even one of two.
-INLINE uint16_t to_bfloat16(float x) {
-  return x != x ? 0x7fc0 : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
+INLINE float nearest_bfloat16(float x) {
+  return from_bits((x != x ? 0x7fc00000 : bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) & 0xffff0000);
+}
+
+#define EXPONENT_GAP (112 << 23)  // between the biases of float32 and float16
+
+INLINE float from_float16(uint16_t x) {
+  const uint32_t size = x & 0x7fff, normal = (size << 13) + (size < 0x7c00 ? 1 : 2) * EXPONENT_GAP;
+  const float magnitude = size < 0x400 ? (float)(int32_t)size * 0x1p-24f : from_bits(normal);
+  return from_bits(bits_of(magnitude) | (uint32_t)(x & 0x8000) << 16);
+}
+
+INLINE uint16_t as_float16(float x) {
+  const float size = __builtin_fabsf(x);
+  const uint32_t normal = (bits_of(size) - (size < INF ? 1 : 2) * EXPONENT_GAP) >> 13;
+  return (size < 0x1p-14f ? bits_of(size + 0.5f) & 0x3ff : normal) | (bits_of(x) >> 16 & 0x8000);
+}
+
+// A sum with a number 2^13 times as large drops the digits that float16 lacks.
+INLINE float nearest_float16(float x) {
+  const float size = __builtin_fabsf(x), large = from_bits(bits_of(at_least(size, 0x1p-14f)) & 0x7f800000) * 0x1p13f;
+  return __builtin_copysignf(size >= 65520 ? INF : (size + large) - large, x);
 }
 
 #define WHOLE 12582912.f  // a small number plus this is rounded, and stands in the low bits
@@ -181,12 +202,4 @@ static inline float note_clipping(Frame *frame, float share) {
   if (!(share < 1) || __atomic_add_fetch(&frame->clipped, (long)(share * whole), __ATOMIC_RELAXED) > whole)
     give_up(frame);
   return share;
-}
-
-// For a finite number.
-INLINE float from_float16(uint16_t x) {
-  const uint32_t size = x & 0x7fff;
-  const float magnitude =
-      size < 0x400 ? (float)(int32_t)size * 0x1p-24f : from_bits((size << 13) + (112 << 23));
-  return from_bits(bits_of(magnitude) | (uint32_t)(x & 0x8000) << 16);
 }

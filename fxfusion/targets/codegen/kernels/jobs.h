@@ -187,8 +187,9 @@ typedef struct {
 } Recurrence;
 
 typedef struct {
-  float *data;
+  void *data;
   long batch, head, row;  // strides
+  Format format;  // of a query, keys or values, which may have 16 bits
 } Heads;
 
 // Keys and values come in two runs, such as a cache and what is new, of which the second may be empty.
@@ -199,5 +200,6 @@ typedef struct {
   Heads mask;        // added to the scores, with a row for each key; its data may be null
   bool mask_varies;  // a row holds a number for each query, and not one for all
   bool causal;
+  bool is_bfloat16;  // which holds the query, the keys and the values exactly, whatever their format
   float scale;
 } Attention;

@@ -207,7 +207,7 @@ static __attribute__((noinline)) void narrow(Frame *frame, const Result *result,
   for (long at = r0 * stride + j0; at < r1 * stride; at += stride) {
     const float *from = result->data + at;
     if (copy.format == BFLOAT16_PAIRS) {
-      EACH_LANE(j, count) ((uint16_t *)copy.data)[at + j] = to_bfloat16(from[j]);
+      EACH_LANE(j, count) ((uint16_t *)copy.data)[at + j] = as_bfloat16(nearest_bfloat16(from[j]));
       continue;
     }
     int8_t *to = (int8_t *)copy.data + at;

@@ -16,8 +16,8 @@ C_TYPES = {
     torch.float64: "double",
     torch.int64: "int64_t",
     torch.int32: "int32_t",
-    torch.int16: "uint16_t",  # the bits of a weight
     torch.bfloat16: "uint16_t",
+    torch.float16: "uint16_t",
     torch.int8: "int8_t",
     torch.uint8: "uint8_t",
     torch.bool: "uint8_t",
@@ -55,6 +55,7 @@ _CALLS = {
     Op.FINITE_ONLY: "finite_only(frame, {})",
     Op.NOTE_CLIPPING: "note_clipping(frame, {})",
 }
+_HALVES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _OPENMP = {Op.MAXIMUM: "max", Op.MOST: "max", Op.MINIMUM: "min", Op.LEAST: "min"}
 
 
@@ -77,12 +78,17 @@ def _applied(x: ir.Apply) -> tuple[str, int]:
     return call.format(", ".join(map(expression, x.operands))), _ATOM
 
 
+def _place(x: ir.Element) -> str:
+    return f"p{x.pointer}[{x.offset}]"
+
+
 def _leaf(x: ir.Expression) -> str:
     match x:
         case ir.Variable():
             return x.name
         case ir.Element():
-            return f"p{x.pointer}[{x.offset}]"
+            half = _HALVES.get(x.address.buffer.dtype)
+            return f"from_{half}({_place(x)})" if half else _place(x)
         case ir.OwnElement():
             return f"row[j - j0 + {x.shift}]" if x.shift != 0 else "row[j - j0]"
         case ir.OfSize():
@@ -103,6 +109,8 @@ def lines(statements: Iterable[Statement]) -> Iterator[str]:
             case Declare(variable, is_constant):
                 kind = "const " * is_constant + C_TYPES[variable.dtype]
                 yield f"{kind} {variable.name} = {expression(variable.definition)};"
+            case Assign(ir.Element() as target, value) if half := _HALVES.get(target.address.buffer.dtype):
+                yield f"{_place(target)} = as_{half}({expression(value)});"
             case Assign(target, value):
                 yield f"{expression(target)} = {expression(value)};"
             case For(name, start, stop, body, _, lanes) if lanes:

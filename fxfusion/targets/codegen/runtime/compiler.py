@@ -26,7 +26,7 @@ KERNELS = Path(__file__).parent.parent / "kernels"
 _ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
 # The sources of each kernel's library, which is compiled when it is first needed. The order is that of jobs.h.
 LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
-    "attention": ("attention",),
+    "attention": ("attention", "decoding"),
     "multiply_dots": ("dots",),
     "planar": ("planar",),
     "pooling": ("pooling",),

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import torch
 
+from fxfusion.targets.codegen.formats import format_of
 from fxfusion.targets.codegen.ir.expressions import A, Op
 from fxfusion.targets.codegen.ir.jobs import Attention, Heads
 from fxfusion.targets.codegen.ir.layers import Attended
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import dense_strides
 from fxfusion.targets.codegen.ir.steps import Kernel
-from fxfusion.targets.codegen.ir.tensors import Joined, Tensor, pointwise, reshaped, transposed
+from fxfusion.targets.codegen.ir.tensors import Joined, Retyped, Tensor, as_given, pointwise, reshaped, transposed
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, schedules
 
 
@@ -41,6 +42,7 @@ def _attended(s: Scheduler, y: Attended) -> Tensor:
         mask=_heads(s, mask) if mask else None,
         mask_varies=bool(mask and mask.shape[-1] != 1),
         causal=y.is_causal,
+        is_bfloat16=all(as_given(x).dtype == torch.bfloat16 for x in (y.query, y.key, y.value)),
         scale=y.scale,
     )
     scores = batches * heads * queries * y.key.shape[-2]
@@ -53,8 +55,12 @@ def _on_four_axes(x: Tensor) -> Tensor:
 
 
 def _heads(s: Scheduler, x: Tensor) -> Heads:
-    start, strides = s.locate(_on_four_axes(x))
-    return Heads(start, *strides[:3])
+    """In 16 bits or in float32, whichever it lies in."""
+    x = as_given(x)
+    s.absorb(x)
+    held = found[0].buffer.dtype if (found := s[x].located()) else x.dtype
+    start, strides = s.locate(_on_four_axes(x if held == x.dtype else Retyped(x.shape, held, x)))
+    return Heads(start, strides[0], strides[1], strides[2], format_of(held))
 
 
 def _runs(s: Scheduler, x: Tensor) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fxfusion.targets.codegen.ir.expressions import (
+    ROUNDINGS,
     A,
     Element,
     Expression,
@@ -15,6 +16,7 @@ from fxfusion.targets.codegen.ir.expressions import (
     Op,
     Scalar,
     Variable,
+    in_loops,
     literal,
     substituted,
 )
@@ -72,7 +74,7 @@ class Body:
 
     def load(self, address: Address) -> Variable:
         is_inner = any(each.is_inner for each in atoms_in(address.offset))
-        return self._named(self.element(address), address.buffer.dtype, is_inner)
+        return self._named(self.element(address), in_loops(address.buffer.dtype), is_inner)
 
     def number(self, size: Any, dtype: torch.dtype) -> Scalar:
         """A Python number, a size or an index."""
@@ -82,6 +84,8 @@ class Body:
         return self.cast(OfSize(size, any(each.is_inner for each in atoms_in(size))), dtype)
 
     def cast(self, x: Scalar, dtype: torch.dtype) -> Scalar:
+        if dtype in ROUNDINGS:
+            return self.let(torch.float32, ROUNDINGS[dtype](A), self.cast(x, torch.float32))
         return x if x.dtype == dtype else self.let(dtype, Op.UNEQUAL(A, 0) if dtype == torch.bool else A, x)
 
     def as_index(self, x: Scalar, extent: Size) -> Size:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxfusion.targets.codegen.ir import tensors as ir
-from fxfusion.targets.codegen.ir.expressions import A, B, Op, Scalar, cost_of
+from fxfusion.targets.codegen.ir.expressions import A, B, Op, Scalar, cost_of, in_loops
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.reductions import SUM, Reduced, Reduction, Running
 from fxfusion.targets.codegen.ir.sizes import Index, atoms_in, counter, dense_strides, equal_sizes, example
@@ -28,6 +28,11 @@ SHORT_SUM = 128  # float32 adds this many without losing digits that matter
 @schedules(ir.InMemory)
 def _in_memory(s: Scheduler, x: ir.InMemory) -> Lazy:
     return loaded(x.address, x.shape, x.strides)
+
+
+@schedules(ir.Retyped)
+def _retyped(s: Scheduler, y: ir.Retyped) -> Tensor:
+    return y.x
 
 
 @schedules(ir.Hinted)
@@ -54,6 +59,10 @@ def _pointwise(s: Scheduler, y: ir.Pointwise) -> Lazy:
         if s[each].cost > 1 and not is_hoisted and 2 * example(each.numel) <= example(y.numel):
             s.store(each)
     operands = [s[each] if isinstance(each, Tensor) else each for each in y.operands]
+    kinds = [  # what is in 16 bits already needs no rounding
+        in_loops(kind) if isinstance(each, Tensor) and each.dtype == kind else kind
+        for each, kind in zip(y.operands, y.kinds)
+    ]
 
     def element(body: Body, index: Index, operand: Any, kind: torch.dtype) -> Scalar:
         if not isinstance(operand, Lazy):
@@ -61,7 +70,8 @@ def _pointwise(s: Scheduler, y: ir.Pointwise) -> Lazy:
         return body.cast(operand.at(body, index[rank - operand.ndim :]), kind)
 
     def rule(body: Body, index: Index) -> Scalar:
-        return body.let(y.dtype, y.formula, *(element(body, index, *each) for each in zip(operands, y.kinds)))
+        values = (element(body, index, *each) for each in zip(operands, kinds))
+        return body.let(in_loops(y.dtype), y.formula, *values)
 
     return derived(y, sources, rule, cost_of(y.formula) + max(0, len(tensors) - 1), order)
 
@@ -107,12 +117,13 @@ def _chosen(s: Scheduler, y: ir.Joined, order: ir.Order) -> Lazy:
 
 def _joined_in_place(s: Scheduler, y: ir.Joined, order: ir.Order) -> Tensor | None:
     """Each piece is written where it belongs, if kernels can do most of that or one loop would have too many parts."""
-    starts, buffer, counts = _starts(y), Buffer(y.dtype, y.numel), Counter(y.pieces)
+    starts, counts = _starts(y), Counter(y.pieces)
     results = [s.redirectable(each, y.axis, order) if counts[each] == 1 else None for each in y.pieces]
     direct = sum(example(each.numel) for each, result in zip(y.pieces, results) if result)
     if 2 * direct <= example(y.numel) and sum(s[each].branches for each in y.pieces) <= MAX_BRANCHES:
         return None
     strides, s.fresh = dense_strides(y.shape, order), None
+    buffer = Buffer(in_loops(y.dtype) if direct else y.dtype, y.numel)
     s.in_pieces.add(buffer)
     ends = [*map(bool, results[1:]), True]
     first, branches = 0, 0  # of the pieces that wait for a loop
@@ -139,7 +150,7 @@ def _padded(s: Scheduler, y: ir.Padded) -> Lazy:
     def rule(body: Body, index: Index) -> Scalar:
         i = index[y.axis] - y.before
         if body.is_below(i, 0) or not body.is_below(i, x.shape[y.axis]):
-            return body.number(y.number, x.dtype)
+            return body.number(y.number, y.dtype)
         return x.at(body, resized(index, y.axis, i))
 
     result = derived(y, [x], rule, 1, x.order)

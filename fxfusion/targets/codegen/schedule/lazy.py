@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxfusion.targets.codegen.ir.expressions import Element, Scalar, opened
+from fxfusion.targets.codegen.ir.expressions import Element, Scalar, in_loops, opened
 from fxfusion.targets.codegen.ir.memory import Address
 from fxfusion.targets.codegen.ir.sizes import Index, Size, atoms_in, counter, dot, example, split_off
 from fxfusion.targets.codegen.ir.tensors import Order, Tensor
@@ -21,7 +21,7 @@ Rule = Callable[[Body, Index], Scalar]
 @dataclass(eq=False)
 class Lazy:
     shape: list[Size]
-    dtype: torch.dtype
+    dtype: torch.dtype  # as a loop has it
     rule: Rule
     order: Order  # in which it is cheapest to walk
     cost: int = 0  # of one element, in simple operations beyond a load
@@ -51,7 +51,7 @@ class Lazy:
         vars(self).update(vars(other), call=self.call)
 
     def located(self) -> tuple[Address, list[Size]] | None:
-        """The first element and the strides, if the tensor is a view of memory."""
+        """The first element and the strides, if the tensor is a view of memory. That may be narrower than it."""
         index = [counter(f"i{axis}", size) for axis, size in enumerate(self.shape)]
         try:
             element = opened(self.at(Body(), index))
@@ -73,7 +73,7 @@ def loaded(address: Address, shape: Index, strides: Index, age: int = 0, order: 
 
     if order is None:
         order = sorted(range(len(shape)), key=lambda axis: -example(strides[axis]) or -math.inf)
-    return Lazy(list(shape), address.buffer.dtype, load, order, age=age)
+    return Lazy(list(shape), in_loops(address.buffer.dtype), load, order, age=age)
 
 
 def derived(
@@ -81,7 +81,7 @@ def derived(
 ) -> Lazy:
     return Lazy(
         x.shape,
-        x.dtype,
+        in_loops(x.dtype),
         rule,
         range(x.ndim) if order is None else order,
         cost=cost + sum(source.cost for source in sources),

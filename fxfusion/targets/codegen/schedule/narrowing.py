@@ -6,22 +6,30 @@ import torch
 
 from fxfusion.targets.codegen.formats import format_of
 from fxfusion.targets.codegen.ir.expressions import A, B, C, D, OfSize, Op, literal
-from fxfusion.targets.codegen.ir.jobs import Narrowed
+from fxfusion.targets.codegen.ir.jobs import Cpu, Narrowed
 from fxfusion.targets.codegen.ir.layers import Narrow, Range, Watch, in_range
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.reductions import mean
 from fxfusion.targets.codegen.ir.steps import Kernel
-from fxfusion.targets.codegen.ir.tensors import Tensor, pointwise, reread
+from fxfusion.targets.codegen.ir.tensors import Tensor, as_given, cast, pointwise, reread
 from fxfusion.targets.codegen.schedule.lazy import Lazy, loaded
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, schedules
+
+
+def multiplies_pairs(cpu: Cpu, weight: Tensor) -> bool:
+    """True for the weight of a layer in bfloat16, if the CPU has a dot product for that."""
+    return as_given(weight).dtype == torch.bfloat16 and cpu.bfloat16_dot == 2
+
+
+def in_bfloat16(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.bfloat16 else Narrow(x.shape, torch.bfloat16, x)
 
 
 @schedules(Narrow)
 def _narrow(s: Scheduler, y: Narrow) -> Lazy | Tensor:
     """Convs that read one tensor in one range share its narrow copy."""
-    return s.once(
-        (s[y.x], y.range, y.watch) if y.watch else y, lambda: _made_by_kernel(s, y) or _made_by_loop(s, y)
-    )
+    key = (s[y.x], y.range, y.watch) if y.watch or not y.range else y
+    return s.once(key, lambda: _made_by_kernel(s, y) or _made_by_loop(s, y))
 
 
 def _made_by_kernel(s: Scheduler, y: Narrow) -> Lazy | None:
@@ -48,7 +56,7 @@ def _made_by_kernel(s: Scheduler, y: Narrow) -> Lazy | None:
 
 def _made_by_loop(s: Scheduler, y: Narrow) -> Tensor:
     if y.range is None:
-        return pointwise(Op.TO_BFLOAT16(A), y.x, dtype=y.dtype, within=torch.float32)
+        return cast(y.x, y.dtype)
     if y.watch:
         share = _share_cut_off(y.x, y.range, y.watch)
         s.copied(share, s[share].order)

@@ -92,7 +92,7 @@ def _dealt(s: Scheduler, x: Tensor, axes: Sequence[Axis], is_transposed: bool) -
     x = padded(x, 3, top, lines * steps[0] - top - height)
     x = padded(x, 4, left, pixels * steps[1] - left - width)
     x = permuted(reshaped(x, [*outer, lines, steps[0], pixels, steps[1]]), (0, 1, 2, 4, 6, 3, 5))
-    found = s[x].located()
+    found = s.found(x)
     inner = zip(x.shape[3:], found[1][3:] if found else (), dense_strides(x.shape[3:]))
     if not found or any(size != 1 and stride != dense for size, stride, dense in inner):
         x = s.copied(x, (0, 2, 1, 3, 4, 5, 6))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,7 @@ from fxfusion.targets.codegen.ir.memory import Address
 from fxfusion.targets.codegen.ir.sizes import Index, Size, ceil_div, dense_strides
 from fxfusion.targets.codegen.ir.steps import Kernel
 from fxfusion.targets.codegen.ir.tensors import Tensor, padded, permuted, reread, reshaped
+from fxfusion.targets.codegen.schedule.narrowing import in_bfloat16, multiplies_pairs
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, new_result, schedules
 from fxfusion.targets.codegen.schedule.weights import panel_width
 
@@ -24,6 +26,9 @@ def _matrix_product(s: Scheduler, y: MatrixProduct) -> Tensor:
     steps, lows = (s.address(each and reshaped(each, [each.numel])) for each in (scaling.steps, scaling.lows))
     if y.weight_axes is None:
         panels = _packed_on_each_call(s, y.weight)
+    elif len(y.weight_axes) == 2 and multiplies_pairs(s.cpu, y.weight):
+        panels = panels_of_matrix(s, y.weight, y.weight_axes)
+        x = padded(in_bfloat16(x), x.ndim - 1, 0, missing(depth, torch.bfloat16))
     elif x.dtype == torch.float32:
         panels = s.constant(y.weight).packed(s.cpu, y.weight_axes, y.groups, True, len(y.weight_axes) == 3)
     else:
@@ -36,6 +41,13 @@ def _matrix_product(s: Scheduler, y: MatrixProduct) -> Tensor:
     s.launch(Kernel(job, flops), job.groups * job.group_rows)
     assert job.result.data
     return s.written(job.result.data, y.shape, dense_strides(y.shape))
+
+
+def panels_of_matrix(s: Scheduler, weight: Tensor, axes: Sequence[int] = (0, 1)) -> Panels:
+    """Of a floating-point constant, as a product reads it."""
+    if multiplies_pairs(s.cpu, weight):
+        return s.constant(weight).in_words(s.cpu, axes, weight.shape[axes[1]], torch.bfloat16)
+    return s.constant(weight).packed(s.cpu, axes, may_narrow=True)
 
 
 def product_job(
@@ -72,7 +84,7 @@ def _packed_on_each_call(s: Scheduler, matrices: Tensor) -> Panels:
 
 def _rows_of(s: Scheduler, x: Tensor, shape: Index) -> tuple[Address, list[Size]]:
     s.absorb(x)
-    if (found := s[rows := reshaped(x, shape)].located()) is None and x.constant is None:
+    if (found := s.found(rows := reshaped(x, shape))) is None and x.constant is None:
         s[x].become(s[s.copied(x, range(x.ndim))])  # so that its other readers compute it no more
         rows = reshaped(x, shape)
     return found if found and found[1][-1] == 1 else s.locate(rows)

@@ -14,10 +14,10 @@ from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.shapes.symbols import solve_linear
 from fxfusion.targets.codegen.blueprint import Blueprint, Type
-from fxfusion.targets.codegen.formats import FORMATS
+from fxfusion.targets.codegen.formats import FORMATS, missing
 from fxfusion.targets.codegen.forms.calls import Symbols, formed
 from fxfusion.targets.codegen.forms.table import require
-from fxfusion.targets.codegen.ir.expressions import A, Scalar
+from fxfusion.targets.codegen.ir.expressions import Scalar
 from fxfusion.targets.codegen.ir.jobs import Cpu, Panels
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import Index, Size, dense_strides, example
@@ -27,8 +27,9 @@ from fxfusion.targets.codegen.schedule.body import Body
 from fxfusion.targets.codegen.schedule.buffers import Buffers
 from fxfusion.targets.codegen.schedule.layouts import planar_convs
 from fxfusion.targets.codegen.schedule.lazy import Rule
+from fxfusion.targets.codegen.schedule.products import panels_of_matrix
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler
-from fxfusion.targets.codegen.schedule.weights import shared
+from fxfusion.targets.codegen.schedule.weights import as_elements, shared
 
 
 class Port(NamedTuple):
@@ -120,8 +121,8 @@ class Program:
 
     def _constant(self, node: fx.Node, plain: torch.Tensor) -> Tensor:
         s, x = self._scheduler, constant(shared(plain) if _is_table(plain, node) else plain)
-        if plain.ndim == 2 and _is_tied(node):
-            s[x].rule = _from_panels(s.constant(x).packed(s.cpu, (0, 1), may_narrow=True), plain.shape[1])
+        if plain.ndim == 2 and plain.is_floating_point() and _is_tied(node):
+            s[x].rule = _from_panels(panels_of_matrix(s, x), plain.shape[1])
         return x
 
     def _operand(self, leaf: Any) -> Any:
@@ -145,7 +146,7 @@ class Program:
         s, place, strides = self._scheduler, len(self.inputs) + len(self.outputs), dense_strides(x.shape)
         self.outputs.append(Port(x.shape, strides, x.dtype))
         s.fresh, s.call = None, s[x].call
-        start, own = s[x].located() or (None, [])
+        start, own = s.found(x) or (None, [])
         is_dense = all(size == 1 or a == b for size, a, b in zip(x.shape, own, strides))
         if start and is_dense and (start.offset, start.buffer.size, start.buffer.place) == (0, x.numel, None):
             start.buffer.place = place  # whatever computes it writes straight into the output
@@ -166,12 +167,13 @@ def _is_table(plain: torch.Tensor, node: fx.Node) -> bool:
 
 
 def _from_panels(panels: Panels, depth: int) -> Rule:
+    elements, together = as_elements(panels), FORMATS[panels.format].together
+    depth += missing(depth, elements.dtype) if together > 1 else 0
+
     def rule(body: Body, index: Index) -> Scalar:
-        assert panels.data
-        (row, k), widened = index, FORMATS[panels.format].widened
-        offset = row // panels.width * (depth - 1) * panels.width + k * panels.width + row
-        stored = body.load(Address(panels.data.buffer, offset))
-        return body.let(torch.float32, widened(A), stored) if widened else stored
+        (row, k), width = index, panels.width
+        word = row // width * (depth // together - 1) * width + k // together * width + row
+        return body.load(Address(elements, (word - k // together) * together + k))
 
     return rule
 

@@ -9,11 +9,13 @@ import torch
 from torch import fx
 
 from fxfusion.ir.ops import op_name
+from fxfusion.runtime.addresses import extent
+from fxfusion.targets.codegen.ir.expressions import ROUNDINGS
 from fxfusion.targets.codegen.ir.jobs import Cpu, Result
-from fxfusion.targets.codegen.ir.memory import Address, Buffer
+from fxfusion.targets.codegen.ir.memory import Address, Buffer, held_at
 from fxfusion.targets.codegen.ir.sizes import Index, Size, dense_strides
 from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Member, Step
-from fxfusion.targets.codegen.ir.tensors import InMemory, Order, Tensor
+from fxfusion.targets.codegen.ir.tensors import InMemory, Order, Tensor, as_given
 from fxfusion.targets.codegen.schedule import loops
 from fxfusion.targets.codegen.schedule.epilogues import Fresh
 from fxfusion.targets.codegen.schedule.lazy import Lazy, loaded
@@ -75,7 +77,7 @@ class Scheduler:
 
     def constant(self, x: Tensor) -> Constant:
         assert x.constant is not None
-        return self._constants.setdefault(x, Constant(x.constant))
+        return self._constants.setdefault(as_given(x), Constant(x.constant))
 
     def schedule(self, call: fx.Node, made: Tensor | list[Tensor | None]) -> None:
         """Takes what a form has made of the next call."""
@@ -99,6 +101,8 @@ class Scheduler:
         elif self.call in self.groups and not all(map(self.is_grouped_with, self.call.users)):
             if (is_heir or x.cost > RECOMPUTED_COST) and not self._is_stored_by_reader(result):
                 self.store(result)
+        elif is_heir and self.call not in self.groups and result.dtype in ROUNDINGS:
+            self.absorb(result)  # the rounding of a kernel's result
         elif len(self.call.users) > 1 and not is_heir:
             self.share(result)
 
@@ -170,11 +174,21 @@ class Scheduler:
             self.fresh = None
         add_loop(self.steps, loop, self.threads)
 
+    def found(self, x: Tensor) -> tuple[Address, list[Size]] | None:
+        """Where x lies in its own dtype. A constant is converted once, here."""
+        if not (found := self[x].located()) or (buffer := found[0].buffer).dtype == x.dtype:
+            return found
+        if (data := buffer.data) is None:
+            return None
+        whole = data.as_strided([extent(data.shape, data.stride())], [1])
+        converted = self.once((buffer, x.dtype), lambda: held_at(whole.to(x.dtype)))
+        return Address(converted.buffer, found[0].offset), found[1]
+
     def locate(self, x: Tensor, order: Order | None = None) -> tuple[Address, list[Size]]:
         """Where a kernel finds x, with the last axis of ``order`` dense. It is copied to that order if need be."""
         order = range(x.ndim) if order is None else order
         self.absorb(x)
-        found = self[x].located()
+        found = self.found(x)
         if not found or (found[1][order[-1]] != 1 and x.shape[order[-1]] != 1):
             copy = self[self.copied(x, order)]
             if x.constant is None:

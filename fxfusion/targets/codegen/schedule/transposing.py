@@ -17,7 +17,9 @@ SMALLEST_SIDE, FEWEST_ELEMENTS = 12, 1 << 13
 
 
 def transposing(x: Lazy, buffer: Buffer, order: Order) -> RowKernel | None:
-    if x.cost or x.dtype != torch.float32 or example(x.numel) < FEWEST_ELEMENTS or not (found := x.located()):
+    if x.cost or example(x.numel) < FEWEST_ELEMENTS or not (found := x.located()):
+        return None
+    if not found[0].buffer.dtype == buffer.dtype == torch.float32:
         return None
     axes: list[tuple[Size, Size, Size]] = []  # the size, and the strides in the input and in the result
     targets = dense_strides(x.shape, order)

@@ -13,9 +13,10 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
-from fxfusion.targets.codegen.formats import FORMATS, MAX_LOAD, format_of, is_finite, load_in_16_bits, missing
+from fxfusion.targets.codegen.formats import FORMATS, MAX_LOAD, format_of, load_in_16_bits, missing
+from fxfusion.targets.codegen.ir.expressions import in_loops
 from fxfusion.targets.codegen.ir.jobs import Cpu, Format, Panels
-from fxfusion.targets.codegen.ir.memory import held_at
+from fxfusion.targets.codegen.ir.memory import Buffer, held_at
 from fxfusion.targets.codegen.ir.sizes import Size
 
 _SAMPLE = 64
@@ -37,7 +38,7 @@ def pack(matrices: torch.Tensor, width: int, format: Format = Format.FLOAT32) ->
     packed[:, :whole] = matrices[:, : whole * width].unflatten(1, (whole, width)).mT
     if whole < panels:
         packed[:, whole] = F.pad(matrices[:, whole * width :].mT, (0, panels * width - columns))
-    return Panels(held_at(shared(packed.view(torch.int16) if dtype.itemsize == 2 else packed)), width, format)
+    return Panels(held_at(shared(packed)), width, format)
 
 
 def _data_of(panels: Panels) -> torch.Tensor:
@@ -45,8 +46,14 @@ def _data_of(panels: Panels) -> torch.Tensor:
     return panels.data.buffer.data
 
 
+def as_elements(panels: Panels) -> Buffer:
+    """For a loop that reads single weights."""
+    data, dtype = _data_of(panels), FORMATS[panels.format].weight
+    return held_at(data if data.dtype == dtype else data.view(dtype)).buffer
+
+
 def _unpacked(panels: Panels, columns: int) -> torch.Tensor:
-    return _data_of(panels).view(FORMATS[panels.format].stored).mT.flatten(1, 2)[:, :columns]
+    return _data_of(panels).mT.flatten(1, 2)[:, :columns]
 
 
 def _overflows(words: torch.Tensor) -> torch.Tensor:
@@ -66,8 +73,8 @@ def shared(tensor: torch.Tensor) -> torch.Tensor:
 def narrowest_exact(weight: torch.Tensor) -> Format:
     for name, row in FORMATS.items():
         parts = weight[..., :_SAMPLE, :], weight
-        if row.widened and all(torch.equal(part.to(row.weight).float(), part) for part in parts):
-            return name if is_finite(weight) else Format.FLOAT32
+        if row.is_exact and row.weight != weight.dtype and all(torch.equal(part.to(row.weight).float(), part) for part in parts):
+            return name
     return Format.FLOAT32
 
 
@@ -90,7 +97,10 @@ class Constant:
         shape, columns = ordered.shape, ordered.shape[1] if is_stack else ordered.shape[0] // groups
         matrices = ordered.reshape(groups, columns, -1)
         own = self.plain.dtype
-        format = narrowest_exact(matrices) if may_narrow and own == torch.float32 else format_of(own)
+        if own == torch.float32 and may_narrow:
+            format = narrowest_exact(matrices)
+        else:
+            format = format_of(own if may_narrow else in_loops(own))
         panels = self.packings[key] = pack(matrices, panel_width(cpu, columns), format)
         self._restore_from(lambda: _unpacked(panels, columns).to(own).reshape(shape), axes)
         return panels
@@ -106,7 +116,8 @@ class Constant:
             return self.packings[key]
         ordered, dtype = self.plain.permute(*axes), self.plain.dtype
         shape, columns = ordered.shape, len(ordered)
-        taps = F.pad(ordered.reshape(columns, -1, depth), (0, missing(depth, dtype)))
+        taps = ordered.reshape(columns, -1, depth)
+        taps = F.pad(taps, (0, missing(depth, dtype))) if missing(depth, dtype) else taps
         words, padded = taps.contiguous().view(1, columns, -1).view(torch.int32), taps.shape
         panels = self.packings[key] = pack(words, panel_width(cpu, columns), format_of(dtype, input))
         if dtype == torch.int8:
@@ -128,7 +139,7 @@ class Constant:
         """For matrices from which the tensor cannot be got back exactly."""
         if key in self.packings:
             return self.packings[key]
-        matrices = transform(self.plain)
+        matrices = transform(self.plain.float())
         return self.packings.setdefault(key, pack(matrices, width or panel_width(cpu, matrices.shape[1])))
 
 

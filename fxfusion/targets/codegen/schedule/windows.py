@@ -30,6 +30,7 @@ from fxfusion.targets.codegen.ir.steps import Kernel
 from fxfusion.targets.codegen.ir.tensors import Pointwise, Tensor, constant, padded, reread, shifted
 from fxfusion.targets.codegen.schedule import winograd
 from fxfusion.targets.codegen.schedule.lazy import Lazy, loaded
+from fxfusion.targets.codegen.schedule.narrowing import in_bfloat16, multiplies_pairs
 from fxfusion.targets.codegen.schedule.planar import planar_conv, pooled_by_lines
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, new_result, schedules
 from fxfusion.targets.codegen.schedule.transposed import as_plain_conv
@@ -87,6 +88,8 @@ def _convolution(s: Scheduler, y: Convolution) -> Tensor:
         if columns > y.groups:
             x = shifted(reread(x), 1, columns, lambda i: i // (columns // y.groups))
         return _sliding(s, y, x, y.weight, y.bias)
+    if multiplies_pairs(s.cpu, y.weight) and y.groups == 1 and y.ndim == 4 and not (y.tile or y.has_added_zeros):
+        y = replace(y, x=in_bfloat16(y.x), scaling=y.scaling or Scaling())
     job = _narrow_conv(s, y, y.scaling) if y.scaling else _conv(s, y)
     flops = 2 * y.numel * math.prod(y.weight.shape[1:])
     if not y.tile:

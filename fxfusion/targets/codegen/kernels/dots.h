@@ -1,0 +1,43 @@
+// Dot products of narrow numbers. Each lane holds a word of 32 bits: four bytes, or two bfloat16.
+#pragma once
+#include "vectors.h"
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t Word __attribute__((aligned(1), may_alias));
+
+INLINE Words repeated(const float *input, long k) { return ((const Word *)input)[k] + (Words){0}; }
+
+// Arm's instruction is for two signed operands, so there the input is taken to be this much less.
+#if INT8_DOT == 4 && defined(__aarch64__)
+#define SHIFT 128
+#else
+#define SHIFT 0
+#endif
+
+INLINE Words add_quads(Words sum, Words a, Words b) {
+#if SHIFT
+  return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)(a ^ 0x80808080), (int8x16_t)b);
+#elif INT8_DOT == 4 && LANES == 16
+  return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif INT8_DOT == 4
+  return (Words)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+  UNROLLED(i, 4) sum += (a >> 8 * i & 255) * (Words)((Integers)(b << (24 - 8 * i)) >> 24);
+  return sum;
+#endif
+}
+
+INLINE Words add_pairs(Words sum, Words a, Words b) {
+#if BFLOAT16_DOT == 2 && defined(__aarch64__)
+  return (Words)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+#elif BFLOAT16_DOT == 2
+  return (Words)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+#else
+  const Vector even = (Vector)sum + (Vector)(a << 16) * (Vector)(b << 16);
+  return (Words)(even + (Vector)(a & 0xffff0000) * (Vector)(b & 0xffff0000));
+#endif
+}
