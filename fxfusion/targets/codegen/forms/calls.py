@@ -56,7 +56,11 @@ def formed(
         signature.bind(call, **given)
     except TypeError:
         require(False, "this overload is not on the list of those that are tested to agree with eager")
-    made = function(call, **given) if torch.bfloat16 in dtypes else in_float32(op_name(node), function, call, given)
+    made = (
+        function(call, **given)
+        if torch.bfloat16 in dtypes
+        else in_float32(op_name(node), function, call, given)
+    )
     require(isinstance(made, list) == isinstance(types, list), "this overload has other results")
     if isinstance(made, list):
         made = [each if place in read else None for place, each in enumerate(made)]

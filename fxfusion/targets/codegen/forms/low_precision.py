@@ -56,7 +56,9 @@ def _quantize_rows(call: Call, input: Tensor) -> list[Tensor]:
 
 def _check(input: Tensor, weight: Tensor, zero: int, *of_each_column: Tensor | None) -> None:
     held = frozen(weight)
-    require(not FORMATS[format_of(weight.dtype, input.dtype)].is_exact, "no kernel multiplies these two dtypes")
+    require(
+        not FORMATS[format_of(weight.dtype, input.dtype)].is_exact, "no kernel multiplies these two dtypes"
+    )
     require(0 <= zero <= 255 * (input.dtype == torch.uint8), "its zero is not a value of its input")
     if input.dtype == torch.uint8 and 255 * 128 * math.prod(weight.shape[1:]) >= 2**31:
         require(255 * held.flatten(1).short().abs().sum(1).max() < 2**31, "its sums could overflow 32 bits")

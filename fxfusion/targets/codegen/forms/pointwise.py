@@ -11,7 +11,16 @@ import torch
 from fxfusion.targets.codegen.forms.table import ANY, FLOAT, INTEGERS, NUMBERS, Call, form, require
 from fxfusion.targets.codegen.ir.expressions import A, B, C, D, Expression, Op
 from fxfusion.targets.codegen.ir.sizes import Size
-from fxfusion.targets.codegen.ir.tensors import Counting, Filled, Tensor, Use, cast, hinted, pointwise, reshaped
+from fxfusion.targets.codegen.ir.tensors import (
+    Counting,
+    Filled,
+    Tensor,
+    Use,
+    cast,
+    hinted,
+    pointwise,
+    reshaped,
+)
 
 BOOL = (torch.bool,)
 

@@ -6,6 +6,7 @@
 // [keys][queries], and the softmax never adds across lanes. With few, as in a step of generation, a task is
 // all the queries that read the same keys, and the depth lies along the vector.
 #include "attention.h"
+
 #include "dots.h"
 
 // Both are [depth][WIDEST], and the first is read at [i * row_step + k * step]. With `pairs`, they hold words
@@ -50,7 +51,8 @@ INLINE void tiles(int vectors, bool pairs, long rows, Factors of, float *to) {
 static __attribute__((noinline)) void multiply(long vectors, long rows, const Factors *of, float *to) {
   UNROLLED(count, VECTORS) {
     if (vectors != count + 1) continue;
-    BFLOAT16_DOT == 2 && of->pairs ? tiles(count + 1, true, rows, *of, to) : tiles(count + 1, false, rows, *of, to);
+    BFLOAT16_DOT == 2 && of->pairs ? tiles(count + 1, true, rows, *of, to)
+                                   : tiles(count + 1, false, rows, *of, to);
   }
 }
 
@@ -99,13 +101,15 @@ static Keys visible_part(const Attention *job, const Queries *queries, Keys bloc
     for (long d = 0; d < job->value_depth; d += LANES) sum += part_of(block.values, key, d, job->value_depth);
     *doubt += sum * 0.f;
   }
-  return (Keys){block.first + start, stop - start, from_row(block.keys, start), from_row(block.values, start)};
+  return (Keys){block.first + start, stop - start, from_row(block.keys, start),
+                from_row(block.values, start)};
 }
 
 // Scales and masks the scores of LANES queries from the jth on. Gives the highest of these and `best`.
-INLINE Vector mask_scores(const Attention *job, const Queries *queries, const Keys *block, long j, float *scores,
-                          Vector best, Vector *doubt) {
-  const float *mask = job->mask.data ? rows_of(&job->mask, queries->batch, queries->head, block->first).data : 0;
+INLINE Vector mask_scores(const Attention *job, const Queries *queries, const Keys *block, long j,
+                          float *scores, Vector best, Vector *doubt) {
+  const float *mask =
+      job->mask.data ? rows_of(&job->mask, queries->batch, queries->head, block->first).data : 0;
   const long stride = job->mask.row, first = queries->first + j, left = queries->count - j;
   const bool is_causal = job->causal && first < block->first + block->count, varies = job->mask_varies;
   const float scale = job->scale;
@@ -165,15 +169,18 @@ static Vector attend_many(const Attention *job, const Queries *queries, float *s
     if (!block.count) continue;
     start_block(blocks++, job->value_depth, WIDEST, sums);
     const Rows keys = (pairs ? in_words : in_floats)(block.keys, block.count, job->depth, room);
-    multiply(vectors, block.count, &(Factors){depth, keys.data, keys.stride, 1, transposed, 0, pairs}, scores);
+    multiply(vectors, block.count, &(Factors){depth, keys.data, keys.stride, 1, transposed, 0, pairs},
+             scores);
     for (long j = 0; j < queries->count; j += LANES) {
       const Vector best = mask_scores(job, queries, &block, j, scores + j, load(top + j), &doubt);
       store(kept + j, exp_of(load(top + j) - best));
       store(total + j, load(total + j) * load(kept + j) + weigh(&block, j, pairs, scores + j, best));
       store(top + j, best);
     }
-    const Rows values = (pairs ? in_pairs_of_rows : in_floats)(block.values, block.count, job->value_depth, room);
-    const Factors second = {(block.count + pairs) >> pairs, values.data, 1, values.stride, scores, kept, pairs};
+    const Rows values =
+        (pairs ? in_pairs_of_rows : in_floats)(block.values, block.count, job->value_depth, room);
+    const Factors second = {
+        (block.count + pairs) >> pairs, values.data, 1, values.stride, scores, kept, pairs};
     multiply(vectors, job->value_depth, &second, sums);
   }
   join_spans(blocks, job->value_depth, WIDEST, sums);

@@ -1,5 +1,5 @@
-// What the two ways of attention share: blocks of keys, and running sums. Those grow in three levels, a block,
-// a span of blocks and all spans, so that no small term meets a large sum.
+// What the two ways of attention share: blocks of keys, and running sums. Those grow in three levels, a
+// block, a span of blocks and all spans, so that no small term meets a large sum.
 #pragma once
 #include "vectors.h"
 
@@ -27,7 +27,9 @@ INLINE const void *element_of(Rows rows, long row, long column) {
   return rows.data + (row * rows.stride + column) * weight_bytes(rows.format);
 }
 
-INLINE Rows from_row(Rows rows, long row) { return (Rows){element_of(rows, row, 0), rows.stride, rows.format}; }
+INLINE Rows from_row(Rows rows, long row) {
+  return (Rows){element_of(rows, row, 0), rows.stride, rows.format};
+}
 
 INLINE Rows rows_of(const Heads *heads, long batch, long head, long row) {
   const void *start = heads->data + (batch * heads->batch + head * heads->head) * weight_bytes(heads->format);
@@ -42,7 +44,8 @@ static __attribute__((noinline)) Vector end_of_row(Format format, const void *fr
 
 // A vector from this column on, with zeros past the depth.
 INLINE Vector part_of(Rows rows, long row, long column, long depth) {
-  if (rows.format == FLOAT32) return load_part((const float *)rows.data + row * rows.stride + column, depth - column);
+  if (rows.format == FLOAT32)
+    return load_part((const float *)rows.data + row * rows.stride + column, depth - column);
   const uint16_t *from = (const uint16_t *)rows.data + row * rows.stride + column;
   if (__builtin_expect(depth - column < LANES, 0)) return end_of_row(rows.format, from, depth - column);
   return rows.format == BFLOAT16 ? load_as(BFLOAT16, from, 0) : load_as(FLOAT16, from, 0);

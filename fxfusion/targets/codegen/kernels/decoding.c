@@ -10,7 +10,8 @@
 INLINE Vector sum_of_each(Vector *vectors) {
   UNROLLED(round, __builtin_ctz(LANES)) {
     const int half = LANES / 2 >> round;
-    UNROLLED(i, half) vectors[i] = zipped(vectors[i], vectors[i + half], 0) + zipped(vectors[i], vectors[i + half], 1);
+    UNROLLED(i, half)
+      vectors[i] = zipped(vectors[i], vectors[i + half], 0) + zipped(vectors[i], vectors[i + half], 1);
   }
   return vectors[0];
 }
@@ -21,7 +22,8 @@ typedef struct {
   long pace;
 } Ahead;
 
-INLINE void score(Format format, Rows keys, long count, const float *query, long depth, Ahead ahead, float *scores) {
+INLINE void score(Format format, Rows keys, long count, const float *query, long depth, Ahead ahead,
+                  float *scores) {
   keys.format = format;
   for (long first = 0; first < count; first += LANES) {
     Vector sums[LANES];
@@ -55,7 +57,8 @@ INLINE void add_values(Format format, Rows values, long count, const float *weig
     }
     UNROLLED(j, AT_ONCE) {
       const long at = d + j * LANES, left = depth - at;
-      if (left > 0) store_part(running + at, load_part(running + at, left) * kept + sums[0][j] + sums[1][j], left);
+      if (left > 0)
+        store_part(running + at, load_part(running + at, left) * kept + sums[0][j] + sums[1][j], left);
     }
   }
 }
@@ -66,7 +69,7 @@ INLINE Ahead share_ahead(Rows rows, long count, long depth, long reader, long re
   return (Ahead){element_of(rows, count + count * reader / readers, 0), pace};
 }
 
-#define IN_ITS_FORMAT(function, rows, ...)                       \
+#define IN_ITS_FORMAT(function, rows, ...)                           \
   (rows.format == FLOAT32    ? function(FLOAT32, rows, __VA_ARGS__)  \
    : rows.format == BFLOAT16 ? function(BFLOAT16, rows, __VA_ARGS__) \
                              : function(FLOAT16, rows, __VA_ARGS__))
@@ -78,7 +81,8 @@ static float add_block(const Attention *job, const Queries *one, long reader, Ke
   const long count = job->causal ? least(block.count, one->first + 1 - block.first) : block.count;
   if (count <= 0) return 0;
   float scores[MOST_KEYS + LANES], *total = running + value_depth, *top = total + 1, doubt = 0;
-  const float *query = in_floats(rows_of(&job->query, one->batch, one->head, one->first), 1, depth, room).data;
+  const float *query =
+      in_floats(rows_of(&job->query, one->batch, one->head, one->first), 1, depth, room).data;
   room += round_up(depth, LANES);
   const Rows keys = depth % LANES ? in_floats(block.keys, count, depth, room) : block.keys;
   IN_ITS_FORMAT(score, keys, count, query, depth, share_ahead(keys, count, depth, reader, readers), scores);
@@ -132,10 +136,12 @@ void attend_with_few(Worker *worker, const Attention *job) {
   const long length = job->lengths[0] + job->lengths[1], value_depth = job->value_depth;
   const bool is_even = groups % worker->count == 0 || groups >= 8 * worker->count;
   const long parts = is_even ? 1 : most(1, least(worker->count, length / SHORTEST_PART));
-  const long pitch = round_up(2 * (value_depth + 2), LINE / 4), room = round_up(job->depth, LANES) + room_for_rows(job);
+  const long pitch = round_up(2 * (value_depth + 2), LINE / 4),
+             room = round_up(job->depth, LANES) + room_for_rows(job);
   float *own = scratch(worker, (room + readers * pitch * (parts > 1 ? groups * parts : 1)) * sizeof(float));
   if (!own) return;
-  float *all = (parts > 1 ? (float *)worker->frame->scratch : own) + room, doubt = 0;  // parts lie with thread 0
+  float *all = (parts > 1 ? (float *)worker->frame->scratch : own) + room,
+        doubt = 0;  // parts lie with thread 0
   for (long task; next_task(worker, parts * groups, &task);) {
     const long part = task / groups, first = task % groups * readers;
     float *sums = all + (parts > 1 ? task * readers * pitch : 0);
@@ -159,7 +165,8 @@ void attend_with_few(Worker *worker, const Attention *job) {
   if (parts > 1) barrier(worker);
   for (long place; parts > 1 && next_task(worker, groups * readers, &place);) {
     float *sums = all + place * pitch;
-    for (long part = 1; part < parts; part++) move_sums(value_depth, 1, sums + part * groups * readers * pitch, sums);
+    for (long part = 1; part < parts; part++)
+      move_sums(value_depth, 1, sums + part * groups * readers * pitch, sums);
     doubt += write_result(job, place, sums);
   }
   if (doubt != doubt) give_up(worker->frame);

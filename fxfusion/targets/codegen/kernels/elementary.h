@@ -178,7 +178,8 @@ INLINE uint16_t as_float16(float x) {
 
 // A sum with a number 2^13 times as large drops the digits that float16 lacks.
 INLINE float nearest_float16(float x) {
-  const float size = __builtin_fabsf(x), large = from_bits(bits_of(at_least(size, 0x1p-14f)) & 0x7f800000) * 0x1p13f;
+  const float size = __builtin_fabsf(x),
+              large = from_bits(bits_of(at_least(size, 0x1p-14f)) & 0x7f800000) * 0x1p13f;
   return __builtin_copysignf(size >= 65520 ? INF : (size + large) - large, x);
 }
 

@@ -189,7 +189,7 @@ typedef struct {
 typedef struct {
   void *data;
   long batch, head, row;  // strides
-  Format format;  // of a query, keys or values, which may have 16 bits
+  Format format;          // of a query, keys or values, which may have 16 bits
 } Heads;
 
 // Keys and values come in two runs, such as a cache and what is new, of which the second may be empty.

@@ -14,7 +14,15 @@ from fxfusion.targets.codegen.ir.layers import Attended
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import dense_strides
 from fxfusion.targets.codegen.ir.steps import Kernel
-from fxfusion.targets.codegen.ir.tensors import Joined, Retyped, Tensor, as_given, pointwise, reshaped, transposed
+from fxfusion.targets.codegen.ir.tensors import (
+    Joined,
+    Retyped,
+    Tensor,
+    as_given,
+    pointwise,
+    reshaped,
+    transposed,
+)
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, schedules
 
 

@@ -133,7 +133,10 @@ def _finish_in_registers(result: Result, value: Expression, loop: Loop) -> bool:
     match opened(value):
         case Apply(Op.ADD, terms):
             value, other = sorted(terms, key=lambda term: isinstance(opened(term), Element))
-            if not isinstance(element := opened(other), Element) or element.address.buffer.dtype != torch.float32:
+            if (
+                not isinstance(element := opened(other), Element)
+                or element.address.buffer.dtype != torch.float32
+            ):
                 return False
             pitch, rest = loop.by_row(element.address.offset)
             step, start = split_off(rest, atom("j"))

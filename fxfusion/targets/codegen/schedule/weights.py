@@ -73,7 +73,11 @@ def shared(tensor: torch.Tensor) -> torch.Tensor:
 def narrowest_exact(weight: torch.Tensor) -> Format:
     for name, row in FORMATS.items():
         parts = weight[..., :_SAMPLE, :], weight
-        if row.is_exact and row.weight != weight.dtype and all(torch.equal(part.to(row.weight).float(), part) for part in parts):
+        if (
+            row.is_exact
+            and row.weight != weight.dtype
+            and all(torch.equal(part.to(row.weight).float(), part) for part in parts)
+        ):
             return name
     return Format.FLOAT32
 

@@ -88,7 +88,12 @@ def _convolution(s: Scheduler, y: Convolution) -> Tensor:
         if columns > y.groups:
             x = shifted(reread(x), 1, columns, lambda i: i // (columns // y.groups))
         return _sliding(s, y, x, y.weight, y.bias)
-    if multiplies_pairs(s.cpu, y.weight) and y.groups == 1 and y.ndim == 4 and not (y.tile or y.has_added_zeros):
+    if (
+        multiplies_pairs(s.cpu, y.weight)
+        and y.groups == 1
+        and y.ndim == 4
+        and not (y.tile or y.has_added_zeros)
+    ):
         y = replace(y, x=in_bfloat16(y.x), scaling=y.scaling or Scaling())
     job = _narrow_conv(s, y, y.scaling) if y.scaling else _conv(s, y)
     flops = 2 * y.numel * math.prod(y.weight.shape[1:])
