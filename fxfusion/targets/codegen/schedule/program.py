@@ -29,7 +29,7 @@ from fxfusion.targets.codegen.schedule.layouts import planar_convs
 from fxfusion.targets.codegen.schedule.lazy import Rule
 from fxfusion.targets.codegen.schedule.products import panels_of_matrix
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler
-from fxfusion.targets.codegen.schedule.weights import as_elements, shared
+from fxfusion.targets.codegen.schedule.weights import shared
 
 
 class Port(NamedTuple):
@@ -167,7 +167,8 @@ def _is_table(plain: torch.Tensor, node: fx.Node) -> bool:
 
 
 def _from_panels(panels: Panels, depth: int) -> Rule:
-    elements, together = as_elements(panels), FORMATS[panels.format].together
+    assert panels.data
+    elements, together = panels.data.buffer, FORMATS[panels.format].together
     depth += missing(depth, elements.dtype) if together > 1 else 0
 
     def rule(body: Body, index: Index) -> Scalar:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from fxfusion.targets.codegen.formats import FORMATS, MAX_LOAD, format_of, load_in_16_bits, missing
 from fxfusion.targets.codegen.ir.expressions import in_loops
 from fxfusion.targets.codegen.ir.jobs import Cpu, Format, Panels
-from fxfusion.targets.codegen.ir.memory import Buffer, held_at
+from fxfusion.targets.codegen.ir.memory import held_at
 from fxfusion.targets.codegen.ir.sizes import Size
 
 _SAMPLE = 64
@@ -38,18 +38,12 @@ def pack(matrices: torch.Tensor, width: int, format: Format = Format.FLOAT32) ->
     packed[:, :whole] = matrices[:, : whole * width].unflatten(1, (whole, width)).mT
     if whole < panels:
         packed[:, whole] = F.pad(matrices[:, whole * width :].mT, (0, panels * width - columns))
-    return Panels(held_at(shared(packed)), width, format)
+    return Panels(held_at(shared(packed.view(FORMATS[format].weight))), width, format)
 
 
 def _data_of(panels: Panels) -> torch.Tensor:
     assert panels.data and panels.data.buffer.data is not None
-    return panels.data.buffer.data
-
-
-def as_elements(panels: Panels) -> Buffer:
-    """For a loop that reads single weights."""
-    data, dtype = _data_of(panels), FORMATS[panels.format].weight
-    return held_at(data if data.dtype == dtype else data.view(dtype)).buffer
+    return panels.data.buffer.data.view(FORMATS[panels.format].stored)
 
 
 def _unpacked(panels: Panels, columns: int) -> torch.Tensor:
