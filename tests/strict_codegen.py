@@ -34,7 +34,7 @@ def as_if_large(threads=None):
 
     with (
         mock.patch.object(Memory, "take", take_poisoned),
-        mock.patch.object(code, "MIN_SHARED_WORK", 0),
+        mock.patch.object(code.Plan, "is_shared", property(lambda plan: True, code.Plan.is_shared.__set__)),
         mock.patch.object(source, "TASK_ELEMENTS", 32),
         mock.patch.multiple(winograd_pass, MAX_WEIGHT_GROWTH=3, TRANSFORM_COST=0, WEIGHT_COST=0),
         mock.patch.multiple(layouts, FEW_PIXELS=0, FEW_LINES=0),

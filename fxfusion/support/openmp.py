@@ -26,7 +26,7 @@ def loaded_function(name: str) -> Any:
 
 
 def team_functions() -> list[Any] | None:
-    """What use_openmp in region.h takes. The runtimes of GNU, LLVM and Intel all have these."""
+    """What use_openmp in from_torch.h takes. The runtimes of GNU, LLVM and Intel all have these."""
     functions = [*map(loaded_function, ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"))]
     return functions if all(functions) else None
 

@@ -1,5 +1,6 @@
 """Has regions compiled for aarch64, and run under qemu-user."""
 
+import ctypes
 import itertools
 import os
 import struct
@@ -33,6 +34,13 @@ def on_aarch64(folder, own_flags=""):
         if not is_region:
             return defaultdict(int)
         (library := mock.MagicMock()).run.path = built[identity]
+        # Its sizes are worked out here, by the same source.
+        for_host = built[identity].with_suffix(".host")
+        command = ["cc", "-shared", "-fPIC", "-iquote", compiler.KERNELS, "-xc", "-", "-o", for_host, "-lm"]
+        subprocess.run(
+            command, input=identity[identity.rindex('#include "region.h"') :], text=True, check=True
+        )
+        library.plan = ctypes.CDLL(for_host).plan
         return library
 
     def call(region, *inputs):

@@ -1,4 +1,4 @@
-"""Sizes and indices, as polynomials with whole coefficients. Their text is valid in both C and Python.
+"""Sizes and indices, as polynomials with whole coefficients. Their text is C.
 
 A remainder is written as ``i - n * floor_div(i, n)``. So where a reshape takes an index apart and the strides put it
 together again, the quotient cancels by plain arithmetic.
@@ -233,7 +233,6 @@ def unravel(flat: Size, shape: Index) -> list[Size]:
     return [q - (quotients[axis - 1] * shape[axis] if axis else 0) for axis, q in enumerate(quotients)]
 
 
-FUNCTIONS = {"floor_div": int.__floordiv__, "least": min}  # for Python, what team.h has for C
 _OPERATIONS = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),

@@ -7,7 +7,8 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define SPARE __attribute__((unused))  // only some loops or some CPUs read it
+#define SPARE __attribute__((unused))                 // only some loops or some CPUs read it
+#define HIDDEN __attribute__((visibility("hidden")))  // no other library of the process can stand in for it
 #define HELPED_NEIGHBOURS 3
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
@@ -20,11 +21,13 @@ typedef struct {
   const long *sizes;  // the dynamic sizes, and then where each buffer starts in the workspace
   void *const *constants, *const *tensors, *const *kernels;
   char *workspace, *scratch;
-  long threads, scratch_bytes;  // of each thread
-  long wanted_bytes;            // set by a kernel that has too little scratch, and so has done nothing
-  long gave_up;                 // set where only torch knows the answer, or the error
-  double *seconds;              // if not null, the time of each step is added here
-  long clipped;                 // what int8 ranges have cut off so far: see note_clipping
+  long threads, scratch_bytes;   // of each thread
+  long wanted_bytes;             // set by a kernel that has too little scratch, and so has done nothing
+  long gave_up;                  // set where a kernel cannot vouch for its result
+  double *seconds;               // if not null, the time of each step is added here
+  long clipped;                  // what int8 ranges have cut off so far: see note_clipping
+  long bad_index, indexed_size;  // the first index that was out of range, if the size is not 0
+  long met_non_finite;           // see note_non_finite
 } Frame;
 
 typedef struct {
@@ -44,6 +47,9 @@ typedef void Kernel(Worker *worker, const void *job);
 typedef void RowKernel(Frame *frame, const void *job, long r0, long r1);
 
 INLINE void give_up(Frame *frame) { __atomic_store_n(&frame->gave_up, 1, __ATOMIC_RELAXED); }
+
+// The result is what the formula gives for a NaN or an infinity, but torch's kernel has an answer of its own.
+INLINE void note_non_finite(Frame *frame) { __atomic_store_n(&frame->met_non_finite, 1, __ATOMIC_RELAXED); }
 
 // The thread's own memory, until its next barrier. Null if there is too little, for every thread alike.
 static inline void *scratch(Worker *worker, long bytes) {
@@ -72,16 +78,20 @@ static inline bool next_task(Worker *worker, long total, long *task) {
   return false;
 }
 
+// One turn of a loop that waits for another thread.
+INLINE void spin(long *turns) {
+  if (++*turns > 2000) sched_yield();  // the missing thread may be waiting for this very core
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
 static inline void barrier(Worker *worker) {
   worker->turn++;
   worker->helping = 0, worker->last = -1;
   __atomic_store_n(&worker->taken[worker->id][worker->turn & 1].value, 0, __ATOMIC_RELAXED);
   __atomic_fetch_add(&worker->arrived->value, 1, __ATOMIC_RELEASE);
-  for (long spins = 0;
-       __atomic_load_n(&worker->arrived->value, __ATOMIC_ACQUIRE) < worker->turn * worker->count;) {
-    if (++spins > 2000) sched_yield();  // the missing thread may be waiting for this very core
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
+  for (long turns = 0;
+       __atomic_load_n(&worker->arrived->value, __ATOMIC_ACQUIRE) < worker->turn * worker->count;)
+    spin(&turns);
 }

@@ -10,8 +10,7 @@
 #endif
 
 #define WIDEST (VECTORS * LANES)
-#define HIDDEN __attribute__((visibility("hidden")))  // no other library of the process can stand in for it
-#define LINE 64                                       // bytes
+#define LINE 64           // bytes
 #define LONGEST_SUM 1024  // a longer one is added in parts, since its error grows with its length
 #define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
 #define EACH_LANE(i, count) _Pragma("omp simd") for (long i = 0; i < (count); i++)

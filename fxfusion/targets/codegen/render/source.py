@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -16,15 +15,17 @@ from fxfusion.targets.codegen.ir.memory import Address, Buffer
 from fxfusion.targets.codegen.ir.sizes import Polynomial, atom, ceil_div, most, unravel
 from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Member, RowKernel, Step
 from fxfusion.targets.codegen.render.expressions import C_TYPES, expression, lines
+from fxfusion.targets.codegen.render.plan import Formulas
 from fxfusion.targets.codegen.schedule.buffers import Buffers
+from fxfusion.targets.codegen.schedule.program import Program
 
 TASK_ELEMENTS = 8192
-EMPTY_REGION = '#include "region.h"\nREGION()\n'
+EMPTY_REGION = '#include "region.h"\nREGION(0, 0, 0, 0)\n'
 
 
-def source_of(steps: Sequence[Step], buffers: Buffers, symbols: int) -> str:
+def source_of(program: Program, formulas: Formulas) -> str:
     """After the dynamic sizes, ``s`` holds where each slot of the workspace starts."""
-    writer = _Writer(buffers, symbols)
+    writer = _Writer(program.buffers, len(program.symbols))
     texts = [
         "\n".join(
             [
@@ -33,11 +34,12 @@ def source_of(steps: Sequence[Step], buffers: Buffers, symbols: int) -> str:
                 "}",
             ]
         )
-        for number, step in enumerate(steps)
+        for number, step in enumerate(program.steps)
     ]
     functions = [text.replace("NAME", name, 1) for text, name in writer.functions.items()]
-    table = f"REGION({', '.join(f'step{number}' for number in range(len(steps)))})"
-    return _indented("\n\n".join(['#include "region.h"', *functions, *texts, table]))
+    steps = "".join(f"step{number}, " for number in range(len(program.steps)))
+    table = f"REGION(formulas, {formulas.needs.start}, {formulas.length}, {steps}0)"
+    return _indented("\n\n".join(['#include "region.h"', *functions, *texts, formulas.text, table]))
 
 
 class _Writer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,18 +16,15 @@ from fxfusion.runtime.addresses import address_of, extent
 from fxfusion.support.openmp import team_functions
 from fxfusion.support.torch_internals import without_autocast
 from fxfusion.targets.codegen.blueprint import Blueprint
-from fxfusion.targets.codegen.ir.sizes import FUNCTIONS
-from fxfusion.targets.codegen.ir.steps import Loops
+from fxfusion.targets.codegen.render.plan import Formulas
 from fxfusion.targets.codegen.render.source import source_of
 from fxfusion.targets.codegen.runtime.carried import Carried
 from fxfusion.targets.codegen.runtime.compiler import LIBRARIES, Compiler
 from fxfusion.targets.codegen.runtime.libraries import Warn
 from fxfusion.targets.codegen.runtime.memory import Memory, shared_memory
-from fxfusion.targets.codegen.schedule.buffers import LINE
 from fxfusion.targets.codegen.schedule.program import Program, is_apart
 from fxfusion.targets.codegen.schedule.weights import PlainWeights
 
-MIN_SHARED_WORK = 1 << 16  # with fewer operations, waking another thread takes longer than the work
 MAX_PLANS = 256
 
 
@@ -38,7 +34,7 @@ class Plan:
 
     sizes: Any  # an array of longs
     run: Callable[[bytes], int]
-    pack: Callable[..., bytes]  # gives a Call of region.h, from its fields after the kernels
+    pack: Callable[..., bytes]  # gives a Call of from_torch.h, from its fields after the kernels
     memory: Memory
     itemsizes: list[int]  # of each input
     spans: list[int]  # and the bytes from its first element to its last
@@ -46,7 +42,7 @@ class Plan:
     outputs: list[Callable[[], torch.Tensor]]
     workspace_bytes: int
     flops: list[int]  # of each step
-    is_small: bool
+    is_shared: bool  # among threads
 
     def call(self, inputs: Sequence[torch.Tensor], seconds: int) -> list[torch.Tensor] | None:
         """None if torch must compute the region. ``seconds`` is 0, or the address of each step's time."""
@@ -62,7 +58,7 @@ class Plan:
         for allocate in self.outputs:
             outputs.append(output := allocate())
             addresses.append(output.data_ptr())
-        threads = 1 if self.is_small else torch.get_num_threads()
+        threads = torch.get_num_threads() if self.is_shared else 1
         while True:
             scratch = memory.scratch_bytes
             block = memory.take(self.workspace_bytes + threads * scratch)
@@ -91,12 +87,13 @@ class Code:
         with without_autocast():
             program = Program(compiler.cpu, blueprint, constants)
         steps, kernels = program.steps, compiler.kernels(program.kernels, warn)
-        self.source = source_of(steps, program.buffers, len(program.symbols))
+        self._formulas = Formulas(program)
+        self.source = source_of(program, self._formulas)
         built = {"region": compiler.region(self.source, warn), **kernels()}  # which are unloaded with this
         self._built, self._compiler = built, compiler
         if functions := team_functions():
             built["region"].use_openmp(*functions)
-        self.run = built["region"].run
+        self.run, self._fill_plan = built["region"].run, built["region"].plan
         self.run.restype = ctypes.c_long
         self._kernels = _array(
             ctypes.cast(built[name][name] if name in built else 0, ctypes.c_void_p).value or 0
@@ -113,19 +110,10 @@ class Code:
             for step in steps
         ]
         self.groups_apart = program.groups_apart
-        self.readings = [program.readings[each] for each in program.symbols]
         self.dtypes = [port.dtype for port in (*program.inputs, *program.outputs)]
-        self._ranks = [len(port.shape) for port in program.inputs]
-        formulas = (
-            [port[:2] for port in program.inputs],
-            [port.shape for port in program.outputs],
-            program.buffers.slots,
-            [step.flops for step in steps],
-            [loop.rows * loop.work for step in steps if isinstance(step, Loops) for loop in step.loops],
-        )
-        # This text holds numbers, and the words of sizes.py.
-        self._needs = eval(f"lambda s: {list(dict.fromkeys(program.needs))}", dict(FUNCTIONS))
-        self._formulas = eval(f"lambda s: {formulas}", dict(FUNCTIONS))
+        self._kinds = [(len(port.shape), port.dtype) for port in program.inputs]
+        self._itemsizes = [port.dtype.itemsize for port in program.inputs]
+        self._call = struct.Struct(f"{7 + len(self.dtypes)}P")
         self.memory = shared_memory()
         self.plan = lru_cache(MAX_PLANS)(self._plan)
 
@@ -135,29 +123,39 @@ class Code:
 
     def _plan(self, *inputs: tuple[Any, ...]) -> Plan | None:
         """None for inputs that only torch can take."""
-        if [len(shape) for shape, _, _ in inputs] != self._ranks:
+        if [(len(shape), dtype) for shape, _, dtype in inputs] != self._kinds:
             return None
-        values = [(inputs[place][0][axis] - offset) // scale for place, axis, scale, offset in self.readings]
-        if min(values, default=1) < 1 or min(self._needs(values), default=1) < 1:
+        given, formulas = [size for shape, _, _ in inputs for size in shape], self._formulas
+        filled = (ctypes.c_long * formulas.length)()
+        if self._fill_plan(struct.pack(f"{len(given)}l", *given), filled):
             return None
-        ports, shapes, slots, flops, elements = self._formulas(values)
-        copies = []
-        for place, ((shape, strides, dtype), (wanted, wanted_strides)) in enumerate(zip(inputs, ports)):
-            if list(shape) != wanted or dtype != self.dtypes[place]:
-                return None
-            if wanted_strides and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted_strides)):
-                if not is_apart(shape, wanted_strides):
+
+        def part(where: range) -> list[int]:
+            return filled[where.start : where.stop]
+
+        # Each step of a language model has a new size, and many tensors of one form.
+        ports = [*zip(inputs, formulas.strides)]
+        spans, copied = dict.fromkeys(ports, 0), set()
+        for port in spans:
+            (shape, strides, dtype), wanted = port[0], part(port[1])
+            spans[port] = dtype.itemsize * extent(shape, strides)
+            if any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted)):
+                if not is_apart(shape, wanted):
                     return None
-                copies.append((place, wanted_strides))
-        # An odd number of lines keeps buffers of one size out of each other's cache sets.
-        starts = [*itertools.accumulate(((max(slot) // LINE + 1 | 1) * LINE for slot in slots), initial=0)]
-        sizes = _array([*values, *starts])
-        tables = map(ctypes.addressof, (sizes, self._constants, self._kernels))
-        pack = partial(struct.Struct(f"{7 + len(self.dtypes)}P").pack, *tables)
-        outputs = [*map(self.memory.allocator, shapes, self.dtypes[len(inputs) :])]
-        itemsizes = [dtype.itemsize for _, _, dtype in inputs]
-        spans = [dtype.itemsize * extent(shape, strides) for shape, strides, dtype in inputs]
-        is_small = sum(flops) // 16 + sum(elements) < MIN_SHARED_WORK
+                copied.add(port)
+        results = [*zip(formulas.shapes, self.dtypes[len(inputs) :])]
+        allocators = {each: self.memory.allocator(part(each[0]), each[1]) for each in set(results)}
+        workspace_bytes, is_shared = part(formulas.needs)
         return Plan(
-            sizes, self.run, pack, self.memory, itemsizes, spans, copies, outputs, starts[-1], flops, is_small
+            filled,
+            self.run,
+            partial(self._call.pack, *map(ctypes.addressof, (filled, self._constants, self._kernels))),
+            self.memory,
+            self._itemsizes,
+            [*map(spans.__getitem__, ports)],
+            [(place, part(port[1])) for place, port in enumerate(ports if copied else ()) if port in copied],
+            [*map(allocators.__getitem__, results)],
+            workspace_bytes,
+            part(formulas.flops),
+            bool(is_shared),
         )

@@ -131,7 +131,7 @@ class Compiler:
             # A product and a sum must round as torch's two ops do, and integers wrap as torch's do.
             self._run("-ffp-contract=off", "-fwrapv", "-shared", folder / "region.c", "-o", result, "-lm")
 
-        library = self._built(source, build, ("run", "use_openmp"), warn)
+        library = self._built(source, build, ("plan", "run", "use_openmp"), warn)
         if self.why_slow:
             warn(f"fxfusion's kernels are slower than they could be, because {self.why_slow}")
         return library
