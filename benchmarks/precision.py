@@ -5,8 +5,8 @@ It needs the precision-benchmarks extra. Each row runs in a new process, and the
 
 from __future__ import annotations
 
+import copy
 import io
-import math
 import multiprocessing
 import statistics
 import tempfile
@@ -30,7 +30,6 @@ from benchmarks import int8_peers, real_inputs
 from benchmarks.int8_peers import Prepared
 from benchmarks.models import from_hub
 from benchmarks.peers import Inputs, export_onnx
-from benchmarks.workload_models import language_model
 from fxfusion.budget.error import error_of, squares_of
 from fxfusion.support.timing import IDLE_SECONDS, speed_up, time_interleaved
 from fxfusion.targets.codegen.runtime.compiler import system_compiler
@@ -69,6 +68,7 @@ MODELS: dict[str, Callable[[], Subject]] = {
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     ),
     "vit_base": _vit,
+    "bert_base": partial(_text, transformers.AutoModel, "google-bert/bert-base-uncased"),
 }
 
 
@@ -176,52 +176,41 @@ def pt2e() -> dict[str, Row]:
     }
 
 
-def smollm2(tokens: int = 32) -> dict[str, Row]:
-    """The perplexity is of a page of Python's documentation, fed a token at a time."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model, prompt = language_model(name)
-    page = transformers.AutoTokenizer.from_pretrained(name)(" ".join(real_inputs.paragraphs()[:12]))[
-        "input_ids"
-    ][:500]
-    models = {
-        title: fxfusion.accelerate(model, target="codegen", progress=False, **settings)
-        for title, settings in ((FLOAT32, {}), ("int8 weights", {"precision": "int8"}))
-    }
+def as_bfloat16(name: str) -> dict[str, Row]:
+    """The model is cast, as a checkpoint in bfloat16 loads. Errors are from the float32 run of the same weights."""
+    model, (calibration, held_out) = MODELS[name]()
+    narrow = copy.deepcopy(model).bfloat16()
+    model.load_state_dict(narrow.state_dict())
 
-    def answer(fast: Any, count: int) -> Any:
-        return fast.generate(**prompt(1), do_sample=False, min_new_tokens=count, max_new_tokens=count)
+    def cast(inputs: Inputs) -> Inputs:
+        return tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)
 
-    def perplexity(fast: Any) -> float:
-        losses: list[float] = []
+    def on_cast(module: Any) -> Prepared:
+        return lambda inputs: partial(module, *cast(inputs))
 
-        def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            following = torch.tensor([page[ids.shape[1]]])
-            losses.append(F.cross_entropy(scores, following).item())
-            return F.one_hot(following, scores.shape[1]).float()
-
-        start = torch.tensor([page[:2]])
-        fast.generate(start, do_sample=False, max_new_tokens=len(page) - 2, logits_processor=[force])
-        return math.exp(statistics.mean(losses))
-
-    for fast in [*models.values()] * 2:
-        answer(fast, tokens)
-    timings = time_interleaved(
-        {title: partial(answer, fast, tokens) for title, fast in models.items()}, 4 * SECONDS
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        export_onnx(model, calibration[0], path := Path(folder, "model.onnx"))
+        prepared = {
+            FLOAT32: _calling(fxfusion.optimize(model, calibration[0])),
+            "bfloat16": on_cast(fxfusion.optimize(narrow, cast(calibration[0]))),
+            "eager bfloat16": on_cast(narrow),
+            "OpenVINO bfloat16": int8_peers.openvino_bfloat16(path),
+        }
+    expected, timings = _answers(_calling(model), held_out[:8]), _timed(prepared, held_out[0])
     return {
         title: {
-            "tokens/s, prompt included": tokens / timings[title].median,
-            "/ float32": speed_up(timings[title], timings[FLOAT32]),
-            "perplexity": perplexity(fast),
+            "ms": timings[title].median * 1e3,
+            "/ OpenVINO": speed_up(timings[title], timings["OpenVINO bfloat16"]),
+            "error": _error(expected, _answers(each, held_out[:8])),
         }
-        for title, fast in models.items()
+        for title, each in prepared.items()
     }
 
 
-ROWS = {name: partial(against_peers, name) for name in MODELS} | {
-    "pt2e": partial(pt2e),
-    "smollm2": partial(smollm2),
+ROWS = {name: partial(against_peers, name) for name in MODELS if name != "bert_base"} | {
+    "pt2e": partial(pt2e)
 }
+ROWS |= {f"{name}_bfloat16": partial(as_bfloat16, name) for name in ("bert_base", "vit_base", "resnet50")}
 
 
 def measure(row: str) -> dict[str, Row]:

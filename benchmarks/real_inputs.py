@@ -5,15 +5,14 @@ Each function gives inputs to calibrate on, and others that share no photograph 
 
 from __future__ import annotations
 
-import random
-import re
 from collections.abc import Sequence
-from pydoc_data.topics import topics
 from typing import Any
 
 import skimage.data
 import torch
 from torchvision.transforms import v2
+
+from benchmarks.texts import paragraphs
 
 Inputs = tuple[torch.Tensor, ...]
 Split = tuple[list[Inputs], list[Inputs]]
@@ -40,13 +39,6 @@ def photographs(mean: Sequence[float], std: Sequence[float]) -> Split:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return crops(PHOTOGRAPHS[0], CALIBRATED), crops(PHOTOGRAPHS[1], HELD_OUT)
-
-
-def paragraphs() -> list[str]:
-    """Those that are prose, in a fixed random order."""
-    found = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
-    prose = sorted(each for each in found if re.fullmatch(r"[A-Z][\w ,.;()’\"-]{250,}\.", each))  # noqa: RUF001
-    return random.Random(0).sample(prose, len(prose))
 
 
 def sentences(tokenizer: Any) -> Split:
