@@ -80,7 +80,7 @@ class BuiltGraph:
         runner = samples.runner_for(call, runner)
         built = self._build(call, sizes.choices(call, earlier), runner)
         report = built.report
-        is_lossy = any(each != EXACT for each in report.precisions.values())
+        is_lossy = any(each not in EXACT for each in report.precisions.values())
         self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
         problem = self._difference(expected, self._answer(call))
         if problem:

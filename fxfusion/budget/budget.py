@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -29,10 +30,14 @@ from fxfusion.shapes.symbols import example_value
 from fxfusion.support.comparison import difference
 from fxfusion.support.torch_internals import pytree
 
-DEFAULT_MAX_ERROR = 0.05
+DEFAULT_MAX_ERROR, DEFAULT_MAX_ERROR_OF_INT4 = 0.05, 0.25
 RANKING_INPUTS = 3  # on so many, each rewrite is tried alone
 AIM, NEAR_ENOUGH = 0.93, 0.8  # shares of the budget
 MAX_REFINEMENTS = 3  # builds after the first; more follow only while none has been within the budget
+
+
+def default_max_error(precision: str | None) -> float:
+    return DEFAULT_MAX_ERROR_OF_INT4 if precision == "int4" else DEFAULT_MAX_ERROR
 
 
 @dataclass(eq=False)
@@ -44,6 +49,7 @@ class Candidate:
     results: list[fx.Node]
     compute: Program
     saving: float
+    unit: Hashable  # those of one unit are taken or left together
     error: float = math.inf  # at the outputs, if it were the only one
 
 
@@ -74,7 +80,7 @@ class Budget:
         self.settings, self.calibration = settings, Calibration(settings.max_error)
         self._candidates: dict[Hashable, Candidate] = {}
         self._refusals: dict[Hashable, str] = {}
-        self._allowed: set[Candidate] | None = None  # None in the first build, which takes all
+        self._left_out: set[Candidate] = set()
         self._lossy: dict[str, str] = {}  # what the report calls the precision of each lossy pass
         self._steps = 0
         self._progress: Any = None
@@ -98,18 +104,16 @@ class Budget:
         if session.report.name not in self._lossy:
             return
         key = session.report.name, layer_key(rewrite.boundary.root)
-        if self._allowed is None:
+        if key in self._refusals:
+            raise Refused(self._refusals[key])
+        if key not in self._candidates:
             try:
                 self._candidates[key] = self._candidate(session, rewrite)
             except Refused as refusal:
                 self._refusals[key] = str(refusal)
                 raise
-            return self._tick("calibrating")
-        if key in self._refusals:
-            raise Refused(self._refusals[key])
-        if key not in self._candidates:
-            raise Refused("the error budget has not measured it")
-        if self._candidates[key] not in self._allowed:
+            self._tick("calibrating")
+        if self._candidates[key] in self._left_out:
             raise Refused(notes.left_out(self._candidates[key].error, self.settings.max_error))
 
     def _candidate(self, session: Session, rewrite: Rewrite) -> Candidate:
@@ -126,8 +130,9 @@ class Budget:
                         raise Refused(f"it is over its tolerance on the calibration inputs: {problem}")
         vals = filter(torch.is_tensor, leaves([node.meta.get("val") for node in rewrite.boundary.members]))
         size = sum(example_value(val.numel()) or 0 for val in vals)
-        saving = self.calibration.savings.get(layer_key(rewrite.boundary.root), size)
-        return Candidate(replay, nodes[:count], nodes[count:], compute, max(saving, 1))
+        layer = layer_key(rewrite.boundary.root)
+        saving, unit = self.calibration.savings.get(layer, (size, layer))
+        return Candidate(replay, nodes[:count], nodes[count:], compute, max(saving, 1), unit)
 
     def _tick(self, doing: str) -> None:
         if self._progress is not None:
@@ -146,9 +151,14 @@ class Budget:
                 self._expected = [
                     self._exact_outputs(self.calibration.exact, x) for x in self.calibration.inputs
                 ]
-                best = self._search(self._measured(built), build)
+                best = self._measured(built)
+                # Where a rewrite is left out, another pass may offer a milder one. Those are searched next.
+                while best.error > self.settings.max_error and (
+                    taken := [each for each in self._candidates.values() if each not in self._left_out]
+                ):
+                    best = self._search(best, taken, build)
                 built, error = best.built, best.error
-        notes.write(built.report, self.settings, self._source, error, self._lossy, bool(self._candidates))
+        notes.write(built, self.settings, self._source, error, self._lossy, bool(self._candidates))
         return built
 
     def _exact_outputs(self, replay: Replay, given: Sequence[Any]) -> list[Any]:
@@ -168,13 +178,13 @@ class Budget:
             self._tick("measuring the error")
         return Attempt(built, squares)
 
-    def _search(self, attempt: Attempt, build: Callable[[], Built]) -> Attempt:
-        """Squared errors are taken to add up. Each measurement corrects the factor between that sum and the truth."""
-        limit = self.settings.max_error
-        if attempt.error <= limit:
-            return attempt
-        self._rank(attempt)
-        chosen = set(self._candidates.values())
+    def _search(self, attempt: Attempt, offers: list[Candidate], build: Callable[[], Built]) -> Attempt:
+        """Squared errors are taken to add up. Each measurement corrects the factor between that sum and the truth.
+
+        If the result is over the budget, it has none of the offers.
+        """
+        limit, chosen = self.settings.max_error, set(offers)
+        self._rank(attempt, offers)
         tried, best, best_saving, too_much = [chosen], None, -1.0, math.inf
         while best is None or (len(tried) <= MAX_REFINEMENTS and best.error < NEAR_ENOUGH * limit):
             predicted = sum(each.error**2 for each in chosen if each.error < math.inf)
@@ -183,12 +193,12 @@ class Budget:
             allowance = (
                 predicted * (aim / attempt.error) ** 2 if 0 < attempt.error < math.inf else predicted / 2
             )
-            chosen = self._within(allowance if allowance < too_much else (predicted + too_much) / 2)
+            chosen = _within(offers, allowance if allowance < too_much else (predicted + too_much) / 2)
             if chosen in tried:
                 if best is not None:
                     break
                 chosen = set()
-            self._allowed = chosen
+            self._left_out = self._left_out.union(offers) - chosen
             tried.append(chosen)
             attempt = self._measured(build())
             saving = sum(each.saving for each in chosen)
@@ -196,20 +206,11 @@ class Budget:
                 best, best_saving = attempt, saving
         return best
 
-    def _within(self, allowance: float) -> set[Candidate]:
-        """Those that lose least for the time that they save."""
-        chosen = set()
-        for each in sorted(self._candidates.values(), key=lambda each: each.error**2 / each.saving):
-            if each.error**2 <= allowance:
-                chosen.add(each)
-                allowance -= each.error**2
-        return chosen
-
-    def _rank(self, attempt: Attempt) -> None:
+    def _rank(self, attempt: Attempt, offers: list[Candidate]) -> None:
         """Tries each rewrite alone, in torch, on the inputs that have lost most."""
         losses = [sum(each.wrong for each in call) for call in attempt.squares]
         worst = sorted(range(len(losses)), key=losses.__getitem__)[-RANKING_INPUTS:]
-        squares: dict[Candidate, list[list[Squares]]] = {each: [] for each in self._candidates.values()}
+        squares: dict[Candidate, list[list[Squares]]] = {each: [] for each in offers}
         for place in worst:
             for replay in dict.fromkeys(each.replay for each in squares):
                 with for_real():
@@ -223,3 +224,17 @@ class Budget:
                     self._tick("trying each layer")
         for each, found in squares.items():
             each.error = error_of(found)
+
+
+def _within(offers: Sequence[Candidate], allowance: float) -> set[Candidate]:
+    """Those that lose least for the time that they save."""
+    units: dict[Hashable, list[Candidate]] = defaultdict(list)
+    for each in offers:
+        units[each.unit].append(each)
+    losses = {unit: sum(each.error**2 for each in members) for unit, members in units.items()}
+    chosen: set[Candidate] = set()
+    for unit in sorted(units, key=lambda unit: losses[unit] / sum(each.saving for each in units[unit])):
+        if losses[unit] <= allowance:
+            chosen.update(units[unit])
+            allowance -= losses[unit]
+    return chosen

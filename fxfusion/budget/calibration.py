@@ -34,7 +34,7 @@ class Calibration:
 
     def __init__(self, max_error: float) -> None:
         self.max_error = max_error
-        self.savings: dict[Hashable, float] = {}
+        self.savings: dict[Hashable, tuple[float, Hashable]] = {}  # each with the key of its weight
         self._answers: dict[Hashable, Any] = {}
 
     def begin(self, graph: Graph, inputs: Sequence[Sequence[Any]]) -> None:
@@ -50,17 +50,23 @@ class Calibration:
             _, (node,) = self.locate([value.node])
             return [run.value(node) for run in self._runs]
 
-    def once(self, layer: Value, compute: Callable[[Value], T]) -> T:
-        """``compute(layer)``, which is remembered for later builds. Torch calls in it take real tensors only."""
-        key = getattr(compute, "__qualname__", None), layer_key(layer.node)
+    def once(self, layer: Value, compute: Callable[..., T], *settings: Hashable) -> T:
+        """``compute(layer, *settings)``, remembered for later builds. Torch calls in it take real tensors only."""
+        key = getattr(compute, "__qualname__", None), layer_key(layer.node), settings
         if key not in self._answers:
             with for_real(seeded=False):  # fitting takes many small ops, which seeding slows
-                self._answers[key] = compute(layer)
+                self._answers[key] = compute(layer, *settings)
         return self._answers[key]  # type: ignore[no-any-return]
 
-    def note_saving(self, layer: Value, multiply_adds: float) -> None:
-        """Tells the budget what the rewrite of this call saves. Otherwise it goes by the size of its results."""
-        self.savings[layer_key(layer.node)] = multiply_adds
+    def note_saving(self, layer: Value, multiply_adds: float, weight: Value | None = None) -> None:
+        """Tells the budget what the rewrite of this call saves. Otherwise it goes by the size of its results.
+
+        Calls that name the same ``weight`` are all rewritten or all left alone, so that it is held once.
+        """
+        self.savings[layer_key(layer.node)] = (
+            multiply_adds,
+            layer_key((layer if weight is None else weight).node),
+        )
 
     def follow(self, session: Session) -> None:
         """Call before each rewrite, so that its results keep the values of what they replace."""

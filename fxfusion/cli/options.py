@@ -135,7 +135,9 @@ run_options = _together(
     ),
     click.option("--tune", is_flag=True, help="Keep an optional rewrite only where it measures faster."),
     click.option(
-        "--precision", metavar="NAME", help="int8 or bfloat16, for the layers that the error budget allows."
+        "--precision",
+        metavar="NAME",
+        help="int8, int4 or bfloat16, for the layers that the error budget allows.",
     ),
     click.option(
         "--calibration",
@@ -143,7 +145,12 @@ run_options = _together(
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
         help="Real inputs on which to measure the error: a list that torch.save wrote. Default: the example.",
     ),
-    click.option("--max-error", type=float, metavar="SHARE", help="Of each output's L2 norm. Default: 0.05."),
+    click.option(
+        "--max-error",
+        type=float,
+        metavar="SHARE",
+        help="Of each output's L2 norm. Default: 0.05, or 0.25 for int4.",
+    ),
     click.option("--max-rewrites", type=click.IntRange(min=0), metavar="N", help="Stop after N rewrites."),
     click.option(
         "--dump-dir",

@@ -17,7 +17,7 @@ from typing import Any
 from torch import fx
 
 from fxfusion.budget import inputs
-from fxfusion.budget.budget import DEFAULT_MAX_ERROR, Budget, Settings
+from fxfusion.budget.budget import Budget, Settings, default_max_error
 from fxfusion.budget.weight_formats import notes_on_quantized, quantized_weights
 from fxfusion.capturing.inputs import inputs_of_typed
 from fxfusion.capturing.methods import as_module
@@ -106,7 +106,7 @@ class PassRunner:
         self.budget: Settings | None = None
         if not (precision is calibration is max_error is None):
             given = None if calibration is None else inputs.read_calibration(calibration)
-            self.budget = Settings(precision, given, max_error or DEFAULT_MAX_ERROR)
+            self.budget = Settings(precision, given, max_error or default_max_error(precision))
 
     def schedule(self, frozen: bool) -> list[tuple[PassInfo, str | None]]:
         """The passes in order, each with the reason for which it is skipped, if it is."""

@@ -166,7 +166,11 @@ X = torch.ones(4, 8)
 @pytest.mark.parametrize(
     ("settings", "kind", "message"),
     [
-        ({"precision": "int3"}, ConfigError, "precision must be 'bfloat16', 'int8' or None, not 'int3'"),
+        (
+            {"precision": "int3"},
+            ConfigError,
+            "precision must be 'bfloat16', 'int4', 'int8' or None, not 'int3'",
+        ),
         ({"precision": torch.bfloat16}, ConfigError, "Did you mean 'bfloat16'"),
         (
             {"precision": "int8"},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from fxfusion.targets.codegen.ir.jobs import Cpu, Format
 WORD_GROUP_BYTES = 16  # dots.c takes four words at a time
 MAX_LOAD = 128  # 255 times this fits in 16 bits
 SMALLEST_STEP = 1e-30  # of an int8 range
+GROUP = 32  # weights that share a scale
+SCALE_BYTES = 2  # a block starts with its scale, in bfloat16
 
 
 class Row(NamedTuple):
@@ -23,6 +25,11 @@ class Row(NamedTuple):
     is_exact: bool = False  # it changes no value: float32 weights are stored so if they fit
     kernel: str | None = None  # that multiplies it, beside the one that takes the job
     dot: Callable[[Cpu], int] = lambda cpu: 1  # how many products one instruction adds up in a lane
+    bits: int = 0  # of a weight in a group. Such weights come as uint8 [columns, groups, block_bytes].
+
+    @property
+    def block_bytes(self) -> int:
+        return SCALE_BYTES + GROUP * self.bits // 8
 
     @property
     def is_in_words(self) -> bool:
@@ -49,15 +56,25 @@ FORMATS = {
     Format.BFLOAT16_PAIRS: Row(
         torch.bfloat16, torch.bfloat16, False, "multiply_dots", lambda cpu: cpu.bfloat16_dot
     ),
+    Format.INT8_GROUPS: Row(torch.uint8, kernel="multiply_groups", dot=lambda cpu: cpu.int8_dot, bits=8),
+    Format.INT4_GROUPS: Row(torch.uint8, kernel="multiply_groups", dot=lambda cpu: cpu.int8_dot, bits=4),
 }
 
 
 def format_of(weight: torch.dtype | None, input: torch.dtype = torch.float32) -> Format:
     """Without ``weight``, the first that takes this input. Raises Refused if there is none."""
     for name, row in FORMATS.items():
-        if row.input == input and weight in (None, row.weight):
+        if row.input == input and weight in (None, row.weight) and not row.bits:
             return name
     raise Refused("no kernel multiplies these two dtypes")
+
+
+def format_of_blocks(shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> Format:
+    """Raises Refused if there is none."""
+    for name, row in FORMATS.items():
+        if row.bits and len(shape) == 3 and (dtype, shape[2]) == (row.weight, row.block_bytes):
+            return name
+    raise Refused("its weights are not in blocks of int8 or int4")
 
 
 def is_finite(weight: torch.Tensor) -> bool:

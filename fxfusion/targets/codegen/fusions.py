@@ -22,12 +22,13 @@ from fxfusion import (
     pattern,
     same_shape,
 )
+from fxfusion.targets.codegen.ir.expressions import in_loops
 from fxfusion.targets.codegen.support import CodegenPass, is_taken
 
 STAGE = CustomPassStage.AFTER_GRAPH_OPTIMIZE
 PRODUCERS = ["conv2d", "fxfusion::quantized_conv2d", "fxfusion::int8_conv2d"]  # that a sliding window can run
 CONVS = [*PRODUCERS, "conv1d", "conv3d", "fxfusion::winograd_conv2d"]
-LINEARS = ["linear", "fxfusion::quantized_linear"]
+LINEARS = ["linear", "fxfusion::quantized_linear", "fxfusion::grouped_linear"]
 PRODUCTS = [*LINEARS, "matmul", "addmm", "baddbmm"]
 MAX_EPILOGUE = 8
 
@@ -53,8 +54,12 @@ def _activated(y: Any) -> Any:
 
 
 def _keeps_size(step: Value) -> bool:
+    """A kernel's result is in float32, and so is a 16-bit number until it is stored."""
+    tensors = step, *step.inputs
     return (
-        step.is_tensor and all(x.is_tensor and x.dtype == step.dtype for x in step.inputs) and is_taken(step)
+        all(x.is_tensor for x in tensors)
+        and len({in_loops(x.dtype) for x in tensors}) == 1
+        and is_taken(step)
     )
 
 
@@ -62,7 +67,7 @@ def _with_epilogue(y: Any, at_least: int = 0) -> Any:
     def pointwise(y: Any) -> Any:
         y = _read_once(maybe(y, lambda y: call(ops.RESHAPE | ops.TRANSPOSE, _read_once(y))))
         later = call(["add", "sub", "mul", "div", "maximum", "minimum"], other=y)
-        return only_if(one_of(call(ops.POINTWISE | "batch_norm" | "prelu", y), later), _keeps_size)
+        return only_if(one_of(call(ops.POINTWISE | ["batch_norm", "prelu", "to"], y), later), _keeps_size)
 
     return chain(y, pointwise, at_least, MAX_EPILOGUE)
 

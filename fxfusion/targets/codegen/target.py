@@ -24,6 +24,7 @@ class Codegen(Target):
         "builtin.UnitNormGain",
         "builtin.QuantizedLayer",
         "builtin.QuantizeDequantize",
+        "builtin.Int4Weights",
         "builtin.Int8Conv",
         "builtin.Int8Linear",
         "builtin.Int8Weights",
@@ -38,7 +39,7 @@ class Codegen(Target):
         "builtin.Epilogue",
     ]
     fallback = "native"
-    precisions = ("bfloat16", "int8")
+    precisions = ("bfloat16", "int8", "int4")
     guarded = False
     reads_every_size = True
 

@@ -46,6 +46,51 @@ def only_weights(rows, depth):
     return case(lambda m, x: our.quantized_linear(x, m.w, m.bias, m.scales), [rows, depth], **parts)
 
 
+def blocks_of(bits, columns, depth):
+    """Every code occurs, and the first column has the extreme ones."""
+    codes = torch.randint(256, (columns, depth // 32, 4 * bits), dtype=torch.uint8)
+    codes[0, 0], codes[0, -1] = 0, 255
+    scales = (torch.randn(columns, depth // 32, 1) / 2**bits).bfloat16()
+    return torch.cat([scales.view(torch.uint8), codes], -1)
+
+
+def in_groups(bits, rows, depth, columns, then=lambda y: y):
+    def forward(m, x):
+        return then(our.grouped_linear(x, m.blocks, m.factors, m.bias))
+
+    x = torch.randn(rows, depth) * torch.rand(rows, depth // 32).repeat_interleave(32, 1)
+    x[0, :32], x[-1, -32:] = 3.0, 0.0
+    parts = {"factors": torch.rand(depth) + 0.5, "bias": torch.randn(columns)}
+    return case(forward, x, blocks=blocks_of(bits, columns, depth), **parts)
+
+
+def table(bits, is_tied):
+    def forward(m, ids, x):
+        rows = our.grouped_embedding(m.blocks, ids)
+        return (rows, our.grouped_linear(x, m.blocks, m.ones, None)) if is_tied else rows
+
+    return case(
+        forward,
+        torch.randperm(150).view(2, 75),
+        [3, 96],
+        blocks=blocks_of(bits, 150, 96),
+        ones=torch.ones(96),
+    )
+
+
+def products_in_groups():
+    cases = {}
+    for bits in (4, 8):
+        sizes = (1, 37), (2, 16), (3, 21), (8, 64), (61, 150)
+        cases |= {f"int{bits}, {rows} rows": in_groups(bits, rows, 96, columns) for rows, columns in sizes}
+        cases |= {
+            f"int{bits}, several chunks": in_groups(bits, 5, 9024, 70, then=F.gelu),
+            f"int{bits} table": table(bits, False),
+            f"int{bits} tied table": table(bits, True),
+        }
+    return cases
+
+
 def conv(kind, channels, kernel, zero, stride=1, padding=1, dilation=1, then=lambda y: y):
     def forward(m, x):
         q, own_zero = narrowed(kind, x, zero)
@@ -84,4 +129,4 @@ def narrow_products():
             ),
         }
     cases |= {f"{kind}, by rows": by_rows(kind, 2, 7, 45) for kind in KINDS[:2]}
-    return cases | {"by rows, several chunks": by_rows("tame", 3, 9000)}
+    return cases | products_in_groups() | {"by rows, several chunks": by_rows("tame", 3, 9000)}

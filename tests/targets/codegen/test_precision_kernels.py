@@ -6,6 +6,7 @@ from targets.codegen.precision_cases import by_rows, narrow_products
 from targets.codegen.together import Together, steps_of
 
 from fxfusion.targets.codegen.precision import rounding
+from fxfusion.targets.codegen.precision.layers import our
 
 
 def test_the_kernels_agree_with_the_bodies_of_the_ops_also_after_loading():
@@ -51,3 +52,28 @@ def test_fitted_weights_lose_less_than_the_nearest_on_like_inputs():
         for values, scales in (fitted, nearest)
     ]
     assert errors[0] < errors[1] / 2
+
+
+def weights_of(blocks, factors):
+    return our.grouped_embedding(blocks, torch.arange(len(blocks))) * factors
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_weights_in_groups_lose_less_than_plain_rounding(bits):
+    sizes = torch.randn(128).exp()
+    weight, x = torch.randn(256, 128) * sizes, torch.randn(50, 128) / sizes
+    groups = weight.view(256, 4, 32)
+    steps = groups.abs().amax(2, keepdim=True) / (2 ** (bits - 1) - 1)
+    plain = ((groups / steps).round() * steps).view(256, 128) - weight
+    assert (weights_of(*rounding.in_groups(weight, bits, False)) - weight).norm() < 1.02 * plain.norm()
+    balanced = weights_of(*rounding.in_groups(weight, bits, True)) - weight
+    assert (x @ balanced.T).norm() < (x @ plain.T).norm() / 2
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_weights_of_any_size_and_idle_channels_go_into_groups(size, rows):
+    weight = torch.randn(rows, 64) * size
+    weight[:, 5], weight[0, 32:] = 0, 0
+    found = weights_of(*rounding.in_groups(weight, 8, True))
+    torch.testing.assert_close(found, weight, rtol=0, atol=0.04 * size)

@@ -17,7 +17,7 @@ from fxfusion.targets.codegen.precision import passes as precision
 
 @pytest.fixture(autouse=True)
 def with_every_instruction(monkeypatch):
-    faster = {(name, dot): 3.0 for name in ("int8", "bfloat16") for dot in (1, 2, 4)}
+    faster = {(name, dot): times for name, times in (("int8", 9.0), ("bfloat16", 3.0)) for dot in (1, 2, 4)}
     monkeypatch.setattr(precision, "SPEED_UPS", faster)
 
 
@@ -184,3 +184,85 @@ def test_towers_of_one_shape_are_narrowed_and_not_stacked(name):
     assert [*result.report.precisions.values()] == [name] * 3
     assert reasons(result, "builtin.BatchLinears")[0] == f"stacked, it could not be offered in {name}"
     assert error(result.module, model, inputs[4]) < 0.03
+
+
+def language_model(width=64):
+    def forward(m, ids):
+        x = m.table(ids)
+        return m.head(x + m.down(F.silu(m.gate(x)) * m.up(x)))
+
+    layers = {"gate": nn.Linear(width, 128), "up": nn.Linear(width, 128), "down": nn.Linear(128, width)}
+    model = Fn(forward, table=nn.Embedding(1000, width), head=nn.Linear(width, 1000, bias=False), **layers)
+    model.head.weight = model.table.weight
+    return model, torch.randint(1000, (2, 9))
+
+
+def held_bytes(module):
+    return sum(x.nbytes for x in module.region.compiled.code.tensors)
+
+
+@pytest.mark.parametrize(("name", "bits", "most"), [("int4", 4, 0.15), ("int8", 8, 0.015)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_in_groups_and_a_tied_table_are_held_once(name, bits, most, dtype):
+    model, ids = language_model()
+    result = run(model.to(dtype), ids, name, options={"only_weights": True})
+    assert list(result.report.precisions.values()) == [f"{name} weights"] * 4
+    assert result.report["builtin.GatedMlp"].effect_times == 1 and not result.report.left_in_torch
+    assert most / 10 < error(result.module, model, ids.flip(0) // 2) < most
+    assert held_bytes(result.module) < (bits + 1.2) / 8 * sum(x.numel() for x in model.parameters())
+    torch.save(result.module, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded(ids), result.module(ids))
+    with pytest.raises(IndexError):
+        result.module(ids + 1000)
+
+
+@pytest.mark.parametrize(
+    ("max_error", "expected"),
+    [
+        (0.2, ["int4 weights"] * 4),
+        (0.05, ["int4 weights"] * 2 + ["int8 weights"] * 2),
+        (1e-5, ["float32"] * 4),
+    ],
+)
+def test_what_suffers_most_in_int4_is_kept_in_int8_or_else_exact(max_error, expected):
+    model, ids = language_model()
+    result = run(model, ids, "int4", max_error=max_error)
+    found = result.report.precisions
+    assert sorted(found.values()) == expected
+    assert found["embedding"] == found["linear_3"] == expected[-1]
+    assert error(result.module, model, ids) == pytest.approx(result.report.error, abs=1e-6)
+    assert result.report.error <= max_error
+
+
+def test_a_width_that_does_not_divide_into_groups_stays_wider():
+    model, ids = language_model(width=72)
+    result = run(model, ids, "int4")
+    assert sorted(result.report.precisions.values()) == ["float32", "int4 weights", *["int8 weights"] * 2]
+    assert "its width of 72 does not divide into groups of 32" in reasons(result, "builtin.Int4Weights")[0]
+    assert error(result.module, model, ids) < 0.05
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_spoils_only_its_own_result(bad):
+    model, x = nn.Linear(96, 64).eval(), torch.randn(3, 96)
+    module = run(model, x, "int4").module
+    x[1, 40], x[2] = bad, 0
+    assert module(x).isnan().sum(1).tolist() == [0, 64, 0]
+    assert torch.equal(module(x)[2], model.bias)
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_in_16_bits_keeps_its_dtype(name, dtype):
+    model = nn.Sequential(cnn(), nn.Flatten(2), nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 256))
+    model, images = model.to(dtype).eval(), torch.randn(5, 2, 3, 16, 16).to(dtype)
+    result = run(model, images[0], name, calibration=list(images[:4]))
+    assert {"int8", "16 bits"} <= {*result.report.precisions.values()} and not result.report.left_in_torch
+    assert result.module(images[4]).dtype == dtype
+    assert error(result.module, model, images[4]) < (0.05 if name == "int8" else 0.15)
+
+
+def test_bfloat16_is_nothing_new_to_a_model_that_has_it():
+    model, x = nn.Linear(96, 64).bfloat16().eval(), torch.randn(8, 96).bfloat16()
+    assert "all 16 bits, since it is in bfloat16 already" in str(run(model, x, "bfloat16").report)

@@ -1,17 +1,25 @@
-"""Products and convs in int8 or bfloat16, and the ops that make their inputs narrow."""
+"""Products, convs and tables in int8, int4 or bfloat16, and the ops that make their inputs narrow."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fxfusion.targets.codegen.formats import FORMATS, SMALLEST_STEP, format_of
+from fxfusion.targets.codegen.formats import (
+    FORMATS,
+    GROUP,
+    SCALE_BYTES,
+    SMALLEST_STEP,
+    format_of,
+    format_of_blocks,
+)
 from fxfusion.targets.codegen.forms.pointwise import apply, check_fits
-from fxfusion.targets.codegen.forms.table import FLOAT, Call, fixed, form, frozen, require
+from fxfusion.targets.codegen.forms.table import FLOAT, INTEGERS, Call, fixed, form, frozen, require
 from fxfusion.targets.codegen.forms.windows import window_axes
-from fxfusion.targets.codegen.ir.expressions import A, B, C, Op
+from fxfusion.targets.codegen.ir.expressions import A, B, C, D, Op
 from fxfusion.targets.codegen.ir.jobs import MAX_CHANNELS
 from fxfusion.targets.codegen.ir.layers import (
     Convolution,
@@ -23,11 +31,22 @@ from fxfusion.targets.codegen.ir.layers import (
     in_range,
 )
 from fxfusion.targets.codegen.ir.reductions import extreme
-from fxfusion.targets.codegen.ir.tensors import Tensor, Use, as_given, hinted, reread
+from fxfusion.targets.codegen.ir.sizes import Size
+from fxfusion.targets.codegen.ir.tensors import (
+    Counting,
+    LookedUp,
+    Tensor,
+    Use,
+    as_given,
+    hinted,
+    pointwise,
+    reread,
+    reshaped,
+)
 
 
 def _narrow(x: Tensor, dtype: torch.dtype, range: Range | None = None, watch: Watch | None = None) -> Tensor:
-    require(as_given(x).dtype in FLOAT, "its input is not float32")
+    require(x.dtype in FLOAT, "its input is not in floating point")
     return Narrow(x.shape, dtype, x, range, watch)
 
 
@@ -45,7 +64,7 @@ def _to_bfloat16(call: Call, input: Tensor) -> Tensor:
 
 @form("fxfusion::quantize_rows", (torch.uint8, *FLOAT))
 def _quantize_rows(call: Call, input: Tensor) -> list[Tensor]:
-    require(as_given(input).dtype in FLOAT and input.ndim, "its input is not rows of float32")
+    require(input.dtype in FLOAT and input.ndim, "its input is not rows in floating point")
     x = reread(input)
     lows, highs = (extreme(x, [x.ndim - 1], highest) for highest in (False, True))
     steps = apply(call, Op.AT_LEAST((A - B) / 255, C), highs, lows, SMALLEST_STEP, dtype=x.dtype)
@@ -71,7 +90,8 @@ def _linear(
     call: Call, input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, zero: int,
     steps: Tensor | None, lows: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    input, weight = as_given(input), as_given(weight)
+    if weight.dtype != torch.int8:
+        input, weight = as_given(input), as_given(weight)
     _check(input, weight, zero, bias, scales)
     scaling = Scaling(scales, zero)
     if steps and lows:
@@ -82,6 +102,44 @@ def _linear(
             )
         scaling = Scaling(scales, 0, steps, lows)
     return MatrixProduct(call.shape, call.dtype, input, weight, (0, 1), 1, weight.shape[0], bias, scaling)
+
+
+@form("fxfusion::grouped_linear")
+def _grouped_linear(
+    call: Call, input: Tensor, blocks: Tensor, factors: Tensor, bias: Tensor | None
+) -> Tensor:
+    format_of_blocks(frozen(blocks).shape, blocks.dtype)
+    require(
+        frozen(factors).shape == (GROUP * blocks.shape[1],) and factors.dtype in FLOAT,
+        "it lacks a factor for each channel",
+    )
+    columns = blocks.shape[0]
+    require(
+        not bias or (bias.shape, bias.dtype) == ([columns], call.dtype), "it lacks a bias for each column"
+    )
+    return MatrixProduct(
+        call.shape, call.dtype, input, blocks, (0, 1, 2), 1, columns, bias, Scaling(factors=factors)
+    )
+
+
+@form("fxfusion::grouped_embedding")
+def _grouped_embedding(call: Call, blocks: Tensor, indices: Tensor) -> Tensor:
+    bits = FORMATS[format_of_blocks(blocks.shape, blocks.dtype)].bits
+    require(indices.dtype in INTEGERS, "an index is a mask")
+    shape = [*indices.shape, blocks.shape[1], 8 // bits, GROUP * bits // 8]
+
+    def byte(place: Callable[[Size], Size]) -> Tensor:
+        return LookedUp(
+            shape, blocks.dtype, blocks, {0: indices}, lambda i: (i[:-3], [0, i[-3], place(i[-1])])
+        )
+
+    divisor = Counting(shape, torch.int32, lambda index: 1 + 15 * index[-2])
+    weight = (Op.FLOOR_DIVIDE(C, D) & 2**bits - 1) - 2 ** (bits - 1)
+    operands = byte(lambda _: 0), byte(lambda _: 1), byte(lambda b: SCALE_BYTES + b), divisor
+    values = pointwise(
+        Op.FROM_BFLOAT16(A + B * 256) * weight, *operands, dtype=call.dtype, within=torch.int32
+    )
+    return reshaped(hinted(values, Use.STORED), call.shape)
 
 
 @form("fxfusion::quantized_conv2d")

@@ -29,12 +29,13 @@ class Op(enum.Enum):
         AND, OR, XOR, NOT, INVERT, EQUAL, UNEQUAL, BELOW, NOT_ABOVE, ABOVE, NOT_BELOW,
         AT_LEAST, AT_MOST, MAXIMUM, MINIMUM,  # of floats. The first two keep only their first operand's NaN.
         MOST, LEAST, FLOOR_DIVIDE,  # of whole numbers
-        TO_FLOAT, TO_INT, TRUNCATED, NEAREST_BFLOAT16, NEAREST_FLOAT16, ROUNDED_WITHIN, SQUARE_BEYOND,
+        TO_FLOAT, TO_INT, TRUNCATED, NEAREST_BFLOAT16, NEAREST_FLOAT16, FROM_BFLOAT16, ROUNDED_WITHIN,
+        SQUARE_BEYOND,
         CHECKED_INDEX, FINITE_ONLY, NOTE_CLIPPING,  # these can leave the call to torch
         DIVIDE,  # from here on, each is slow
         SQRT, WIDE_SQRT, POWER, EXP, EXPM1, LOG, LOG1P, LOG2, SIN, COS, TANH, ERF, SOFTPLUS, GATED, GELU, TANH_GELU,
         MISH, ROUND, FLOOR, CEIL, TRUNC,
-    ) = range(57)  # fmt: skip
+    ) = range(58)  # fmt: skip
 
     def __call__(self, *operands: Expression | float) -> Apply:
         return Apply(self, tuple(map(_as_expression, operands)))

@@ -37,7 +37,7 @@ class Cpu(NamedTuple):
 
 
 class Format(enum.Enum):
-    FLOAT32, BFLOAT16, FLOAT16, INT8, INT8_QUADS, BFLOAT16_PAIRS = range(6)
+    FLOAT32, BFLOAT16, FLOAT16, INT8, INT8_QUADS, BFLOAT16_PAIRS, INT8_GROUPS, INT4_GROUPS = range(8)
 
 
 @dataclass

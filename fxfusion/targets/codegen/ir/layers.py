@@ -21,6 +21,7 @@ class Scaling(NamedTuple):
     zero: int = 0
     steps: Tensor | None = None  # for each row
     lows: Tensor | None = None
+    factors: Tensor | None = None  # for each channel of the input of weights in groups
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,12 +45,24 @@ enum {
   DOTS,
   PLANAR,
   POOLING,
-  TRANSPOSITION
+  TRANSPOSITION,
+  GROUPS
 };  // places in Frame.kernels
 
-// How weights are stored. With the last two the input is narrow too, uint8 or bfloat16, and a depth counts
-// words of 32 bits, of which it is a multiple of four.
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT8_QUADS, BFLOAT16_PAIRS } Format;
+// How weights are stored. With quads and pairs the input is narrow too, uint8 or bfloat16, and a depth counts
+// words of 32 bits, of which it is a multiple of four. With the last two it counts groups: see groups.c.
+typedef enum {
+  FLOAT32,
+  BFLOAT16,
+  FLOAT16,
+  INT8,
+  INT8_QUADS,
+  BFLOAT16_PAIRS,
+  INT8_GROUPS,
+  INT4_GROUPS
+} Format;
+
+#define GROUP 32  // weights that share a scale
 
 // Matrices of [depth][columns], each cut into panels of [depth][width] and padded with zeros to whole panels.
 typedef struct {
@@ -107,9 +119,10 @@ typedef struct {
   long depth, columns;
   long groups, group_input, group_bias, group_rows, group_columns;
   Panels weights;
-  const float *gate;  // if not null, [images][depth] factors for the input of a conv with one tap
-  bool halves;        // the epilogue joins each column of the first half with that of the second
-  bool doubts_nan;    // the weights hold zeros that the model's do not
+  // If not null, [images][depth] factors for the input of a conv with one tap. Weights in groups have them.
+  const float *gate;
+  bool halves;      // the epilogue joins each column of the first half with that of the second
+  bool doubts_nan;  // the weights hold zeros that the model's do not
   // A uint8 input q stands for q - zero, or else for q * steps[row] + lows[row].
   int zero;
   const float *steps, *lows;

@@ -32,11 +32,12 @@ typedef struct {
 
 typedef void Multiply(const Strip *strip);
 HIDDEN Multiply multiply_strip;
-Multiply multiply_dots;
+Multiply multiply_dots, multiply_groups;
 
-// The second is in a library of its own, which is compiled only for those who need it.
+// Each of the others is in a library of its own, which is compiled only for those who need it.
 INLINE Multiply *multiplier(const Frame *frame, Format format) {
-  return format < INT8_QUADS ? multiply_strip : (Multiply *)frame->kernels[DOTS];
+  return format < INT8_QUADS ? multiply_strip
+                             : (Multiply *)frame->kernels[format < INT8_GROUPS ? DOTS : GROUPS];
 }
 
 INLINE long taps_of(const Product *job) { return job->z.kernel * job->y.kernel * job->x.kernel; }

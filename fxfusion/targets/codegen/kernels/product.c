@@ -1,4 +1,5 @@
 // Convs and matrix products. A task is a block of rows (pixels) of one group, times a run of its panels.
+#include "groups.h"
 #include "panel.h"
 
 #define CACHED_BYTES (192 << 10)   // weights of this size stay there altogether
@@ -13,13 +14,14 @@ typedef struct {
 } Plan;
 
 static Plan plan_for(const Product *job, long threads) {
-  const long depth = taps_of(job) * job->depth, width = job->weights.width;
+  const long words = job->depth * (is_in_groups(job->weights.format) ? GROUP / 4 : 1);  // of a tap's input
+  const long depth = taps_of(job) * words, width = job->weights.width;
   Plan plan = {.rows = job->input.count * job->z.size * job->y.size * job->x.size};
   plan.panels = ceil_div(job->columns >> job->halves, width);
   plan.streams = depth * job->columns * 4 > CACHED_BYTES;
   // Where the weights are the larger part, each thread reads its own; otherwise each reads its own rows.
   const bool by_rows = plan.rows > job->columns * job->y.kernel || plan.panels * job->groups < 2 * threads;
-  const long limit = plan.streams ? most(BLOCK_BYTES / 4 / job->depth, 34 * ROWS) : 8 * ROWS;
+  const long limit = plan.streams ? most(BLOCK_BYTES / 4 / words, 34 * ROWS) : 8 * ROWS;
   plan.blocks = ceil_div(plan.rows, limit);
   if (by_rows && job->groups < threads && depth * job->columns * plan.rows > TASK_WORK / 8) {
     plan.blocks = round_up(plan.blocks, threads);
@@ -44,6 +46,7 @@ INLINE void widen(Format format, const void *from, long count, float *to) {
 INLINE long chunk_of(const Strip *whole) {
   // Whole numbers are added in one go, so that the input's zero is taken off before anything is rounded.
   if (whole->format == INT8_QUADS) return whole->taps * whole->depth;
+  if (is_in_groups(whole->format)) return CHUNK_BYTES / 4 / whole->width / weight_bytes(whole->format) * 4;
   return least(CHUNK_BYTES / 16 / whole->width * 4, LONGEST_SUM);
 }
 
@@ -75,11 +78,20 @@ void multiply_panel(Multiply *multiply, const Strip *whole, bool streams, float 
   }
 }
 
-static void apply_gate(const Product *job, long first, long rows, const float **inputs, float *gated) {
+static void apply_gate(const Product *job, long first, long rows, const float **inputs, void *room) {
+  float *gated = room;
   for (long i = 0; i < rows; inputs[i++] = gated, gated += job->depth) {
     const float *gate = job->gate + (first + i) / (job->y.size * job->x.size) * job->depth,
                 *input = inputs[i];
     EACH_LANE(k, job->depth) gated[k] = input[k] * gate[k];
+  }
+}
+
+static void quantize_rows(const Product *job, SPARE long first, long rows, const float **inputs, void *room) {
+  Group *groups = room;
+  for (long i = 0; i < rows; inputs[i++] = (const float *)groups, groups += job->depth) {
+    for (long k = 0; k < job->depth; k++)
+      quantize_group(inputs[i] + k * GROUP, job->gate + k * GROUP, groups + k);
   }
 }
 
@@ -107,7 +119,11 @@ void product(Worker *worker, const Product *job) {
   const long taps = taps_of(job), width = job->weights.width;
   Multiply *multiply = multiplier(worker->frame, job->weights.format);
   const long pointers = round_up(plan.block * (taps + 1) * sizeof(void *), LINE);
-  char *own = scratch(worker, CHUNK_BYTES + pointers + (job->gate ? plan.block * job->depth * 4 : 0));
+  const bool in_groups = is_in_groups(job->weights.format);
+  const long row_bytes = job->depth * (in_groups   ? sizeof(Group)
+                                       : job->gate ? sizeof(float)
+                                                   : 0);  // of a copy
+  char *own = scratch(worker, CHUNK_BYTES + pointers + plan.block * row_bytes);
   if (!own) return;
   float **outputs = (float **)(own + CHUNK_BYTES);
   const float **inputs = (const float **)outputs + plan.block;
@@ -120,7 +136,8 @@ void product(Worker *worker, const Product *job) {
     const long r0 = group * job->group_rows + first, origin = group * job->group_columns;
     if (ready != block) {
       point_at_windows(job, job->input.data + group * job->group_input * sizeof(float), first, rows, inputs);
-      if (job->gate) apply_gate(job, first, rows, inputs, (float *)(own + CHUNK_BYTES + pointers));
+      if (job->gate)
+        (in_groups ? quantize_rows : apply_gate)(job, first, rows, inputs, own + CHUNK_BYTES + pointers);
       for (long i = 0; i < rows; i++) outputs[i] = result->data + (r0 + i) * result->stride + origin;
       ready = block;
     }

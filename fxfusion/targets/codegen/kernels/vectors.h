@@ -96,7 +96,9 @@ INLINE Vector add_product(Vector sum, Vector a, Vector b) {
 #endif
 }
 
+// Of one column, for each step of the depth.
 INLINE long weight_bytes(Format format) {
+  if (format >= INT8_GROUPS) return 2 + (format == INT8_GROUPS ? GROUP : GROUP / 2);
   return format == INT8 ? 1 : format == BFLOAT16 || format == FLOAT16 ? 2 : 4;
 }
 INLINE long input_bytes(Format format) { return format == INT8_QUADS ? 1 : format == BFLOAT16_PAIRS ? 2 : 4; }
@@ -149,6 +151,15 @@ INLINE Vector shuffled(Vector a, Vector b, Integers order) {
   return __builtin_shuffle(a, b, order);
 #endif
 }
+
+// Each lane changes places with the one that is so far away, a power of two.
+INLINE Integers swapped(Integers x, int distance) {
+  Integers order;
+  UNROLLED(lane, LANES) order[lane] = lane ^ distance;
+  return (Integers)shuffled((Vector)x, (Vector)x, order);
+}
+
+INLINE Integers higher(Integers a, Integers b) { return (Integers)pick(a > b, (Vector)a, (Vector)b); }
 
 // The lanes of one half of a and of b, in turns.
 INLINE Vector zipped(Vector a, Vector b, int half) {

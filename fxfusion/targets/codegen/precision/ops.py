@@ -1,4 +1,4 @@
-"""The ops of a graph in int8 or bfloat16. Saved modules refer to them by their names.
+"""The ops of a graph in int8, int4 or bfloat16. Saved modules refer to them by their names.
 
 Each body says what the op computes, and runs only where no kernel does.
 """
@@ -10,16 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfusion import ops
-from fxfusion.targets.codegen.formats import SMALLEST_STEP
+from fxfusion.targets.codegen.formats import GROUP, SCALE_BYTES, SMALLEST_STEP
 
 
 def quantize(input: Tensor, factor: float, zero: int, low: int, high: int) -> Tensor:
     """A NaN gives ``low``, as in the models that come with this step."""
-    return ((input * factor).round() + zero).nan_to_num(low).clamp(low, high).byte().contiguous()
+    return ((input.float() * factor).round() + zero).nan_to_num(low).clamp(low, high).byte().contiguous()
 
 
 def quantize_rows(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """q, steps and lows, where q * steps + lows is near the input. Each row has a step and a low of its own."""
+    input = input.float()
     lows = input.amin(-1, keepdim=True)
     steps = ((input.amax(-1, keepdim=True) - lows) / 255).clamp(min=SMALLEST_STEP)
     return quantize((input - lows) * (1 / steps), 1, 0, 0, 255), steps.contiguous(), lows.contiguous()
@@ -41,6 +42,27 @@ def quantized_linear(
     return _finished(F.linear(x, weight.float()), scales, bias, 0)
 
 
+def grouped_linear(input: Tensor, blocks: Tensor, factors: Tensor, bias: Tensor | None) -> Tensor:
+    """In the dtype of the input, which is multiplied by the factors and rounded to int8 with a step for each group."""
+    groups = (input.float() * factors).unflatten(-1, (-1, GROUP))
+    steps = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=SMALLEST_STEP)
+    sums = F.linear(((groups / steps).round() * steps).flatten(-2), _weights_of(blocks))
+    return _finished(sums, None, bias, 0).to(input.dtype)
+
+
+def grouped_embedding(blocks: Tensor, indices: Tensor) -> Tensor:
+    """In float32."""
+    return _weights_of(F.embedding(indices, blocks.flatten(1)).unflatten(-1, blocks.shape[1:]))
+
+
+def _weights_of(blocks: Tensor) -> Tensor:
+    """A block is a scale in bfloat16, and then its group's weights as in groups.c."""
+    scales, weights = blocks[..., :SCALE_BYTES].contiguous().view(torch.bfloat16), blocks[..., SCALE_BYTES:]
+    if weights.shape[-1] == GROUP:
+        return ((weights.float() - 128) * scales).flatten(-2)
+    return ((torch.cat([weights & 15, weights >> 4], -1).float() - 8) * scales).flatten(-2)
+
+
 def quantized_conv2d(
     input: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, zero: int, stride: list[int],
     padding: list[int], dilation: list[int],
@@ -60,7 +82,7 @@ def int8_conv2d(
     A kernel clips the steps to uint8, with this zero. It may while the root mean square of what it cuts off is below
     ``slack``, which all such convs of a region share.
     """
-    steps = input * factor
+    steps = input.float() * factor
     steps = steps.where(steps.square().mean() < faint**2, steps.round())
     return quantized_conv2d(steps, weight, bias, scales, 0, stride, padding, dilation)
 
@@ -70,7 +92,8 @@ def _finished(sums: Tensor, scales: Tensor | None, bias: Tensor | None, later_ax
     return (sums if bias is None else sums + bias.view(-1, *[1] * later_axes)).contiguous()
 
 
-for _body in (quantize, quantize_rows, to_bfloat16, quantized_linear, quantized_conv2d, int8_conv2d):
+_LAYERS = quantized_linear, grouped_linear, grouped_embedding, quantized_conv2d, int8_conv2d
+for _body in (quantize, quantize_rows, to_bfloat16, *_LAYERS):
     _op = torch.library.custom_op(f"fxfusion::{_body.__name__}", _body, mutates_args=())
     _op.register_fake(_body)
     ops.declare(_op, ops.ANY_LAYOUT, ops.NO_GRADIENT, ops.CONTINUOUS_AT_ZERO)

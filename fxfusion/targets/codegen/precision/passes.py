@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from fxfusion import REG_DECOMPOSE_PASS, SKIP, CustomPassStage, DecomposePass, Reject, Value
 from fxfusion.builtin.calls import example_shape
+from fxfusion.ir.ops import op_name
 from fxfusion.targets.codegen import winograd_pass
-from fxfusion.targets.codegen.formats import FORMATS, WORD_GROUP_BYTES, format_of, is_finite
+from fxfusion.targets.codegen.formats import FORMATS, GROUP, WORD_GROUP_BYTES, format_of, is_finite
 from fxfusion.targets.codegen.ir.jobs import Cpu
 from fxfusion.targets.codegen.precision import rounding
 from fxfusion.targets.codegen.precision.layers import our, why_no_kernel, window_of
@@ -38,32 +39,37 @@ TINY, HUGE = 1e-12, 1e12  # beyond these, the squares by which weights are fitte
 
 class _LowerPrecision(CodegenPass, DecomposePass):
     precision: ClassVar[str]  # as the report names it
+    serves: ClassVar[tuple[str, ...]]  # the values of precision=
 
     @property
     def cpu(self) -> Cpu:
         return system_compiler().cpu
 
     def meet_requirements(self, layer: Value) -> Any:
-        if self.context.precision != self.precision.removesuffix(" weights") or not self.is_for(layer):
+        if self.context.precision not in self.serves or not self.is_for(layer):
             return SKIP
         weight = layer["weight"].constant
         if weight is None or not is_taken(layer) or not is_finite(weight):
-            return Reject("it is not a float32 layer with a frozen, finite weight")
-        if (obstacle := why_no_kernel(layer)) is not None:
+            return Reject("it is not a layer in float32 or 16 bits with a frozen, finite weight")
+        if layer.op != "embedding" and (obstacle := why_no_kernel(layer)) is not None:
             return obstacle
         if not (saving := self.saving(layer)):
             return saving
-        self.context.calibration.note_saving(layer, saving)
+        self.context.calibration.note_saving(layer, saving, weight=layer["weight"])
         return True
+
+    def values(self, x: Value) -> list[torch.Tensor]:
+        return [each.float() for each in self.context.calibration.values(x)]
 
     def is_for(self, layer: Value) -> bool:
         return not self.waits_for_weights(layer)
 
     def waits_for_weights(self, layer: Value) -> bool:
-        if layer.op != "linear" or not layer.is_tensor:
+        if layer.op == "conv2d" or not layer.is_tensor:
             return False
         rows = math.prod(layer.shape[:-1])
-        return bool(self.context.options.get("only_weights")) or (type(rows) is int and rows <= FEW_ROWS)
+        is_asked = self.context.precision == "int4" or bool(self.context.options.get("only_weights"))
+        return is_asked or (type(rows) is int and rows <= FEW_ROWS)
 
     def saving(self, layer: Value) -> Any:
         """In multiply-adds of float32, at the example's size."""
@@ -72,6 +78,8 @@ class _LowerPrecision(CodegenPass, DecomposePass):
         )
         if not (speed_up := SPEED_UPS.get((self.precision, dot))):
             return Reject(f"this CPU has no instructions for {self.precision}, so float32 is faster")
+        if layer.dtype == torch.bfloat16:
+            speed_up /= SPEED_UPS.get(("bfloat16", self.cpu.bfloat16_dot), 1)
         _, depth, *kernel = layer["weight"].shape
         results = math.prod(example_shape(layer))
         now = results * depth * math.prod(kernel)
@@ -98,6 +106,10 @@ def _why_unfit(batches: list[torch.Tensor], weight: torch.Tensor, channels: int)
     return None
 
 
+def _in_its_dtype(result: Any, layer: Value) -> Any:
+    return result if layer.dtype == torch.float32 else result.to(layer.dtype)
+
+
 def _centred_bias(layer: Value, shift: torch.Tensor) -> torch.Tensor:
     return shift if layer["bias"] is None else shift + layer["bias"].constant
 
@@ -110,27 +122,18 @@ class Int8Conv(_LowerPrecision):
     max_error, whose image is far too faint for them, or that meets a NaN, is computed again in torch.
     """
 
-    precision = "int8"
+    precision, serves = "int8", ("int8", "int4")
 
     def replacement(self, conv: Value) -> Any:
         if not (found := self.context.calibration.once(conv, self.quantized)):
             return found
         step, zero, size, weight, scales, bias = found
         slack = CLIPPING * self.context.calibration.max_error * size / step
-        return our.int8_conv2d(
-            conv["input"],
-            weight,
-            bias,
-            scales * step,
-            1 / step,
-            zero,
-            slack,
-            min(FAINT, size / step / 4),
-            *window_of(conv),
-        )
+        steps = scales * step, 1 / step, zero, slack, min(FAINT, size / step / 4)
+        return _in_its_dtype(our.int8_conv2d(conv["input"], weight, bias, *steps, *window_of(conv)), conv)
 
     def quantized(self, conv: Value) -> Any:
-        images, weight = self.context.calibration.values(conv["input"]), conv["weight"].constant.clone()
+        images, weight = self.values(conv["input"]), conv["weight"].constant.float().clone()
         if (obstacle := _why_unfit(images, weight, 1)) is not None:
             return obstacle
         (stride, (down, across), dilation), (_, depth, *kernel) = window_of(conv), weight.shape
@@ -156,17 +159,17 @@ class Int8Linear(_LowerPrecision):
     The input's channels are first centred and balanced, which the weight and the bias make up for.
     """
 
-    precision = "int8"
+    precision, serves = "int8", ("int8",)
 
     def replacement(self, linear: Value) -> Any:
         if not (found := self.context.calibration.once(linear, self.quantized)):
             return found
         centre, factor, weight, scales, bias = found
         q, steps, lows = our.quantize_rows((linear["input"] - centre) * factor)
-        return our.quantized_linear(q, weight, bias, scales, 0, steps, lows)
+        return _in_its_dtype(our.quantized_linear(q, weight, bias, scales, 0, steps, lows), linear)
 
     def quantized(self, linear: Value) -> Any:
-        batches, weight = self.context.calibration.values(linear["input"]), linear["weight"].constant.clone()
+        batches, weight = self.values(linear["input"]), linear["weight"].constant.float().clone()
         if (obstacle := _why_unfit(batches, weight, -1)) is not None:
             return obstacle
         centre, factor = rounding.balanced(weight, batches)
@@ -182,13 +185,18 @@ class Bfloat16Layer(_LowerPrecision):
     The CPU has instructions for that, and a conv has no groups.
     """
 
-    precision = "bfloat16"
+    precision, serves = "bfloat16", ("bfloat16",)
+
+    def saving(self, layer: Value) -> Any:
+        return Reject("it is in bfloat16 already") if layer.dtype == torch.bfloat16 else super().saving(layer)
 
     def replacement(self, layer: Value) -> Any:
         x, weight = our.to_bfloat16(layer["input"]), layer["weight"].constant.bfloat16()
         if layer.op == "linear":
-            return our.quantized_linear(x, weight, layer["bias"])
-        return our.quantized_conv2d(x, weight, layer["bias"], None, 0, *window_of(layer))
+            return _in_its_dtype(our.quantized_linear(x, weight, layer["bias"]), layer)
+        return _in_its_dtype(
+            our.quantized_conv2d(x, weight, layer["bias"], None, 0, *window_of(layer)), layer
+        )
 
 
 class _OnlyWeights(_LowerPrecision):
@@ -198,23 +206,69 @@ class _OnlyWeights(_LowerPrecision):
     def saving(self, layer: Value) -> Any:
         if (count := math.prod(layer["weight"].shape)) < SMALL_WEIGHT:
             return Reject(f"at this size {self.precision} would be no faster")
+        if layer.op == "embedding":
+            count = math.prod(example_shape(layer))
         return count * winograd_pass.WEIGHT_COST / 2
 
 
-@lossy(["linear"], name="builtin.Int8Weights")
-class Int8Weights(_OnlyWeights):
-    """A linear that waits for memory reads int8 weights, with a scale for each channel, and computes in float32.
+def _blocks_of(weight: Value, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    assert weight.constant is not None
+    is_table = any(op_name(user) == "embedding" for user in weight.node.users)
+    return rounding.in_groups(weight.constant, bits, balances=not is_table)
 
-    It has one or two rows, or the option ``only_weights`` is set, as it is for ``generate()``.
+
+class _InGroups(_OnlyWeights):
+    bits: ClassVar[int]
+
+    def why_no_groups(self, layer: Value) -> Reject | None:
+        if (width := layer["weight"].shape[1]) % GROUP:
+            return Reject(f"its width of {width} does not divide into groups of {GROUP}, so it stays wider")
+        if ("int8", self.cpu.int8_dot) not in SPEED_UPS:
+            return Reject("this CPU has no instructions for int8, by which weights in groups are multiplied")
+        return None
+
+    def replacement(self, layer: Value) -> Any:
+        # A table and the head that is tied to it get the same blocks.
+        blocks, factors = self.context.calibration.once(layer["weight"], _blocks_of, self.bits)
+        if layer.op == "embedding":
+            return _in_its_dtype(our.grouped_embedding(blocks, layer["indices"]), layer)
+        return our.grouped_linear(layer["input"], blocks, factors, layer["bias"])
+
+
+@lossy(["linear", "embedding"], name="builtin.Int4Weights")
+class Int4Weights(_InGroups):
+    """A linear or an embedding has int4 weights, with a scale for each group of 32. A linear rounds its input to
+    int8, with a step for each group.
+
+    Its width divides into groups. A layer that the budget leaves out goes on to Int8Weights.
     """
 
-    precision = "int8 weights"
+    precision, serves, bits = "int4 weights", ("int4",), 4
 
-    def replacement(self, linear: Value) -> Any:
+    def saving(self, layer: Value) -> Any:
+        return super().saving(layer) if (obstacle := self.why_no_groups(layer)) is None else obstacle
+
+
+@lossy(["linear", "embedding"], name="builtin.Int8Weights")
+class Int8Weights(_InGroups):
+    """As Int4Weights, with int8 weights. Where the width does not divide into groups, a linear has a scale for each
+    channel and computes in float32.
+
+    It has one or two rows, or the precision is int4, or the option ``only_weights`` is set, as it is for
+    ``generate()``.
+    """
+
+    precision, serves, bits = "int8 weights", ("int8", "int4"), 8
+
+    def replacement(self, layer: Value) -> Any:
+        if (obstacle := self.why_no_groups(layer)) is None:
+            return super().replacement(layer)
+        if layer.op == "embedding":
+            return obstacle
         weight, scales = self.context.calibration.once(
-            linear, lambda _: rounding.nearest(linear["weight"].constant)
+            layer, lambda _: rounding.nearest(layer["weight"].constant.float())
         )
-        return our.quantized_linear(linear["input"], weight, linear["bias"], scales)
+        return _in_its_dtype(our.quantized_linear(layer["input"], weight, layer["bias"], scales), layer)
 
 
 @lossy(["linear"], name="builtin.Bfloat16Weights")
@@ -224,10 +278,10 @@ class Bfloat16Weights(_OnlyWeights):
     It has one or two rows, or the option ``only_weights`` is set, as it is for ``generate()``.
     """
 
-    precision = "bfloat16 weights"
+    precision, serves = "bfloat16 weights", ("bfloat16",)
 
     def replacement(self, linear: Value) -> Any:
         weight = linear["weight"].constant
-        if torch.equal(rounded := weight.bfloat16().float(), weight):
-            return Reject("its weights are exact in bfloat16, and are kept so in any case")
+        if weight.itemsize == 2 or torch.equal(rounded := weight.bfloat16().float(), weight):
+            return Reject("its weights are exact in 16 bits, and are kept so in any case")
         return linear.with_args(weight=rounded)

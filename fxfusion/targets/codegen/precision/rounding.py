@@ -1,8 +1,10 @@
-"""Chooses int8 weights, and the ranges of their inputs, so as to lose little. It knows nothing of graphs."""
+"""Chooses int8 and int4 weights, and the ranges of their inputs, so as to lose little. It knows nothing of graphs."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import repeat
 from typing import NamedTuple
 
@@ -11,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxfusion.support.randomness import own_draws
-from fxfusion.targets.codegen.formats import MAX_LOAD, SMALLEST_STEP, load_in_16_bits
+from fxfusion.targets.codegen.formats import GROUP, MAX_LOAD, SMALLEST_STEP, load_in_16_bits
 
 BLOCK = 16  # weights that are rounded together, which are four words to dots.c
 ROUNDING_ROOM = 4  # how much rounding can add to a load
+CACHED_WEIGHTS = 2**17
 SAMPLE_ROWS = 1024
 DIRECTIONS = 64
 FEW_ROWS = 8  # fewer tell nothing of a channel's size
@@ -24,6 +27,41 @@ ROWS_FOR_A_DIRECTION = 4  # with fewer, the weights would fit these very rows, w
 class Weights(NamedTuple):
     values: Tensor  # int8
     scales: Tensor  # of each row
+
+
+def in_groups(weight: Tensor, bits: int, balances: bool) -> tuple[Tensor, Tensor]:
+    """Blocks as in formats.py, and the factor by which each channel's weights were divided.
+
+    Training leaves small weights where the input is large, so those get finer steps. Nothing depends on an input,
+    and so all graphs of a model get the same blocks.
+    """
+    parts = weight.split(math.ceil(CACHED_WEIGHTS / weight.shape[1]))
+    factors = _spreads(parts) if balances else weight.new_ones(weight.shape[1], dtype=torch.float32)
+    blocks = [_blocks((part / factors).unflatten(1, (-1, GROUP)), 2 ** (bits - 1)) for part in parts]
+    return torch.cat(blocks), factors
+
+
+def _spreads(parts: Sequence[Tensor]) -> Tensor:
+    """Of each channel, over their mean. What all rows have in common counts for little."""
+    count, wide = sum(map(len, parts)), (part.double() for part in parts)
+    mean, square = reduce(torch.add, (torch.stack([x.sum(0), x.square().sum(0)]) for x in wide)) / count
+    sizes = (square - mean.square() * 15 / 16).sqrt()
+    return (sizes / sizes.mean()).nan_to_num(1).clamp(min=1 / 64).float()
+
+
+def _blocks(groups: Tensor, zero: int) -> Tensor:
+    """Whole numbers reach further below 0, so the largest weight is put there. Then the scale is fitted to them."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    peaks = torch.where(high > -low, high, low)
+    values = (groups / peaks).nan_to_num_().mul_(-zero).round_().clamp_(max=zero - 1)
+    fitted = torch.linalg.vecdot(values / zero / GROUP, groups) / values.square().mean(-1).clamp(
+        min=1 / GROUP
+    )
+    scales = (fitted[..., None] * zero).bfloat16()
+    codes = (groups / scales).nan_to_num_().round_().add_(zero).clamp_(0, 2 * zero - 1).byte()
+    if zero == 8:
+        codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
+    return torch.cat([scales.view(torch.uint8), codes], -1)
 
 
 def nearest(weight: Tensor) -> Weights:

@@ -31,6 +31,7 @@ LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "planar": ("planar",),
     "pooling": ("pooling",),
     "transposition": ("transposition",),
+    "multiply_groups": ("groups",),
 }
 _ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC to one of them."
 

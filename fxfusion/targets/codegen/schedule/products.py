@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from fxfusion.targets.codegen.formats import missing
+from fxfusion.targets.codegen.formats import FORMATS, GROUP, missing
 from fxfusion.targets.codegen.ir.jobs import Axis, Images, Panels, Product
 from fxfusion.targets.codegen.ir.layers import MatrixProduct, Scaling
 from fxfusion.targets.codegen.ir.memory import Address
@@ -26,6 +26,8 @@ def _matrix_product(s: Scheduler, y: MatrixProduct) -> Tensor:
     steps, lows = (s.address(each and reshaped(each, [each.numel])) for each in (scaling.steps, scaling.lows))
     if y.weight_axes is None:
         panels = _packed_on_each_call(s, y.weight)
+    elif y.weight.dtype == torch.uint8:
+        panels = panels_of_matrix(s, y.weight)
     elif len(y.weight_axes) == 2 and multiplies_pairs(s.cpu, y.weight):
         panels = panels_of_matrix(s, y.weight, y.weight_axes)
         x = padded(in_bfloat16(x), x.ndim - 1, 0, missing(depth, torch.bfloat16))
@@ -37,14 +39,16 @@ def _matrix_product(s: Scheduler, y: MatrixProduct) -> Tensor:
     job, flops = product_job(
         s, x, replace(panels, scales=s.address(scaling.scales)), y.groups, y.columns, y.bias
     )
-    job.zero, job.steps, job.lows = scaling.zero, steps, lows
+    job.zero, job.steps, job.lows, job.gate = scaling.zero, steps, lows, s.address(scaling.factors)
     s.launch(Kernel(job, flops), job.groups * job.group_rows)
     assert job.result.data
     return s.written(job.result.data, y.shape, dense_strides(y.shape))
 
 
 def panels_of_matrix(s: Scheduler, weight: Tensor, axes: Sequence[int] = (0, 1)) -> Panels:
-    """Of a floating-point constant, as a product reads it."""
+    """Of a constant in floating point or in blocks, as a product reads it."""
+    if weight.dtype == torch.uint8:
+        return s.constant(weight).in_groups(s.cpu)
     if multiplies_pairs(s.cpu, weight):
         return s.constant(weight).in_words(s.cpu, axes, weight.shape[axes[1]], torch.bfloat16)
     return s.constant(weight).packed(s.cpu, axes, may_narrow=True)
@@ -61,7 +65,7 @@ def product_job(
         input=Images(start, 1, 1, rows, pixel_stride=strides[1]),
         y=Axis(1),
         x=Axis(rows),
-        depth=depth // (4 // x.dtype.itemsize),
+        depth=depth // (GROUP if FORMATS[panels.format].bits else 4 // x.dtype.itemsize),
         columns=columns,
         groups=groups,
         group_input=strides[0],

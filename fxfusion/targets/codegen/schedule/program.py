@@ -14,21 +14,19 @@ from fxfusion.ir.literals import leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.shapes.symbols import solve_linear
 from fxfusion.targets.codegen.blueprint import Blueprint, Type
-from fxfusion.targets.codegen.formats import FORMATS, missing
+from fxfusion.targets.codegen.formats import FORMATS
 from fxfusion.targets.codegen.forms.calls import Symbols, formed
 from fxfusion.targets.codegen.forms.table import require
-from fxfusion.targets.codegen.ir.expressions import Scalar
-from fxfusion.targets.codegen.ir.jobs import Cpu, Panels
+from fxfusion.targets.codegen.ir.jobs import Cpu
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
-from fxfusion.targets.codegen.ir.sizes import Index, Size, dense_strides, example
+from fxfusion.targets.codegen.ir.sizes import Size, dense_strides, example
 from fxfusion.targets.codegen.ir.steps import Kernel, Loops
 from fxfusion.targets.codegen.ir.tensors import InMemory, Tensor, constant, moved
-from fxfusion.targets.codegen.schedule.body import Body
 from fxfusion.targets.codegen.schedule.buffers import Buffers
 from fxfusion.targets.codegen.schedule.layouts import planar_convs
-from fxfusion.targets.codegen.schedule.lazy import Rule
 from fxfusion.targets.codegen.schedule.products import panels_of_matrix
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler
+from fxfusion.targets.codegen.schedule.tables import from_panels, is_table, is_tied
 from fxfusion.targets.codegen.schedule.weights import shared
 
 
@@ -120,9 +118,9 @@ class Program:
         return InMemory(shape, described.dtype, Address(Buffer(described.dtype, place=place)), strides)
 
     def _constant(self, node: fx.Node, plain: torch.Tensor) -> Tensor:
-        s, x = self._scheduler, constant(shared(plain) if _is_table(plain, node) else plain)
-        if plain.ndim == 2 and plain.is_floating_point() and _is_tied(node):
-            s[x].rule = _from_panels(panels_of_matrix(s, x), plain.shape[1])
+        s, x = self._scheduler, constant(shared(plain) if is_table(plain, node) else plain)
+        if is_tied(plain, node):
+            s[x].rule = from_panels(panels_of_matrix(s, x), plain.shape[1])
         return x
 
     def _operand(self, leaf: Any) -> Any:
@@ -152,31 +150,6 @@ class Program:
             start.buffer.place = place  # whatever computes it writes straight into the output
         else:
             s.copied(x, range(x.ndim), Buffer(x.dtype, x.numel, place))
-
-
-def _is_tied(node: fx.Node) -> bool:
-    """A linear's weight that another op reads too, as an embedding does."""
-    as_weight = [
-        op_name(user) == "linear" and user.args[1] is node is not user.args[0] for user in node.users
-    ]
-    return any(as_weight) and not all(as_weight)
-
-
-def _is_table(plain: torch.Tensor, node: fx.Node) -> bool:
-    return plain.is_contiguous() and all(op_name(user) == "embedding" for user in node.users)
-
-
-def _from_panels(panels: Panels, depth: int) -> Rule:
-    assert panels.data
-    elements, together = panels.data.buffer, FORMATS[panels.format].together
-    depth += missing(depth, elements.dtype) if together > 1 else 0
-
-    def rule(body: Body, index: Index) -> Scalar:
-        (row, k), width = index, panels.width
-        word = row // width * (depth // together - 1) * width + k // together * width + row
-        return body.load(Address(elements, (word - k // together) * together + k))
-
-    return rule
 
 
 def is_apart(shape: Sequence[int], strides: Sequence[int]) -> bool:

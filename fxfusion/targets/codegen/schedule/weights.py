@@ -13,13 +13,25 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
-from fxfusion.targets.codegen.formats import FORMATS, MAX_LOAD, format_of, load_in_16_bits, missing
+from fxfusion.targets.codegen.formats import (
+    FORMATS,
+    MAX_LOAD,
+    SCALE_BYTES,
+    format_of,
+    format_of_blocks,
+    load_in_16_bits,
+    missing,
+)
 from fxfusion.targets.codegen.ir.expressions import in_loops
 from fxfusion.targets.codegen.ir.jobs import Cpu, Format, Panels
 from fxfusion.targets.codegen.ir.memory import held_at
 from fxfusion.targets.codegen.ir.sizes import Size
 
 _SAMPLE = 64
+_UNITS = (
+    torch.int16,
+    torch.int32,
+)  # in which a panel of groups interleaves its columns' scales, and their weights
 _equal_weights: WeakValueDictionary[Any, torch.Tensor] = WeakValueDictionary()
 
 
@@ -48,6 +60,12 @@ def _data_of(panels: Panels) -> torch.Tensor:
 
 def _unpacked(panels: Panels, columns: int) -> torch.Tensor:
     return _data_of(panels).mT.flatten(1, 2)[:, :columns]
+
+
+def _blocks_of(packed: torch.Tensor, width: int) -> torch.Tensor:
+    parts = zip(packed.tensor_split([SCALE_BYTES * width], -1), _UNITS)
+    by_column = (part.unflatten(2, (-1, width, unit.itemsize)).movedim(3, 1) for part, unit in parts)
+    return torch.cat([part.flatten(3) for part in by_column], -1).flatten(0, 1)
 
 
 def _overflows(words: torch.Tensor) -> torch.Tensor:
@@ -130,6 +148,20 @@ class Constant:
             axes,
         )
         return panels
+
+    def in_groups(self, cpu: Cpu) -> Panels:
+        """From blocks, to the panels of groups.c."""
+        if "groups" in self.packings:
+            return self.packings["groups"]
+        (columns, groups, size), width = self.plain.shape, panel_width(cpu, len(self.plain))
+        blocks = F.pad(self.plain, (0, 0, 0, 0, 0, -columns % width)).view(-1, width, groups, size)
+        parts = zip(blocks.split([SCALE_BYTES, size - SCALE_BYTES], -1), _UNITS)
+        by_unit = (part.contiguous().view(unit).movedim(1, -1).flatten(2) for part, unit in parts)
+        packed = shared(torch.cat([part.contiguous().view(torch.uint8) for part in by_unit], -1))
+        self.restore = lambda: _blocks_of(packed, width)[:columns]
+        return self.packings.setdefault(
+            "groups", Panels(held_at(packed), width, format_of_blocks(self.plain.shape))
+        )
 
     def transformed(
         self, cpu: Cpu, key: Any, transform: Callable[[torch.Tensor], torch.Tensor], width: int = 0
