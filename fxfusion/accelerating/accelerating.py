@@ -23,21 +23,27 @@ from fxfusion.support.module_copies import structural_copy
 M = TypeVar("M", bound=nn.Module)
 
 
-def accelerate(model: M, *, progress: bool = True, **settings: Any) -> M:
+def accelerate(model: M, *, dynamic: bool = False, progress: bool = True, **settings: Any) -> M:
     """A second model, on a snapshot of the weights, whose forward passes are optimised when they are called.
 
-    Takes the keywords of PassRunner too.
+    With ``dynamic``, sizes vary from the first call on. Takes the keywords of PassRunner too.
     """
     known = inspect.signature(PassRunner).parameters
     for name in settings.keys() - known.keys():
-        raise ConfigError(f"accelerate has no setting {name!r}.{did_you_mean(name, known)}")
+        raise ConfigError(
+            f"accelerate has no setting {name!r}.{did_you_mean(name, [*known, 'dynamic', 'progress'])}"
+        )
+    if not isinstance(dynamic, bool):
+        raise ConfigError(f"dynamic must be True or False, not {dynamic!r}")
     runner = PureRunner(**settings)
     runner.check_installed()
     _check_model(model)
     with torch.inference_mode(False), torch.no_grad():
         twin = structural_copy(model, Snapshot(model))
     unwrap(twin)
-    shared = Shared({name: x for name, x in settings.items() if name != "calibration"}, runner, progress)
+    shared = Shared(
+        {name: x for name, x in settings.items() if name != "calibration"}, runner, progress, dynamic
+    )
     for path, module in twin.named_modules():
         if _is_part(module, is_root=module is twin):
             wrap(module, Part(module, path, shared))

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from fxfusion.accelerating.accelerating import accelerate, acceleration_report, parts_in
-from fxfusion.accelerating.caches import is_cache_part
 from fxfusion.capturing.inputs import as_arguments
 from fxfusion.driver import explaining
 from fxfusion.driver.explaining import Explanation
@@ -44,14 +43,12 @@ def explain(
 
 
 def _called(model: nn.Module, example_inputs: Any, example_kwargs: Any) -> nn.Module:
-    """An accelerated copy that has had the call. Twice, since it puts off the first with an empty cache."""
+    """An accelerated copy that has had the call."""
     twin, holder = accelerate(model, passes=[], target="portable", progress=False), nn.Module()
     holder.examples = as_arguments(example_inputs), dict(example_kwargs or {})  # type: ignore[assignment]
-    has_cache = any(map(is_cache_part, (*holder.examples[0], *holder.examples[1].values())))  # type: ignore[index]
-    for _ in range(2 if has_cache else 1):
-        args, kwargs = structural_copy(holder, lambda x: x.detach().clone()).examples  # type: ignore[misc]
-        with torch.no_grad(), own_draws():
-            twin(*args, **kwargs)
+    args, kwargs = structural_copy(holder, lambda x: x.detach().clone()).examples  # type: ignore[misc]
+    with torch.no_grad(), own_draws():
+        twin(*args, **kwargs)
     return twin
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxfusion.accelerating.cache_stand_in import CacheStandIn, Updates
+from fxfusion.accelerating.adapter.cache_stand_in import CacheStandIn, Updates
+from fxfusion.accelerating.adapter.decoders import with_mask_cut
 from fxfusion.accelerating.calls import Call, Result
-from fxfusion.accelerating.masks import MASK
 from fxfusion.accelerating.nests import Assembly, KeepsState, Unfit, fill
 from fxfusion.accelerating.watching import NOT_FOR_FORWARD, Readable
 from fxfusion.accelerating.wrapping import unwrap
@@ -48,7 +48,7 @@ class Plan:
 
     def __init__(self, call: Call) -> None:
         self.form, self.numbers, self.tensors = call.key, call.numbers, len(call.tensors)
-        self.caches = [store.form for _, store in call.caches]
+        self.caches, self.lead = call.cache_forms, call.lead
         self.outputs: Outputs | None = None
         self.batch_axes: Sequence[tuple[int, int]] = ()  # inputs and their axes, all of one size
         self.reference: Call | None = None  # set while the module stands for eager on that call
@@ -73,11 +73,13 @@ class FlatModule(InferenceOnly):
                 inputs[index].shape[axis] == inputs[plan.batch_axes[0][0]].shape[plan.batch_axes[0][1]]
             )
         held = iter(inputs[plan.tensors :])
-        stand_ins = [CacheStandIn(form, held, real) for form in plan.caches]
+        stand_ins = [CacheStandIn(form, plan.lead, held, real) for form in plan.caches]
         given = Assembly(plan.form, inputs, plan.numbers, opaque=[each.cache for each in stand_ins])
         args, kwargs = given.make()
-        if plan.reference is not None and plan.reference.mask_is_added:
-            kwargs = {**kwargs, MASK: None}
+        if plan.lead:
+            kwargs = with_mask_cut(kwargs)
+            if plan.reference is not None and plan.reference.respelt:
+                kwargs = plan.reference.respelt.undone(kwargs)
         opaque = [kwargs, *(each.cache for each in stand_ins)]
         before = [
             (item, parts_of(item))

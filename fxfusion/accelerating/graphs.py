@@ -14,6 +14,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from fxfusion.accelerating import gate, sizes
+from fxfusion.accelerating.blanks import Blanks, examples_for
 from fxfusion.accelerating.calls import Call
 from fxfusion.accelerating.flat_module import FlatModule, Plan
 from fxfusion.accelerating.nests import Unfit
@@ -36,7 +37,7 @@ from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import storage_id
 
 
-class FailsInEager(Exception):
+class FailsInEager(Unfit):
     """The part itself raises on this call, at least where it stands apart from the model."""
 
 
@@ -63,29 +64,32 @@ class BuiltGraph:
         earlier: Sequence[sizes.Shapes],
         runner: PassRunner,
         samples: Samples,
+        all_vary: bool,
     ) -> None:
         started = time.perf_counter()
         self.numbers = call.numbers
         self._grad_enabled = torch.is_grad_enabled()
-        self._plan = Plan(call)
-        self._flat = FlatModule(module, self._plan)
-        self._examples = [x.detach().clone() for x in call.inputs]
-        expected = self._reference(call)
+        self._flat = FlatModule(module, Plan(call))
+        expected, self._plan = self._reference(call)
         # The copies that are run and traced lack what has been set on a weight.
         marks = {name for x in (*module.parameters(), *module.buffers()) if can_watch(x) for name in vars(x)}
         if read := sorted(marks & call.reads.words):
             raise Unfit(f"it may read {read[0]}, an attribute of a weight")
-        self.probation = samples.probation(self._examples, runner)
+        self._blanks = Blanks.of(call, self._plan, expected)
+        self._flat.plan, inputs = self._plan, self._inputs(call)
+        assert inputs is not None
+        self._examples = examples_for(call, inputs)
+        self.probation = samples.probation(inputs, runner)
         earlier = [*earlier, *([x.shape for x in inputs] for inputs in samples.inputs)]
         runner = samples.runner_for(call, runner)
-        built = self._build(call, sizes.choices(call, earlier), runner)
+        built = self._build(call, sizes.choices(call, inputs, earlier, all_vary), runner)
         report = built.report
         is_lossy = any(each not in EXACT for each in report.precisions.values())
         self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
         problem = self._difference(expected, self._answer(call))
         if problem:
             all_ours = not any(is_users(each.pass_name) for each in report.rewrites)
-            if (all_ours and not self._max_error) or difference(expected, self._unrewritten_answer()):
+            if (all_ours and not self._max_error) or difference(expected, self._unrewritten_answer(inputs)):
                 raise Unfit(f"its graph does not give eager's answer: {problem}")
             if runner.verify is None and not self._max_error:
                 self._check_users_passes(runner, built)
@@ -116,7 +120,9 @@ class BuiltGraph:
     def _build(self, call: Call, choices: list[sizes.Choice], runner: PassRunner) -> Built:
         for choice in choices:
             self._plan.batch_axes = choice.batch
-            axes = [{axis: Dim.AUTO for i, axis in choice.dynamic if i == n} for n in range(len(call.inputs))]
+            axes = [
+                {axis: Dim.AUTO for i, axis in choice.dynamic if i == n} for n in range(len(self._examples))
+            ]
             self._dynamic_shapes = ([each or None for each in axes],) if choice.dynamic else None
             try:
                 with sharing_weights(), self._as_called():
@@ -133,7 +139,10 @@ class BuiltGraph:
                     raise cause or Unfit(_reason(error)) from error
         built: Any = result.module
         self._interface, self.outputs = built.interface, self._plan.outputs
-        if any(type(self._interface.checks[i].shape[0]) is int for i, _ in sizes.cache_lengths(call)):
+        if any(
+            type(self._interface.checks[i].shape[0]) is int
+            for i, _ in sizes.cache_lengths(call, self._examples)
+        ):
             raise Unfit("its graph would hold for only one length of the cache")
         built.interface = None  # `admit` does its work
         built.recompile()
@@ -150,23 +159,30 @@ class BuiltGraph:
 
     def admit(self, call: Call) -> list[torch.Tensor] | None:
         """The inputs for ``run``, or None if the graph does not hold for them."""
-        if call.numbers != self.numbers:
-            return None
+        inputs = self._inputs(call) if call.numbers == self.numbers else None
+        return None if inputs is None else self.checked(inputs)
+
+    def checked(self, inputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
         try:
-            return self._interface.check(call.inputs)  # type: ignore[no-any-return]
+            return self._interface.check(inputs)  # type: ignore[no-any-return]
         except InputError:
             return None
 
-    def stays_in_budget(self, call: Call) -> bool:
+    def _inputs(self, call: Call) -> list[torch.Tensor] | None:
+        if call.cache_forms == self._plan.caches:
+            return call.inputs
+        return self._blanks.after(call.tensors) if self._blanks and call.is_prompt else None
+
+    def stays_in_budget(self, call: Call, inputs: list[torch.Tensor]) -> bool:
         """While it is on probation, each new call is compared with eager."""
         probation = self.probation
         if probation is None or not (self._max_error or probation.is_blank):
             self.probation = None
-        elif probation.is_new(call.inputs):
+        elif probation.is_new(inputs):
             if not self._max_error:
-                probation.samples.add(call.inputs)
+                probation.samples.add(inputs)
                 return False
-            if not probation.passes(call.inputs, self._reference(call), self._answer(call)):
+            if not probation.passes(inputs, self._reference(call)[0], self._answer(call)):
                 return False
             self.probation = None if probation.is_over else probation
         return True
@@ -178,19 +194,23 @@ class BuiltGraph:
             else difference(expected, actual)
         )
 
-    def _reference(self, call: Call) -> list[Any]:
-        self._plan.reference, self._plan.grad_enabled = call, torch.is_grad_enabled()
+    def _reference(self, call: Call) -> tuple[list[Any], Plan]:
+        """Eager's answer, and the plan that has its form."""
+        own, plan = self._flat.plan, Plan(call)
+        self._flat.plan, plan.reference, plan.grad_enabled = plan, call, torch.is_grad_enabled()
         try:
             with torch.inference_mode(False):
-                return trials.answers(self._flat, [(([x.detach() for x in call.inputs],), {})])[0]
+                return trials.answers(self._flat, [(([x.detach() for x in call.inputs],), {})])[0], plan
         except Unfit:
             raise
         except CaptureError as error:
             raise Unfit(_reason(error)) from error
         except Exception as error:
-            raise FailsInEager(f"{type(error).__name__}: {first_line(error)}") from error
+            raise FailsInEager(
+                f"it fails apart from the model: {type(error).__name__}: {first_line(error)}"
+            ) from error
         finally:
-            self._plan.reference = None
+            self._flat.plan, plan.reference = own, None
 
     def _answer(self, call: Call) -> list[Any]:
         if (inputs := self.admit(call)) is None:
@@ -201,11 +221,11 @@ class BuiltGraph:
         except Exception as error:
             raise Unfit(f"its graph fails: {first_line(error)}") from error
 
-    def _unrewritten_answer(self) -> list[Any]:
+    def _unrewritten_answer(self, inputs: list[torch.Tensor]) -> list[Any]:
         with self._as_called():
             module = PassRunner(passes=[], target="portable", verify=False).run(*self._subject).module
             with own_draws():
-                return list(module(copied(self._examples)))
+                return list(module(copied(inputs)))
 
     def _described(self, call: Call) -> str:
         shapes = [
@@ -213,7 +233,7 @@ class BuiltGraph:
             f"[{', '.join(str(size) if type(size) is int else '*' for size in check.shape)}]"
             for check in self._interface.checks[: len(call.tensors)]
         ]
-        cache = ["a cache" if call.past_lengths else "an empty cache"] if call.caches else []
+        cache = ["a cache" if self._blanks or call.past_lengths else "an empty cache"] if call.caches else []
         return ", ".join([*shapes, *cache])
 
 

@@ -8,21 +8,22 @@ from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
 
 from fxfusion.accelerating import gate
+from fxfusion.accelerating.adapter.masks import ones_mean_no_mask
+from fxfusion.accelerating.adapter.output_hooks import has_effects, is_collecting_outputs
 from fxfusion.accelerating.calls import Call, Convention
 from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager
-from fxfusion.accelerating.masks import ones_mean_no_mask
 from fxfusion.accelerating.nests import KeepsState, Unfit
+from fxfusion.accelerating.postponed import Noted, Notes
 from fxfusion.accelerating.report import PartReport
 from fxfusion.accelerating.samples import Samples
 from fxfusion.accelerating.sizes import Shapes
 from fxfusion.accelerating.surroundings import Surroundings
-from fxfusion.accelerating.watching import Readable, Watch, has_effects, is_collecting_outputs
+from fxfusion.accelerating.watching import Readable, Watch
 from fxfusion.accelerating.wrapping import part_of
 from fxfusion.driver.runner import PassRunner
 from fxfusion.ir.overlap import OverlapError
@@ -53,14 +54,19 @@ class WhollyEager(Unfit):
     """The call runs as in the original model. After any other Unfit, the modules inside get their turn."""
 
 
+class Postponed(WhollyEager):
+    """What can be built is built once the call has run."""
+
+
 class Shared(threading.local):
     """What the parts of one model have in common, in each thread."""
 
     wholly_eager = False
     calibrating = False  # calls run eagerly, and each part keeps its inputs
+    notes: Notes | None = None  # while a postponed call runs
 
-    def __init__(self, settings: dict[str, Any], runner: PassRunner, progress: bool) -> None:
-        self.settings, self.runner, self.progress = settings, runner, progress
+    def __init__(self, settings: dict[str, Any], runner: PassRunner, progress: bool, dynamic: bool) -> None:
+        self.settings, self.runner, self.progress, self.dynamic = settings, runner, progress, dynamic
 
 
 @dataclass
@@ -72,7 +78,8 @@ class _State:
     surroundings: Surroundings | None = None  # that its graphs were built in
     graphs: dict[Hashable, list[BuiltGraph]] = field(default_factory=dict)
     builds: int = 0
-    need_no_mask: WeakSet[BuiltGraph] = field(default_factory=WeakSet)  # a mask of ones stands in for none
+    # Whether a mask of ones stands in for none, by the form and by whether the call is a prompt.
+    takes_ones: dict[Hashable, bool] = field(default_factory=dict)
 
     def holds(self) -> bool:
         return self.watch.holds() and (self.surroundings is None or self.surroundings.holds())
@@ -83,8 +90,7 @@ class _History:
     """What is known of the calls of one form, in any state."""
 
     shapes: list[Shapes] = field(default_factory=list)  # of those that led to a build
-    deferred: bool = False
-    changed_state: bool = False
+    has_run: bool = False  # eagerly, so that what only a first call does is done
     samples: Samples = field(default_factory=Samples)
 
 
@@ -106,39 +112,78 @@ class Part:
         return [graph for state in self._states[:1] for each in state.graphs.values() for graph in each]
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._shared.wholly_eager:
-            if self._shared.calibrating:
-                self._keep_sample(args, kwargs)
-            return type(self.module).forward(self.module, *args, **kwargs)
+        shared = self._shared
+        if shared.wholly_eager:
+            return self._inside_eager_call(args, kwargs)
         try:
-            call = self._take(args, kwargs)
-            graph, flat = self._run(call)
+            call, graph, flat = self._answer(args, kwargs)
         except Unfit as unfit:
-            reason, wholly, suspect = str(unfit), isinstance(unfit, WhollyEager), None
-        except FailsInEager as failure:
-            reason, wholly, suspect = f"it fails apart from the model: {failure}", True, call.key
+            reason, kind = str(unfit), type(unfit)
         else:
             graph.report.calls += 1
             return graph.outputs.deliver(call, flat)  # type: ignore[union-attr]
         # Outside the handlers, so that an error of the model's own stands alone.
-        self._shared.wholly_eager = wholly
+        notes = Notes(self, self._calls(args, kwargs) or ()) if kind is Postponed else None
+        shared.wholly_eager, shared.notes = issubclass(kind, WhollyEager), notes
         try:
             result = gate.run_eagerly(type(self.module).forward, self.module, *args, **kwargs)
         finally:
-            self._shared.wholly_eager = False
+            shared.wholly_eager, shared.notes = False, None
         self.report.eager[reason] += 1
-        if suspect is not None:
-            self._refusals[suspect] = reason
+        if notes:
+            self._catch_up(notes.outermost)
         return result
+
+    def _inside_eager_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._shared.calibrating:
+            self._keep_sample(args, kwargs)
+        notes = self._shared.notes
+        with notes.inside(self, self._calls(args, kwargs)) if notes else nullcontext():
+            return type(self.module).forward(self.module, *args, **kwargs)
 
     def _keep_sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with suppress(Unfit):
-            if not (call := Call(args, kwargs, self._convention)).caches:
+            if not (call := next(self._convention.calls(args, kwargs))).caches:
                 samples = self._histories.setdefault(call.key, _History()).samples
                 samples.are_given = True
                 samples.add(call.inputs)
 
-    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _calls(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call] | None:
+        """The ways in which a graph might take the call. None if it would run wholly eagerly."""
+        try:
+            self._check_modes()
+            calls = [*self._convention.calls(args, kwargs)]
+            _check_wants_only_results(calls[0])
+        except Unfit as unfit:
+            return None if isinstance(unfit, WhollyEager) else []
+        return calls
+
+    def _catch_up(self, noted: Noted) -> None:
+        """Builds what the same call would build if it came again."""
+        for call in noted.calls:
+            self._histories.setdefault(call.key, _History()).has_run = True
+            try:
+                with torch.set_grad_enabled(noted.has_gradients):
+                    self._prepare(self._state_for(call)[0], call)
+                return
+            except WhollyEager:
+                return
+            except Unfit:
+                continue
+        for inner in noted.inner:
+            inner.part._catch_up(inner)
+
+    def _answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, BuiltGraph, Any]:
+        self._check_modes()
+        for call in self._convention.calls(args, kwargs):
+            try:
+                return call, *self._run(call)
+            except Unfit as unfit:
+                if call.respelt is None or isinstance(unfit, WhollyEager):
+                    raise
+        raise AssertionError("the last way is the caller's own")
+
+    def _check_modes(self) -> None:
         if self.module.training:
             raise WhollyEager("it is in training mode")
         if any_autocast_enabled():
@@ -149,26 +194,26 @@ class Part:
             raise type(self._given_up)(*self._given_up.args)
         if self._hooks[0] and has_effects(self._hooks[0]):
             raise Unfit(self._hooks[1])
-        call = Call(args, kwargs, self._convention)
-        if self._refusals and (refusal := self._refusals.get(call.key)):
-            raise Unfit(refusal)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors):
-            raise WhollyEager("an input needs a gradient; torch.no_grad() avoids that")
-        if is_collecting_outputs():
-            raise WhollyEager("the model around it collects hidden states or attentions")
-        return call
 
-    def _run(self, call: Call) -> tuple[BuiltGraph, Any]:
+    def _state_for(self, call: Call) -> tuple[_State, list[torch.Tensor]]:
+        """With the weights that the call would give gradients for."""
         states = self._states
+        refusal = self._refusals.get(call.key) if self._refusals else None
+        if refusal and not (states and states[0].graphs.get(call.key)):
+            raise Unfit(refusal)
+        _check_wants_only_results(call)
         state = states[0] if states and states[0].holds() else self._find_state()
-        has_gradients = torch.is_grad_enabled()
-        trainable = [x for x in state.watch.tensors if x.requires_grad] if has_gradients else []
+        trainable = [x for x in state.watch.tensors if x.requires_grad] if torch.is_grad_enabled() else []
         if trainable and call.caches:
             raise WhollyEager("its cache needs gradients; torch.no_grad() avoids that")
+        return state, trainable
+
+    def _run(self, call: Call) -> tuple[BuiltGraph, Any]:
+        (state, trainable), has_gradients = self._state_for(call), torch.is_grad_enabled()
         graph, inputs = self._fitting(state, call)
         if graph is not None and graph.probation is not None:
             with gate.alone():
-                if not graph.stays_in_budget(call):
+                if not graph.stays_in_budget(call, inputs):
                     state.graphs[call.key] = [each for each in state.graphs[call.key] if each is not graph]
                     graph.report.report.notes.append(
                         "Its ranges did not suit a later call, so it was built again."
@@ -176,9 +221,8 @@ class Part:
                     graph = None
         if graph is None:
             graph, inputs = self._prepare(state, call)
-        if call.mask_is_added and graph not in state.need_no_mask:
-            self._check_mask(call)
-            state.need_no_mask.add(graph)
+        if call.respelt and call.respelt.adds_mask and not self._takes_ones(state, call):
+            raise Unfit("no mask is not the same to it as a mask of ones")
         try:
             if has_gradients:
                 with torch.no_grad():
@@ -199,17 +243,17 @@ class Part:
             flat = without_backward(flat, places, trainable, _NO_GRADIENTS)
         return graph, flat
 
-    def _check_mask(self, call: Call) -> None:
-        self._shared.wholly_eager = True
-        try:
-            is_alike = gate.run_eagerly(ones_mean_no_mask, self.module, call.kwargs)
-        except Exception:  # the call itself will say so, if it is not the mask that the model refuses
-            is_alike = False
-        finally:
-            self._shared.wholly_eager = False
-        if not is_alike:
-            self._convention.adds_mask = False
-            raise WhollyEager("no mask is not the same to it as a mask of ones")
+    def _takes_ones(self, state: _State, call: Call) -> bool:
+        if (is_alike := state.takes_ones.get(key := (call.key, call.is_prompt))) is None:
+            self._shared.wholly_eager = True
+            try:
+                is_alike = gate.run_eagerly(ones_mean_no_mask, self.module, call.respelt)
+            except Exception:  # the call itself will say so, if it is not the mask that the model refuses
+                is_alike = False
+            finally:
+                self._shared.wholly_eager = False
+            state.takes_ones[key] = is_alike
+        return is_alike
 
     def _find_state(self) -> _State:
         # A trace in any thread stands in for some of torch's functions meanwhile.
@@ -233,7 +277,7 @@ class Part:
                 self._states_seen += 1
                 state = _State(watch, structure)
             elif state.surroundings is not None and not state.surroundings.holds():
-                state.graphs, state.surroundings = {}, None
+                state.graphs, state.takes_ones, state.surroundings = {}, {}, None
             state.watch = watch
             self._states = [state, *(each for each in alike if each is not state)]
             return state
@@ -260,9 +304,10 @@ class Part:
             try:
                 graph = self._build(state, call, history)
             except Unfit as unfit:
-                if isinstance(unfit, KeepsState) and not history.changed_state:
-                    history.changed_state = True
-                    raise WhollyEager(
+                if isinstance(unfit, FailsInEager) and not history.has_run:
+                    raise Postponed(*unfit.args) from None  # the call itself may fail, and a later one not
+                if isinstance(unfit, KeepsState) and not history.has_run:
+                    raise Postponed(
                         "its first call has an effect, such as a new attribute or a warning"
                     ) from None
                 self._refusals[call.key] = str(unfit)
@@ -281,14 +326,12 @@ class Part:
         if call.key in self._refusals:
             raise Unfit(self._refusals[call.key])
         history = self._histories.setdefault(call.key, _History())
+        if call.respelt:
+            return
         if 1 in call.past_lengths:
             raise WhollyEager("its cache holds one token, and a longer one makes a better example")
-        is_prompt = call.caches and not call.past_lengths
-        if is_prompt and history.shapes and all(x.shape[-1:] == (1,) for x in call.tensors):
+        if call.is_prompt and history.shapes and all(x.shape[-1:] == (1,) for x in call.tensors):
             raise WhollyEager("its prompt is one token, which is not worth a graph of its own")
-        if is_prompt and not history.deferred:
-            history.deferred = True
-            raise WhollyEager("it is the first prompt, and the graph for the steps comes first")
 
     def _build(self, state: _State, call: Call, history: _History) -> BuiltGraph:
         shared = self._shared
@@ -298,9 +341,11 @@ class Part:
                 if shared.progress
                 else nullcontext()
             ):
-                graph = BuiltGraph(self.module, call, history.shapes, shared.runner, history.samples)
-        except Unfit:
-            state.builds += 1
+                graph = BuiltGraph(
+                    self.module, call, history.shapes, shared.runner, history.samples, shared.dynamic
+                )
+        except Unfit as unfit:
+            state.builds += not isinstance(unfit, FailsInEager)
             raise
         finally:
             if sum(x.numel() for x in state.watch.tensors) > MANY_WEIGHTS:
@@ -329,3 +374,10 @@ class Part:
     @property
     def title(self) -> str:
         return f"{self.path} ({self.report.name})" if self.path else self.report.name
+
+
+def _check_wants_only_results(call: Call) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors):
+        raise WhollyEager("an input needs a gradient; torch.no_grad() avoids that")
+    if is_collecting_outputs():
+        raise WhollyEager("the model around it collects hidden states or attentions")

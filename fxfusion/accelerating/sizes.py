@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
+from fxfusion.accelerating.adapter import decoders
 from fxfusion.accelerating.calls import Call
 
 Axis = tuple[int, int]  # an input, and one of its axes
@@ -16,10 +19,16 @@ class Choice(NamedTuple):
     batch: tuple[Axis, ...] = ()  # those among them that are taken to be one size
 
 
-def choices(call: Call, earlier: Sequence[Shapes]) -> list[Choice]:
+def choices(
+    call: Call, inputs: Sequence[torch.Tensor], earlier: Sequence[Shapes], all_vary: bool
+) -> list[Choice]:
     """From the boldest, which export may refuse, to the most careful."""
-    shapes = [x.shape for x in call.inputs]
-    growing = frozenset(cache_lengths(call) + [(index, 3) for index in _buffers(call)])
+    shapes, buffers = [x.shape for x in inputs], _buffers(call, inputs)
+    growing = frozenset(cache_lengths(call, inputs) + [(index, 3) for index in buffers])
+    if call.respelt:
+        rows, lengths = decoders.open_axes(call.tensors)
+        batch = (*rows, *((index, 1) for index in buffers))
+        return [Choice(growing.union(batch, lengths), batch), Choice(growing.union(lengths))]
     varied = growing | {
         (index, axis)
         for other in earlier
@@ -29,17 +38,31 @@ def choices(call: Call, earlier: Sequence[Shapes]) -> list[Choice]:
     }
     batch, lengths = _guess(call, [shapes, *earlier])
     wanted = [Choice(varied.union(batch, lengths), batch), Choice(varied.union(lengths)), Choice(varied)]
+    if all_vary:
+        wanted[:0] = _all_varying(call, varied.union(lengths), batch or _leading(call, [shapes, *earlier]))
     return list(dict.fromkeys(wanted if growing else [*wanted, Choice(frozenset())]))
 
 
-def _buffers(call: Call) -> list[int]:
-    return [index for index in range(len(call.tensors), len(call.inputs)) if call.inputs[index].ndim > 1]
+def _all_varying(call: Call, known: frozenset[Axis], batch: tuple[Axis, ...]) -> list[Choice]:
+    """Export fixes those that the model does not let vary. A size of 1 may broadcast, so only a batch of 1 is open."""
+    longer = [(i, axis) for i, x in enumerate(call.tensors) for axis, size in enumerate(x.shape) if size > 1]
+    return [Choice(known.union(longer, batch), batch), Choice(known.union(longer))]
 
 
-def cache_lengths(call: Call) -> list[Axis]:
-    return [
-        (index, 0) for index in range(len(call.tensors), len(call.inputs)) if call.inputs[index].ndim == 1
-    ]
+def _leading(call: Call, seen: Sequence[Shapes], first: int | None = None) -> tuple[Axis, ...]:
+    """The axes where a batch would be that have always been as long as that of one input."""
+    found = [(i, 0) for i, x in enumerate(call.tensors) if x.ndim > 1]
+    found += [(i, 1) for i in _buffers(call, call.inputs)]
+    model = (first, 0) if first is not None else next(iter(found), (0, 0))
+    return tuple((i, axis) for i, axis in found if all(s[i][axis] == s[model[0]][model[1]] for s in seen))
+
+
+def _buffers(call: Call, inputs: Sequence[torch.Tensor]) -> list[int]:
+    return [index for index in range(len(call.tensors), len(inputs)) if inputs[index].ndim > 1]
+
+
+def cache_lengths(call: Call, inputs: Sequence[torch.Tensor]) -> list[Axis]:
+    return [(index, 0) for index in range(len(call.tensors), len(inputs)) if inputs[index].ndim == 1]
 
 
 def _guess(call: Call, seen: Sequence[Shapes]) -> tuple[tuple[Axis, ...], list[Axis]]:
@@ -48,8 +71,7 @@ def _guess(call: Call, seen: Sequence[Shapes]) -> tuple[tuple[Axis, ...], list[A
     rows = [i for i, x in enumerate(tensors) if x.ndim == 2 and not (x.is_floating_point() or x.is_complex())]
     if not rows:
         return (), []
-    leading = [(i, 0) for i, x in enumerate(tensors) if x.ndim > 1] + [(i, 1) for i in _buffers(call)]
-    batch = tuple((i, axis) for i, axis in leading if all(s[i][axis] == s[rows[0]][0] for s in seen))
+    batch = _leading(call, seen, rows[0])
     sizes = {tensors[i].shape[1] for i in rows} - ({1} if call.past_lengths else set())
     lengths = [
         (i, axis)

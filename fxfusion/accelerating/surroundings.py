@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fxfusion.accelerating.adapter.output_hooks import OUTPUT_CAPTURING
 from fxfusion.accelerating.nests import KeepsState, Unfit
-from fxfusion.accelerating.watching import OUTPUT_CAPTURING, Watch
+from fxfusion.accelerating.watching import Watch
 from fxfusion.support.object_parts import Parts, Variable, is_made_whole, kind_of, parts_of
 from fxfusion.support.reach import Reach, home_of, is_library, names_in
 

@@ -8,7 +8,6 @@ import mmap
 import operator
 import queue
 import random
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fxfusion.accelerating.adapter.output_hooks import has_effects
 from fxfusion.accelerating.snapshot import may_resize
 from fxfusion.accelerating.wrapping import is_own
 from fxfusion.runtime.weight_watch import WeightWatch, can_watch
@@ -39,7 +39,6 @@ _HIDING_STATE = (
     random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator, queue.Queue,
     queue.SimpleQueue, ContextVar, threading.local, torch.jit.ScriptModule, mmap.mmap,
 )  # fmt: skip
-OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 _ABSENT = object()
 _ARRAYS = (np.ndarray, bytearray, array.array, memoryview)
 
@@ -114,22 +113,6 @@ class Readable(Reach):
             )
             for key, parts in self.parts.items()
         )
-
-
-def has_effects(hooks: dict[int, Any]) -> bool:
-    """transformers leaves hooks behind that do nothing but fill the outputs of a model around them."""
-    harmless = OUTPUT_CAPTURING if _collector() is not None else _ABSENT
-    return any(getattr(hook, "__module__", None) != harmless for hook in [*hooks.values()])
-
-
-def is_collecting_outputs() -> bool:
-    """True while a transformers model that runs eagerly waits for what those hooks see."""
-    return (collector := _collector()) is not None and bool(collector.get())
-
-
-def _collector() -> Any:
-    """Without it, those hooks count as any others."""
-    return getattr(sys.modules.get(OUTPUT_CAPTURING), "_active_collector", None)
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxfusion.accelerating.suppressed_tokens import _get_logits_processor
+from fxfusion.accelerating.adapter.suppressed_tokens import _get_logits_processor
 
 _OWN = ("forward", "__getstate__", "_get_logits_processor")
 

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import fxfusion
 from fxfusion import acceleration_report as report_of
-from fxfusion.accelerating.caches import MIN_ROOM
+from fxfusion.accelerating.adapter import versions
+from fxfusion.accelerating.adapter.caches import MIN_ROOM
 
 transformers = pytest.importorskip("transformers")
 TOKENS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -49,12 +50,10 @@ def states_of(cache):
 
 @pytest.fixture(scope="module")
 def llama():
-    """A model, and an accelerated one that has had two prompts."""
+    """A model, and an accelerated one that has had a prompt."""
     model = decoder()
     fast = fxfusion.accelerate(model, progress=False)
-    for length, graphs in [(5, 1), (3, 2)]:
-        check_generation(model, fast, prompt(1, length))
-        assert len(report_of(fast).graphs) == graphs
+    check_generation(model, fast, prompt(1, 5))
     return model, fast
 
 
@@ -70,18 +69,19 @@ class Streamer(list):
     [
         ((1, 9), {"tokens": MIN_ROOM + 6}),
         ((3, 6), {}),
+        ((1, 1), {}),
         ((2, 4), {"do_sample": True}),
         ((2, 4), {"num_beams": 3}),
     ],
 )
-def test_later_prompts_run_in_the_same_two_graphs(llama, shape, settings):
+def test_later_prompts_and_their_steps_run_in_the_one_graph(llama, shape, settings):
     model, fast = llama
     before = report_of(fast)
     check_generation(model, fast, prompt(*shape), **settings)
     after = report_of(fast)
-    assert list(after) == [""] and after[""].eager == before[""].eager
+    assert list(after) == [""] and not after[""].eager
     calls = [now.calls - then.calls for now, then in zip(after.graphs, before.graphs, strict=True)]
-    assert calls == [settings.get("tokens", 6) - 1, 1]
+    assert calls == [settings.get("tokens", 6)]
 
 
 def test_streaming_a_prompt_of_one_token_and_a_changed_generation_config(llama):
@@ -155,6 +155,35 @@ def test_a_model_that_finds_its_padding_itself_gets_no_mask():
     assert report_of(fast).graphs[-1].calls
 
 
+def test_a_model_that_asks_whether_its_cache_is_new_gets_a_graph_for_each_answer():
+    class Asker(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, **kwargs):
+            shift = 1 if kwargs[CACHE].layers[0].keys is None else 0
+            return super().forward((input_ids + shift) % 64, attention_mask, **kwargs)
+
+    model = Asker(decoder(num_hidden_layers=1).config).eval()
+    fast = fxfusion.accelerate(model, progress=False, passes=[])
+    for length in (3, 4):
+        check_generation(model, fast, prompt(1, length), tokens=3)
+    assert [graph.calls for graph in report_of(fast).graphs] == [2, 4]
+
+
+def test_a_model_that_only_warns_of_padding_has_one_graph():
+    model = decoder("gpt2", num_hidden_layers=1)
+    fast = fxfusion.accelerate(model, progress=False, passes=[])
+    for shape in [(1, 3), (2, 4)]:
+        check_generation(model, fast, prompt(*shape), tokens=3)
+    assert [graph.calls for graph in report_of(fast).graphs] == [6]
+
+
+def test_a_release_that_the_adapter_does_not_know_gets_eagers_answer(monkeypatch):
+    model = decoder(num_hidden_layers=1)
+    monkeypatch.setattr(versions, "installed", lambda: "99.0.0")
+    fast = fxfusion.accelerate(model, progress=False, passes=[])
+    check_generation(model, fast, prompt(1, 1), tokens=2)
+    assert "transformers 99.0.0, which fxfusion does not know" in str(report_of(fast))
+
+
 def test_a_cache_of_another_kind_gets_eagers_answer():
     model = decoder(num_hidden_layers=1)
     fast = fxfusion.accelerate(model, progress=False, passes=[])
@@ -167,7 +196,7 @@ def test_a_sliding_window_before_and_after_it_is_full():
     model = decoder("mistral", sliding_window=6, num_hidden_layers=1)
     fast = fxfusion.accelerate(model, progress=False, target="portable")
     check_generation(model, fast, prompt(2, 3), tokens=MIN_ROOM + 8)
-    assert sum(graph.calls for graph in report_of(fast)[""].graphs) == MIN_ROOM + 7
+    assert sum(graph.calls for graph in report_of(fast)[""].graphs) == MIN_ROOM + 8
 
 
 def test_an_encoder_decoder_model():
@@ -185,7 +214,7 @@ def test_an_encoder_decoder_model():
         check_generation(model, fast, prompt(*shape), **settings)
     report = report_of(fast)
     assert [len(part.graphs) for part in report.values()] == [2, 1] and list(report) == ["", "encoder"]
-    assert sum(report[""].eager.values()) == 2
+    assert sum(report[""].eager.values()) == 1  # a cache of one token
 
 
 def test_a_plain_call_gives_a_cache_and_hidden_states():

@@ -12,15 +12,18 @@ from fxfusion.targets.codegen.ir.expressions import A, Op
 from fxfusion.targets.codegen.ir.jobs import Attention, Heads
 from fxfusion.targets.codegen.ir.layers import Attended
 from fxfusion.targets.codegen.ir.memory import Address, Buffer
-from fxfusion.targets.codegen.ir.sizes import dense_strides
+from fxfusion.targets.codegen.ir.sizes import counter, dense_strides
 from fxfusion.targets.codegen.ir.steps import Kernel
 from fxfusion.targets.codegen.ir.tensors import (
     Joined,
+    Moved,
     Retyped,
     Tensor,
     as_given,
     pointwise,
     reshaped,
+    resized,
+    shifted,
     transposed,
 )
 from fxfusion.targets.codegen.schedule.scheduler import Scheduler, schedules
@@ -72,9 +75,20 @@ def _heads(s: Scheduler, x: Tensor) -> Heads:
 
 
 def _runs(s: Scheduler, x: Tensor) -> Sequence[Tensor]:
-    """The two pieces of a cat along the sequence, which then is never made."""
-    cat = s[x].unstored
-    return cat.pieces if isinstance(cat, Joined) and len(cat.pieces) == 2 and cat.axis == x.ndim - 2 else [x]
+    """The two pieces of a cat along the sequence, which then is never made. The first may be cut down to nothing."""
+    cat, axis, cut = s[x].unstored, x.ndim - 2, 0
+    if isinstance(cat, Moved) and _drops_first(cat, axis):
+        cat, cut = s[cat.x].unstored, 1
+    if not (isinstance(cat, Joined) and len(cat.pieces) == 2 and cat.axis == axis):
+        return [x]
+    first, second = cat.pieces
+    return [shifted(first, axis, first.shape[axis] - 1, lambda i: i + 1) if cut else first, second]
+
+
+def _drops_first(x: Moved, axis: int) -> bool:
+    index = [counter(f"i{place}", size) for place, size in enumerate(x.shape)]
+    is_one_shorter = x.x.shape == resized(x.shape, axis, x.shape[axis] + 1)
+    return is_one_shorter and list(x.source(index)) == resized(index, axis, index[axis] + 1)
 
 
 def _scores_to_add(s: Scheduler, mask: Tensor) -> Tensor:

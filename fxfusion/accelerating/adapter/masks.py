@@ -1,39 +1,33 @@
-"""Gives a decoder a mask of ones where it has none, if that means the same to it.
-
-generate() drops a mask of ones. With the mask put back, padded batches need no graphs of their own.
-"""
+"""Checks that a mask of ones means the same to a decoder as no mask."""
 
 from __future__ import annotations
 
 import copy
+import traceback
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxfusion.accelerating import caches
+from fxfusion.accelerating.adapter.decoders import IDS, MASK, Respelt, with_mask_cut
+from fxfusion.ir.literals import leaves
 from fxfusion.support.comparison import difference
 from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import QuietMode, pytree, storage_id
 
-MASK = "attention_mask"
+_TOKENS_TRIED = 4  # of a prompt
+_WARNER = "warn_if_padding_and_no_attention_mask"  # which looks for padding and does nothing else
 
 
-def mask_of_ones(kwargs: dict[str, Any]) -> torch.Tensor | None:
-    ids = kwargs.get("input_ids")
-    cache = next(filter(caches.is_cache, kwargs.values()), None)
-    if cache is None or type(ids) is not torch.Tensor or ids.ndim != 2:
-        return None
-    caches.store_of(cache)  # another kind may count its length in a tensor
-    return torch.ones(
-        ids.shape[0], cache.get_seq_length() + ids.shape[1], dtype=torch.long, device=ids.device
-    )
-
-
-def ones_mean_no_mask(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+def ones_mean_no_mask(module: nn.Module, call: Respelt) -> bool:
     """A model that finds its padding itself may answer alike on this call, but it reads its inputs to do so."""
-    reads, answer = _run(module, kwargs)
-    reads_with_mask, answer_with_mask = _run(module, kwargs | {MASK: mask_of_ones(kwargs)})
+    left_out = max(0, call.given[IDS].shape[1] - _TOKENS_TRIED)
+    kwargs = {
+        name: x[..., : x.shape[-1] - left_out] if torch.is_tensor(x) else x
+        for name, x in (call.given | {MASK: with_mask_cut(call.kwargs)[MASK]}).items()
+    }
+    reads, answer = _run(module, kwargs | {MASK: None})
+    reads_with_mask, answer_with_mask = _run(module, kwargs)
     return reads == reads_with_mask and difference(answer, answer_with_mask) is None
 
 
@@ -55,8 +49,9 @@ class _Reading(QuietMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        given = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
-        if names := [self._inputs[key] for key in map(storage_id, given) if key in self._inputs]:
+        given = filter(torch.is_tensor, leaves((args, kwargs)))
+        names = [self._inputs[key] for key in map(storage_id, given) if key in self._inputs]
+        if names and not any(frame.f_code.co_name == _WARNER for frame, _ in traceback.walk_stack(None)):
             self.reads.append((func, names))
             if torch.is_tensor(result) and not result.is_floating_point():
                 self._copies.append(result)  # so that no other tensor takes its place

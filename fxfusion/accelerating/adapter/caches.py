@@ -3,6 +3,9 @@
 The caller's cache stays an ordinary one. Its keys and values become views of a few buffers with room to grow,
 and it is read in again if anyone else, such as beam search, has replaced them. Eager makes new
 tensors at each step, so a step moves on to a new buffer if anyone has kept a view of the old one.
+
+No size of a graph may be 0. So for one that takes prompts as well as steps, a buffer has a *lead*: one position ahead
+of the states, which the graph joins to the new ones with the rest and then cuts off.
 """
 
 from __future__ import annotations
@@ -12,12 +15,13 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
+from fxfusion.accelerating.adapter import versions
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.runtime.weight_watch import storage_users
 from fxfusion.support.reach import ATOMS
@@ -29,7 +33,7 @@ _SLIDING = "DynamicSlidingWindowLayer"
 _LAYERS = ("DynamicLayer", _SLIDING, "DummyLayer")
 _NO_SETTINGS = ("layers", "_is_user_defined")  # only generate() reads the second
 # What a layer's update() changes. A graph assumes that its other attributes are those of a new layer.
-_PROGRESS = ("keys", "values", "is_initialized", "dtype", "device", "cumulative_length")
+PROGRESS = ("keys", "values", "is_initialized", "dtype", "device", "cumulative_length")
 _states = operator.attrgetter("keys", "values")
 _STORES: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
 Slot = tuple[int, int]  # a layer, and 0 for its keys or 1 for its values
@@ -67,6 +71,10 @@ class CacheForm:
     def __hash__(self) -> int:
         return self._hash  # type: ignore[attr-defined, no-any-return]
 
+    @functools.cached_property
+    def emptied(self) -> CacheForm:
+        return replace(self, shelves=(), kinds=())
+
 
 def store_of(cache: Any) -> Store:
     store = _STORES.get(cache)
@@ -79,6 +87,10 @@ class Store:
     """The buffers behind one cache. They are filled only when a graph asks for them."""
 
     def __init__(self, cache: Any) -> None:
+        if not versions.knows_caches():
+            raise Unfit(
+                f"it takes a cache of transformers {versions.installed()}, which fxfusion does not know"
+            )
         known = [getattr(sys.modules[_CACHES], name, None) for name in _LAYERS]
         if type(cache) is not sys.modules[_CACHES].DynamicCache or cache.offloading:
             raise Unfit(f"it takes a cache other than a DynamicCache in memory: {type(cache).__name__}")
@@ -112,10 +124,11 @@ class Store:
             tuple(Shelf(tuple(slots), key[1]) for key, slots in groups.items()),
             tuple(key[3:] for key in groups),
         )
-        self.lengths: list[int] = [key[0][2] for key in groups]  # where the states end in each buffer
+        self.lengths: list[int] = [key[0][2] for key in groups]  # where the states end, after the lead
         self._seen: list[int] = [key[2] for key in groups]
         self._sliding = [layer for layer in layers if window_of(layer)]
         self._buffers: list[torch.Tensor] = []
+        self._lead = 0
         self._note()
 
     def _note(self) -> None:
@@ -134,13 +147,14 @@ class Store:
     def _other_views(self, number: int) -> int:
         return storage_users(self._buffers[number]) - 1 - len(self.form.shelves[number].slots)
 
-    def tensors(self) -> list[torch.Tensor]:
+    def tensors(self, lead: int) -> list[torch.Tensor]:
         """For each shelf its buffer, and tensors whose sizes say where the states end and how many were seen."""
-        if not self._buffers:
+        if not self._buffers or lead != self._lead:
+            self._lead = lead
             self._move_in()
         found = []
         for shelf, buffer, length, seen in zip(self.form.shelves, self._buffers, self.lengths, self._seen):
-            counts = (length,) if shelf.window is None else (length, seen)
+            counts = (lead + length,) if shelf.window is None else (lead + length, seen)
             found += [buffer, *(torch.zeros(n, dtype=torch.bool, device=buffer.device) for n in counts)]
         return found
 
@@ -160,18 +174,19 @@ class Store:
         """A new buffer, so that whoever holds views of the old one keeps their values."""
         states = [self._handed[2 * index + side] for index, side in self.form.shelves[number].slots]
         batch, heads, length, width = states[0].shape
-        self.lengths[number] = length
+        self.lengths[number], lead = length, self._lead
         with torch.inference_mode(False):
             room = more + max(MIN_ROOM, length // 4)
-            buffer = states[0].new_empty(len(states), batch, heads, length + room, width)
-        torch.stack(states, out=buffer[..., :length, :])
-        buffer[..., length:, :].zero_()
+            buffer = states[0].new_empty(len(states), batch, heads, lead + length + room, width)
+        torch.stack(states, out=buffer.narrow(3, lead, length))
+        buffer[..., :lead, :].zero_()
+        buffer[..., lead + length :, :].zero_()
         return buffer
 
     def _hand_out(self, numbers: Sequence[int]) -> None:
         for number in numbers:
-            shelf, end = self.form.shelves[number], self.lengths[number]
-            start = 0 if shelf.window is None else end - shelf.window + 1
+            shelf, end = self.form.shelves[number], self._lead + self.lengths[number]
+            start = self._lead if shelf.window is None else end - shelf.window + 1
             for (index, side), view in zip(shelf.slots, self._buffers[number][..., start:end, :].unbind()):
                 setattr(self._layers[index], "values" if side else "keys", view)
         self._note()
@@ -180,10 +195,10 @@ class Store:
         """Adds the new states of some shelves."""
         for number, new in zip(numbers, stacks):
             count = new.shape[3]
-            if self.lengths[number] + count >= self._buffers[number].shape[3]:
+            if self._lead + self.lengths[number] + count >= self._buffers[number].shape[3]:
                 self._buffers[number] = self._filled(number, count)
             # No view reaches so far, so the write need not count against those that autograd has saved.
-            self._buffers[number].data.narrow(3, self.lengths[number], count).copy_(new)
+            self._buffers[number].data.narrow(3, self._lead + self.lengths[number], count).copy_(new)
             self.lengths[number] += count
             self._seen[number] += count
             for index, _ in self.form.shelves[number].slots if self._sliding else ():
@@ -208,9 +223,7 @@ def window_of(layer: Any) -> int | None:
 
 
 def _layer_settings(layer: Any) -> dict[str, Any]:
-    return {
-        k: torch.Tensor if torch.is_tensor(x) else x for k, x in vars(layer).items() if k not in _PROGRESS
-    }
+    return {k: torch.Tensor if torch.is_tensor(x) else x for k, x in vars(layer).items() if k not in PROGRESS}
 
 
 @functools.cache

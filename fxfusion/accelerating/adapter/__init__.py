@@ -1,0 +1,1 @@
+"""All that depends on transformers' internals. Nothing here imports it: whoever has one of its models has done so."""
