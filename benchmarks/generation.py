@@ -33,7 +33,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}  # of each precision
 SHORT, PROMPT, LONG, STEPS, ROUNDS = 16, 512, 4096, 32, 5
 PAGES, PAGE = 4, 256  # for the perplexity
-Row = dict[str, Any]
+Row, Case = dict[str, Any], tuple[int, int]  # a case has the length of its prompt, and a number of steps
+USUAL = {"steps": (SHORT, STEPS), f"prompt of {PROMPT}": (PROMPT, 0)}
 
 
 def smollm2() -> Any:
@@ -84,7 +85,7 @@ def _our_seconds(model: Any, prompt: Sequence[int], steps: int) -> float:
 def _llama_call(llama: Llama, prompt: Sequence[int], steps: int) -> Callable[[], float]:
     known = len(prompt) - 1 if steps else 0
     llama.keep(0)
-    llama.logits_after(prompt)
+    llama.logits_after(prompt[: known + 1])
 
     def seconds() -> float:
         llama.keep(known)
@@ -106,7 +107,7 @@ def _in_turns(calls: Mapping[str, Callable[[], float]]) -> dict[str, Timing]:
     return {name: summarise(times[1:]) for name, times in turns.items()}
 
 
-def against_llama(load: Callable[[], Any], precision: str | None) -> list[Row]:
+def against_llama(load: Callable[[], Any], precision: str | None, cases: Mapping[str, Case]) -> list[Row]:
     """Each column takes the peer's fastest format, with or without its flash attention."""
     model, tokens, rows = load(), _tokens(), []
     fast = fxfusion.accelerate(model, precision=precision, progress=False)
@@ -121,9 +122,6 @@ def against_llama(load: Callable[[], Any], precision: str | None) -> list[Row]:
     for name, llama in peers.items():
         if F.cosine_similarity(torch.tensor(llama.logits_after(tokens[:SHORT])), exact, 0) < 0.8:
             raise RuntimeError(f"llama.cpp's {name} is not the same model")
-    cases = {"steps": (SHORT, STEPS), f"prompt of {PROMPT}": (PROMPT, 0)}
-    if load is smollm2 and precision is None:
-        cases[f"steps after {LONG}"] = LONG, STEPS
     for length in range(FIRST_CALLS if precision else 0):
         _greedy(fast, tokens[: SHORT + length], STEPS)  # so many calls are compared with eager
     for case, (length, steps) in cases.items():
@@ -186,10 +184,11 @@ def prompt_lookup() -> list[Row]:
 
 
 ROWS: dict[str, Callable[[], list[Row]]] = {
-    f"{load.__name__}{f'_{precision}' if precision else ''}": partial(against_llama, load, precision)
+    f"{load.__name__}{f'_{precision}' if precision else ''}": partial(against_llama, load, precision, USUAL)
     for load in (smollm2, qwen2)
     for precision in PEERS
 }
+ROWS["smollm2_long"] = partial(against_llama, smollm2, None, {f"steps after {LONG}": (LONG, STEPS)})
 ROWS |= {"perplexity": perplexities, "lookup": prompt_lookup}
 
 
