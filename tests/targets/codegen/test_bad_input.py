@@ -238,6 +238,33 @@ def test_a_nan_or_an_infinity_reaches_what_it_reaches_in_eager(name):
             torch.testing.assert_close(actual, built.model(inputs), equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
+def pruned(conv):
+    """Some weights become negative zeros."""
+    conv.weight.data *= torch.rand_like(conv.weight) < 0.7
+    return conv
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_pools_and_convs_with_added_zeros_need_no_help_with_a_nan(planar):
+    cases = {
+        "maximum": REACH["maximum"](),
+        "pairs": layers(nn.MaxPool2d(2)),
+        "conv and maximum": layers(nn.Conv2d(6, 13, 1), nn.MaxPool2d(3, 1)),
+        "narrow groups": layers(pruned(nn.Conv2d(6, 6, 2, groups=3)), nn.ReLU()),
+        "transposed": layers(pruned(nn.ConvTranspose2d(6, 21, 3, 2))),
+        "both": layers(pruned(nn.ConvTranspose2d(6, 3, 3, 2, groups=3))),
+    }
+    built = Together(cases, planar=planar)
+    for number in (math.nan, math.inf, -math.inf):
+        inputs = copy.deepcopy(built.example)
+        for (x,) in inputs:
+            x.view(-1)[::97] = number
+        with as_if_large(2), reruns() as given_up:
+            actual = built.module(inputs)
+        assert not given_up
+        torch.testing.assert_close(actual, built.model(inputs), equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
 def test_no_name_from_the_model_enters_the_source():
     def forward(m, zebra_input):
         return F.gelu(m.zebra_layers["zebra */ #error"](zebra_input) * m.zebra_gain, approximate="tanh")

@@ -30,7 +30,7 @@ from fxfusion.targets.codegen.ir.layers import (
     Watch,
     in_range,
 )
-from fxfusion.targets.codegen.ir.reductions import extreme
+from fxfusion.targets.codegen.ir.reductions import extreme, mean
 from fxfusion.targets.codegen.ir.sizes import Size
 from fxfusion.targets.codegen.ir.tensors import (
     Counting,
@@ -149,7 +149,7 @@ def _conv(
 ) -> Tensor:  # fmt: skip
     input, weight = as_given(input), as_given(weight)
     _check(input, weight, zero, bias, scales)
-    require(input.ndim == 4 and input.dtype not in FLOAT, "its input is not a batch of narrow images")
+    require(input.ndim == 4, "its input is not a batch of images")
     fixed(input.shape[1])
     require(weight.shape[1] < MAX_CHANNELS, "it has too many channels")
     axes = window_axes(call, 2, weight.shape[2:], stride, dilation, padding)
@@ -163,5 +163,10 @@ def _int8_conv(
     slack: float, faint: float, stride: Any, padding: Any, dilation: Any,
 ) -> Tensor:  # fmt: skip
     check_fits(factor, torch.float32)
+    if not slack:
+        steps = apply(call, A * B, reread(input), factor)
+        size = mean(apply(call, A * A, steps), range(input.ndim))
+        steps = apply(call, Op.SELECT(B < C, A, Op.ROUND(A)), steps, size, faint**2)
+        return _conv(call, steps, weight, bias, scales, 0, stride, padding, dilation)
     narrow = _narrow(input, torch.uint8, Range(float(factor), zero), Watch(slack, faint))
     return _conv(call, narrow, weight, bias, scales, zero, stride, padding, dilation)

@@ -1,6 +1,6 @@
 // softmax(query . keys * scale + mask) . values, with a running maximum and total for each query, so that
 // only one block of scores exists at a time. A row that is masked altogether gives zeros, as in torch. If
-// anything else is not finite, torch computes the region.
+// anything else is not finite, that is noted.
 //
 // With many queries, a task is one head and up to WIDEST of them, which lie along the vector: the scores are
 // [keys][queries], and the softmax never adds across lanes. With few, as in a step of generation, a task is
@@ -90,8 +90,9 @@ static bool is_hidden(const Attention *job, const Queries *queries, long key) {
   return !seen;
 }
 
-// Without the keys at either end that the mask hides from all these queries. Those count only if not finite.
-static Keys visible_part(const Attention *job, const Queries *queries, Keys block, Vector *doubt) {
+// Without the keys at either end that the mask hides from all these queries. Those stay if not finite.
+static Keys visible_part(const Attention *job, const Queries *queries, Keys block) {
+  Vector doubt = {0};
   long start = 0, stop = block.count;
   while (start < stop && is_hidden(job, queries, block.first + start)) start++;
   while (start < stop && is_hidden(job, queries, block.first + stop - 1)) stop--;
@@ -99,8 +100,9 @@ static Keys visible_part(const Attention *job, const Queries *queries, Keys bloc
     Vector sum = {0};
     for (long d = 0; d < job->depth; d += LANES) sum += part_of(block.keys, key, d, job->depth);
     for (long d = 0; d < job->value_depth; d += LANES) sum += part_of(block.values, key, d, job->value_depth);
-    *doubt += sum * 0.f;
+    doubt += sum * 0.f;
   }
+  if (has_nan(doubt)) return block;
   return (Keys){block.first + start, stop - start, from_row(block.keys, start),
                 from_row(block.values, start)};
 }
@@ -165,7 +167,7 @@ static Vector attend_many(const Attention *job, const Queries *queries, float *s
   Vector doubt = {0};
   long blocks = 0;
   for (Keys whole = {0}; next_keys(job, queries, INT64_MAX, &whole);) {
-    const Keys block = job->mask.data ? visible_part(job, queries, whole, &doubt) : whole;
+    const Keys block = job->mask.data ? visible_part(job, queries, whole) : whole;
     if (!block.count) continue;
     start_block(blocks++, job->value_depth, WIDEST, sums);
     const Rows keys = (pairs ? in_words : in_floats)(block.keys, block.count, job->depth, room);
@@ -203,6 +205,6 @@ void attention(Worker *worker, const Attention *job) {
   for (long task; scores && next_task(worker, job->batches * job->heads * blocks, &task);) {
     const long first = task % blocks * WIDEST, count = least(WIDEST, job->queries - first);
     const Queries queries = {task / blocks / job->heads, task / blocks % job->heads, first, count};
-    if (has_nan(attend_many(job, &queries, scores, scores + own))) give_up(worker->frame);
+    if (has_nan(attend_many(job, &queries, scores, scores + own))) note_non_finite(worker->frame);
   }
 }

@@ -169,5 +169,5 @@ void attend_with_few(Worker *worker, const Attention *job) {
       move_sums(value_depth, 1, sums + part * groups * readers * pitch, sums);
     doubt += write_result(job, place, sums);
   }
-  if (doubt != doubt) give_up(worker->frame);
+  if (doubt != doubt) note_non_finite(worker->frame);
 }

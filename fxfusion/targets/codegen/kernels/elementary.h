@@ -196,7 +196,7 @@ INLINE float square_beyond(float x, float low, float high) {
 }
 
 // The layers of a call add up their shares of the clipping that it may have. Past the whole of it, or for a
-// NaN, torch computes the region. The result is only there for a loop to store.
+// NaN, this gives up. The result is only there for a loop to store.
 static inline float note_clipping(Frame *frame, float share) {
   const long whole = 1L << 40;
   if (share == 0) return 0;

@@ -122,7 +122,7 @@ typedef struct {
   // If not null, [images][depth] factors for the input of a conv with one tap. Weights in groups have them.
   const float *gate;
   bool halves;      // the epilogue joins each column of the first half with that of the second
-  bool doubts_nan;  // the weights hold zeros that the model's do not
+  bool doubts_nan;  // the weights hold zeros that the model's do not, and only those are negative
   // A uint8 input q stands for q - zero, or else for q * steps[row] + lows[row].
   int zero;
   const float *steps, *lows;

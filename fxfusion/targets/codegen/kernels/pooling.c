@@ -13,8 +13,9 @@ typedef struct {
   long count, ahead;
 } Lines;
 
-// The CPU's maximum drops a NaN, so where there is one, torch computes the region.
-INLINE Vector joined(bool takes_maximum, Vector a, Vector b) { return takes_maximum ? larger(a, b) : a + b; }
+INLINE Vector joined(bool takes_maximum, Vector a, Vector b) {
+  return takes_maximum ? larger_or_nan(a, b) : a + b;
+}
 
 INLINE Vector evens(Vector a, Vector b, int shift) {
   Integers order;
@@ -50,30 +51,28 @@ INLINE void slide(bool takes_maximum, const Axis *window, float *line, long coun
 }
 
 // `count` pixels of the window's lines as one, from `at` on.
-INLINE Vector across_lines(bool takes_maximum, const Lines *lines, long at, long count, Integers *nan) {
+INLINE Vector across_lines(bool takes_maximum, const Lines *lines, long at, long count) {
   Vector total = splat(takes_maximum ? -INF : 0);
   for (long n = 0; n < lines->count; n++) {
     const float *from = lines->input + lines->offsets[n] + at;
     const Vector each = count >= LANES ? load(from) : load_part(from, count);
     __builtin_prefetch(from + lines->ahead);
     total = joined(takes_maximum, total, each);
-    if (takes_maximum) *nan |= each != each;
   }
   return total;
 }
 
 // The commonest window needs no copy of the line.
-INLINE void pool_pairs(bool takes_maximum, const Lines *lines, long count, float *to, Integers *nan) {
+INLINE void pool_pairs(bool takes_maximum, const Lines *lines, long count, float *to) {
   for (long x = 0; x < count; x += LANES) {
     const long left = 2 * (count - x);
-    const Vector a = across_lines(takes_maximum, lines, 2 * x, left, nan);
-    const Vector b = left > LANES ? across_lines(takes_maximum, lines, 2 * x + LANES, left - LANES, nan) : a;
+    const Vector a = across_lines(takes_maximum, lines, 2 * x, left);
+    const Vector b = left > LANES ? across_lines(takes_maximum, lines, 2 * x + LANES, left - LANES) : a;
     store_part(to + x, joined(takes_maximum, evens(a, b, 0), evens(a, b, 1)), count - x);
   }
 }
 
-INLINE void pool_line(bool takes_maximum, const Pooling *job, const Lines *lines, float *to, long at_once,
-                      Integers *nan) {
+INLINE void pool_line(bool takes_maximum, const Pooling *job, const Lines *lines, float *to, long at_once) {
   const Axis window = job->axes[LAST];
   const Vector padding = splat(takes_maximum ? -INF : 0);
   _Alignas(LINE) float held[PIECE + 4 * LANES];
@@ -84,13 +83,13 @@ INLINE void pool_line(bool takes_maximum, const Pooling *job, const Lines *lines
                last = most(first, least(reach, job->sizes[LAST] - left));
     for (long i = 0; i < first; i += LANES) store(held + i, padding);
     for (long i = first; i < last; i += LANES)
-      store(held + i, across_lines(takes_maximum, lines, left + i, last - i, nan));
+      store(held + i, across_lines(takes_maximum, lines, left + i, last - i));
     for (long i = last; i < reach; i += LANES) store(held + i, padding);
     slide(takes_maximum, &window, held, results, to + x);
   }
 }
 
-INLINE void pool(bool takes_maximum, Frame *frame, const Pooling *job, long r0, long r1) {
+INLINE void pool(bool takes_maximum, const Pooling *job, long r0, long r1) {
   const Axis window = job->axes[LAST];
   const long at_once = most(1, (PIECE - window.kernel * window.dilation) / window.stride);
   const bool in_pairs = window.kernel == 2 && window.stride == 2 && window.dilation == 1 && !window.padding &&
@@ -101,20 +100,18 @@ INLINE void pool(bool takes_maximum, Frame *frame, const Pooling *job, long r0, 
   for (long axis = LAST - 1, rest = r0; axis >= 0; rest /= job->axes[axis--].size)
     at[axis] = rest % job->axes[axis].size;
   offsets[0][0] = 0;
-  Integers nan = {0};
   for (long r = r0, changed = 0; r < r1; r++) {
     for (long axis = changed; axis < LAST; axis++)
       counts[axis + 1] = spread(job, axis, at[axis], offsets[axis], counts[axis], offsets[axis + 1]);
     const Lines lines = {job->input, offsets[LAST], counts[LAST], ahead};
     float *to = job->result + r * window.size;
-    in_pairs ? pool_pairs(takes_maximum, &lines, window.size, to, &nan)
-             : pool_line(takes_maximum, job, &lines, to, at_once, &nan);
+    in_pairs ? pool_pairs(takes_maximum, &lines, window.size, to)
+             : pool_line(takes_maximum, job, &lines, to, at_once);
     for (changed = LAST - 1; ++at[changed] == job->axes[changed].size && changed;) at[changed--] = 0;
   }
-  if (has_nan((Vector)nan)) give_up(frame);
 }
 
 // The rows are the result's lines.
-void pooling(Frame *frame, const Pooling *job, long r0, long r1) {
-  job->takes_maximum ? pool(true, frame, job, r0, r1) : pool(false, frame, job, r0, r1);
+void pooling(SPARE Frame *frame, const Pooling *job, long r0, long r1) {
+  job->takes_maximum ? pool(true, job, r0, r1) : pool(false, job, r0, r1);
 }

@@ -95,11 +95,33 @@ static void quantize_rows(const Product *job, SPARE long first, long rows, const
   }
 }
 
-static bool holds_nan(float *const *outputs, long rows, long j0, long j1) {
+// A zero that the model's weights lack would turn an infinity into a NaN, and spread a NaN. So a sum that is
+// NaN is taken again without those.
+static void mend_nans(const Result *result, const Strip *strip, long r0, long origin) {
+  for (long i = 0; i < strip->rows; i++) {
+    for (long j = 0; j < strip->columns; j += LANES) {
+      const long count = strip->columns - j;
+      if (!has_nan(load_part(strip->outputs[i] + strip->output_offset + j, count))) continue;
+      Vector sum = strip->bias ? load_part(strip->bias + j, count) : splat(0);
+      const float *weights = (const float *)strip->weights + j;
+      for (long tap = 0; tap < strip->taps; tap++) {
+        const float *input = strip->inputs[i * strip->inputs_stride + tap];
+        Vector part = {0};
+        for (long k = 0; k < strip->depth; k++, weights += strip->width)
+          part += pick((Integers)load(weights) == INT32_MIN, splat(0), input[k] * load(weights));
+        sum += part;
+      }
+      finish(result, r0 + i, origin + strip->output_offset + j, sum, count);
+    }
+  }
+}
+
+static bool holds_nan(const Strip *strip) {
   int found = 0;
-  for (long i = 0; i < rows; i++) {
+  for (long i = 0; i < strip->rows; i++) {
+    const float *sums = strip->outputs[i] + strip->output_offset;
 #pragma omp simd reduction(| : found)
-    for (long j = j0; j < j1; j++) found |= outputs[i][j] != outputs[i][j];
+    for (long j = 0; j < strip->columns; j++) found |= sums[j] != sums[j];
   }
   return found;
 }
@@ -154,10 +176,10 @@ void product(Worker *worker, const Product *job) {
           strip.residual = result->residual + r0 * result->residual_stride + origin + column;
         strip.residual_stride = result->residual_stride;
         multiply_panel(multiply, &strip, plan.streams, (float *)own);
+        if (job->doubts_nan && holds_nan(&strip)) mend_nans(result, &strip, r0, origin);
       }
     }
     const long j0 = p0 * width, j1 = least(job->columns, p1 * width);
-    if (job->doubts_nan && holds_nan(outputs, rows, j0, j1)) give_up(worker->frame);
     run_epilogue(worker->frame, result, r0, r0 + rows, origin + j0, origin + j1);
   }
   if (is_past_cache) finish_past_cache();

@@ -34,18 +34,12 @@ INLINE void add_row(int kernel, int stride, const Axis *across, const float *inp
   }
 }
 
-// The CPU's maximum drops a NaN, so where there is one, torch computes the region.
-INLINE void maximum_row(const Axis *across, const float *input, Vector *best, Integers *nan) {
-  for (long t = 0; t < across->kernel; t++, input += across->dilation * WIDEST) {
-    UNROLLED(i, PIXELS) {
-      const Vector pixel = load(input + i * across->stride * WIDEST);
-      best[i] = larger(pixel, best[i]), *nan |= pixel != pixel;
-    }
-  }
+INLINE void maximum_row(const Axis *across, const float *input, Vector *best) {
+  for (long t = 0; t < across->kernel; t++, input += across->dilation * WIDEST)
+    UNROLLED(i, PIXELS) best[i] = larger_or_nan(best[i], load(input + i * across->stride * WIDEST));
 }
 
-INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, const Sliding *job,
-                  const Band *band) {
+INLINE void slide(int kernel, int stride, bool takes_maximum, const Sliding *job, const Band *band) {
   const Axis down = job->y, across = job->x;
   const Result result = job->result;
   const long width = job->weights.width, channels = band->channels, step = down.dilation * band->row_stride;
@@ -56,7 +50,6 @@ INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, cons
     start[c / LANES] = result.bias ? load_part(result.bias + band->channel + c, channels - c)
                                    : splat(takes_maximum ? -INF : 0);
   }
-  Integers nan = {0};
   for (long y = band->y0; y < band->y1; y++) {
     for (long x = 0; x < across.size; x += PIXELS) {
       const float *corner =
@@ -68,7 +61,7 @@ INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, cons
         UNROLLED(i, PIXELS) sums[i] = start[c / LANES];
         _Pragma("GCC unroll 1") for (long row = 0; row < down.kernel; row++) {
           if (takes_maximum)
-            maximum_row(&across, corner + row * step + c, sums, &nan);
+            maximum_row(&across, corner + row * step + c, sums);
           else
             add_row(kernel, stride, &across, corner + row * step + c, panel + row * across.kernel * width + c,
                     width, sums);
@@ -89,18 +82,17 @@ INLINE void slide(int kernel, int stride, bool takes_maximum, Frame *frame, cons
       }
     }
   }
-  if (has_nan((Vector)nan)) give_up(frame);
 }
 
-static void consume(Frame *frame, const Sliding *job, const Band *band) {
-  if (!job->weights.data) return slide(0, 0, true, frame, job, band);
+static void consume(const Sliding *job, const Band *band) {
+  if (!job->weights.data) return slide(0, 0, true, job, band);
   switch (job->x.dilation == 1 && job->x.stride <= 2 ? job->x.kernel * 10 + job->x.stride : 0) {
-    case 31: return slide(3, 1, false, frame, job, band);
-    case 32: return slide(3, 2, false, frame, job, band);
-    case 51: return slide(5, 1, false, frame, job, band);
-    case 52: return slide(5, 2, false, frame, job, band);
-    case 71: return slide(7, 1, false, frame, job, band);
-    default: return slide(0, 0, false, frame, job, band);
+    case 31: return slide(3, 1, false, job, band);
+    case 32: return slide(3, 2, false, job, band);
+    case 51: return slide(5, 1, false, job, band);
+    case 52: return slide(5, 2, false, job, band);
+    case 71: return slide(7, 1, false, job, band);
+    default: return slide(0, 0, false, job, band);
   }
 }
 
@@ -174,9 +166,7 @@ void sliding(Worker *worker, const Sliding *job) {
       for (long y = band.top; y < band.top + band.height; y++) {
         float *row = slab + (y - band.top) * row_stride, *start = row + across.padding * WIDEST;
         const long inside = y >= first && y < first + rows ? size : 0;
-        // The producer leaves the lanes beyond its channels alone, and the maximum would find NaNs in them.
-        const bool has_gaps = conv && !job->weights.data && job->channels % LANES;
-        fill(row, (across.padding + has_gaps * inside) * WIDEST, padding);
+        fill(row, across.padding * WIDEST, padding);
         fill(start + inside * WIDEST, row_stride - (across.padding + inside) * WIDEST, padding);
         for (long x = 0; conv && x < inside; x++) outputs[(y - first) * size + x] = start + x * WIDEST;
       }
@@ -189,7 +179,7 @@ void sliding(Worker *worker, const Sliding *job) {
       copy_rows(job, &band, first, first + rows);
     else if (rows)
       produce_rows(worker->frame, conv, &band, rows, inputs, outputs);
-    consume(worker->frame, job, &band);
+    consume(job, &band);
     const long r0 = (band.image * down.size + band.y0) * across.size,
                r1 = r0 + (band.y1 - band.y0) * across.size;
     run_epilogue(worker->frame, &job->result, r0, r1, band.channel, band.channel + band.channels);

@@ -67,6 +67,9 @@ INLINE Vector smaller(Vector a, Vector b) { return pick(a < b, a, b); }
 INLINE Integers widened(Halves x) { return __builtin_convertvector(x, Integers); }
 #endif
 
+// The CPU's maximum drops a NaN of one operand.
+INLINE Vector larger_or_nan(Vector best, Vector x) { return (Vector)((Integers)larger(x, best) | (x != x)); }
+
 // Writes a whole, aligned vector without first reading its line into the cache. Other threads see it after
 // `finish_past_cache`.
 INLINE void store_past_cache(float *to, Vector x) {

@@ -3,7 +3,7 @@
 // [tiles][columns] become the tiles of the result.
 //
 // Each pixel of the result gets rounding errors from the whole tile, and not only from its own window. So a
-// window of zeros is given its exact zero, and torch computes the region if any other is far smaller than its
+// window of zeros is given its exact zero, and the kernel gives up if any other is far smaller than its
 // tile, as beside a no-data value. It also does where a NaN or an infinity appears.
 #include "panel.h"
 

@@ -80,7 +80,7 @@ def int8_conv2d(
     mean square is below ``faint`` steps is not rounded.
 
     A kernel clips the steps to uint8, with this zero. It may while the root mean square of what it cuts off is below
-    ``slack``, which all such convs of a region share.
+    ``slack``, which all such convs of a region share. With no slack, it multiplies in float32 and clips nothing.
     """
     steps = input.float() * factor
     steps = steps.where(steps.square().mean() < faint**2, steps.round())

@@ -22,7 +22,7 @@ def as_plain_conv(y: Convolution) -> Tensor:
         spread = expanded(reshaped(bias, [groups, 1, width]), [groups, phases, width])
         bias = reshaped(spread, [groups * phases * width])
     taps = held.reshape(*held.shape[:2], *(axis.kernel for axis in given))
-    weight = constant(_plain_weight(taps, given, axes, groups))
+    weight = constant(_plain_weight(taps + 0, given, axes, groups))
     shape = [y.shape[0], weight.shape[0], *(axis.size for axis in axes)]
     has_zeros = weight.numel > y.weight.numel
     plain = Convolution(shape, y.dtype, y.x, weight, bias, axes, groups, has_added_zeros=has_zeros)
@@ -50,11 +50,11 @@ def _plain_axis(axis: Axis) -> Axis:
 def _plain_weight(
     weight: torch.Tensor, given: Sequence[Axis], axes: Sequence[Axis], groups: int
 ) -> torch.Tensor:
-    """From [groups * depth, width, *taps] to [groups * phases * width, depth, *other taps]."""
+    """From [groups * depth, width, *taps] to [groups * phases * width, depth, *other taps]. It adds negative zeros."""
     moved_taps = weight.unflatten(0, (groups, -1)).transpose(1, 2)[:, None]
     for place, (old, new) in enumerate(zip(given, axes), 4):
-        spread = moved_taps.new_zeros(
-            *moved_taps.shape[:2], old.stride, *resized(moved_taps.shape, place, new.kernel)[2:]
+        spread = moved_taps.new_full(
+            (*moved_taps.shape[:2], old.stride, *resized(moved_taps.shape, place, new.kernel)[2:]), -0.0
         )
         for tap in range(old.kernel):
             back, phase = divmod(tap * old.dilation, old.stride)

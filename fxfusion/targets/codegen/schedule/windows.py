@@ -95,7 +95,7 @@ def _convolution(s: Scheduler, y: Convolution) -> Tensor:
         and not (y.tile or y.has_added_zeros)
     ):
         y = replace(y, x=in_bfloat16(y.x), scaling=y.scaling or Scaling())
-    job = _narrow_conv(s, y, y.scaling) if y.scaling else _conv(s, y)
+    job = _narrow_conv(s, y, y.scaling) if y.scaling and y.x.dtype != torch.float32 else _conv(s, y)
     flops = 2 * y.numel * math.prod(y.weight.shape[1:])
     if not y.tile:
         return _launch(s, y, Kernel(job, flops))
@@ -113,10 +113,12 @@ def _conv(s: Scheduler, y: Convolution) -> Product:
     if y.tile:
         panels = held.transformed(s.cpu, y.tile, partial(winograd.transformed, tile=y.tile))
     elif merged > 1:
-        panels = held.transformed(
-            s.cpu, (groups, merged), partial(_merged_groups, groups=groups, merged=merged)
-        )
+        merge = partial(_merged_groups, groups=groups, merged=merged, has_added_zeros=y.has_added_zeros)
+        panels = held.transformed(s.cpu, (groups, merged), merge)
         groups, depth = groups // merged, depth * merged
+    elif y.scaling:
+        panels = held.packed(s.cpu, _channels_last(y.weight), may_narrow=True)
+        panels = replace(panels, scales=s.address(y.scaling.scales))
     else:
         panels = held.packed(s.cpu, _channels_last(y.weight), groups)
     if groups == 1 and math.prod(kernel) == 1 and x.ndim == 4 and not any(axis.padding for axis in axes):
@@ -221,11 +223,12 @@ def _groups_to_merge(cpu: Cpu, groups: int, columns: int) -> int:
     return max(n for n in counts if groups % n == 0 and (n - 1) * columns < cpu.lanes)
 
 
-def _merged_groups(weight: torch.Tensor, groups: int, merged: int) -> torch.Tensor:
-    """Narrow groups as the blocks on the diagonal of wider ones."""
+def _merged_groups(weight: torch.Tensor, groups: int, merged: int, has_added_zeros: bool) -> torch.Tensor:
+    """Narrow groups as the blocks on the diagonal of wider ones. Only the zeros that are added are negative."""
+    weight = weight if has_added_zeros else weight + 0
     blocks = weight.flatten(2).unflatten(0, (groups // merged, merged, -1))
-    diagonal = torch.eye(merged, dtype=weight.dtype, device="cpu")
-    return torch.einsum("gmoit,mn->gmotni", blocks, diagonal).flatten(3).flatten(1, 2)
+    diagonal = torch.eye(merged, dtype=torch.bool, device="cpu").view(merged, 1, 1, merged, 1)
+    return blocks.mT.unsqueeze(-2).where(diagonal, -0.0).flatten(3).flatten(1, 2)
 
 
 def _gate(s: Scheduler, x: Tensor) -> tuple[Tensor, Address | None]:
