@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from fxfusion.rewriting.session import SubgraphRewriter as SubgraphRewriter
     from fxfusion.support.reject import SKIP as SKIP
     from fxfusion.support.reject import Reject as Reject
+    from fxfusion.targets.codegen.library.writing import write_library as write_library
     from fxfusion.torch_compile.inductor import inductor_pass as inductor_pass
 
 # Names are imported on first use, so that `fxfusion --help` does not wait for torch.
@@ -66,6 +67,7 @@ _HOMES = {
     "benchmarking.profiling": ["profile"],
     "driver.bisecting": ["bisect"],
     "accelerating.explaining": ["explain"],
+    "targets.codegen.library.writing": ["write_library"],
     "torch_compile.inductor": ["inductor_pass"],
     "editor": ["ModelEditor"],
     "errors": [

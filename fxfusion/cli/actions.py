@@ -36,6 +36,8 @@ from fxfusion.pipeline.switches import read_switches
 from fxfusion.pipeline.target_registry import registered_targets
 from fxfusion.support.paths import shown
 from fxfusion.support.torch_internals import pytree
+from fxfusion.targets.codegen.library.instruction_sets import check_cpu
+from fxfusion.targets.codegen.library.writing import free_folder, write_library
 
 JSON_VERSION = 1
 SUMMARY_WIDTH = 70
@@ -63,11 +65,18 @@ def list_passes(given: Given, json_file: Path | None) -> None:
 def optimize(
     source: str, given: Given, output: Path | None, json_file: Path | None, html_file: Path | None
 ) -> None:
-    runner = PassRunner(**_settings(given))
+    runner, library = PassRunner(**_settings(given)), given["library"]
+    cpu = "native" if given["cpu"] is None else given["cpu"]
+    if library is not None:  # before the long work
+        check_cpu(cpu)
+        free_folder(library)
     workload = _prepare(source, given)
     with progress(f"Optimising {source}"), examples.named_on_failure(workload):
         result = runner.run(workload.model, workload.args, workload.kwargs, workload.dynamic_shapes)
     result.report.notes += [workload.note] if workload.note else []
+    if library:
+        with progress(f"Writing {shown(library)}"):
+            write_library(result.module, library, cpu)
     if output:
         with progress(f"Saving {output}"):
             _save(result.module, workload, output)
@@ -75,7 +84,8 @@ def optimize(
         write_text(html_file, result.report.to_html())
     if json_file:
         write_text(json_file, result.report.to_json())
-    saved = f"Saved {shown(output)}." if output else "Nothing was saved; -o FILE does that."
+    paths = " and ".join(shown(path) for path in (output, library) if path)
+    saved = f"Saved {paths}." if paths else "Nothing was saved; -o FILE or --library FOLDER does that."
     _print(f"{result.report}\n{saved}", json_file)
 
 

@@ -57,6 +57,8 @@ def list_passes(json_file: Path | None, **given: Any) -> None:
     type=OutputFile(".pt2", ".pt", ".pth"),
     help="Save the result: .pt2 is a portable exported program, .pt is for torch.load.",
 )
+@click.option("--library", metavar="FOLDER", help="Write a C library that needs no torch, into a new folder.")
+@click.option("--cpu", metavar="LEVEL", help="What --library is for, such as x86-64-v3. Default: native.")
 @model_options
 @pass_options
 @run_options
@@ -66,6 +68,14 @@ def optimize(
     model: str, output: Path | None, json_file: Path | None, html_file: Path | None, **given: Any
 ) -> None:
     """Run the passes on MODEL and print the report."""
+    if given["cpu"] is not None and given["library"] is None:
+        raise click.UsageError("--cpu needs --library.")
+    if given["library"] is not None:
+        if given["target"] not in (None, "codegen") or (output and output.suffix.lower() == ".pt2"):
+            raise click.UsageError(
+                "--library needs the target codegen, so it takes no other and no .pt2 output."
+            )
+        given["target"] = "codegen"
     if output and output.suffix.lower() == ".pt2":
         if given["target"] not in (None, "portable"):
             raise click.UsageError(

@@ -22,12 +22,6 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
 NO_WARNINGS = "-Wall -Wextra -Werror -Wno-psabi"
 
 
-@pytest.fixture
-def all_builds(request):
-    if not request.config.getoption("--all-builds"):
-        pytest.skip("needs --all-builds")
-
-
 def needs(*programs):
     return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {' and '.join(programs)}")
 

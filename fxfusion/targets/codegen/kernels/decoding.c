@@ -109,6 +109,8 @@ static float add_block(const Attention *job, const Queries *one, long reader, Ke
   }
   const float kept = decay(*top - best);
   *total = *total * kept + across_lanes(weights), *top = best;
+  // The last of an odd number of values is read twice, and a weight of 0 would turn an infinity into a NaN.
+  if (count % 2) scores[count] = scores[count - 1] *= 0.5f;
 
   const Rows values = value_depth % LANES ? in_floats(block.values, count, value_depth, room) : block.values;
   const Ahead ahead = share_ahead(values, count, value_depth, reader, readers);

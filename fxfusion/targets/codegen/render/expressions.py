@@ -65,6 +65,13 @@ def expression(x: ir.Expression, at_least: int = _CHOICE) -> str:
     return text if binding >= at_least else f"({text})"
 
 
+def string(text: str | bytes) -> str:
+    """A literal in which no character can end it, a comment or a line, or be part of a trigraph."""
+    content = text.replace("\0", "\\0").encode(errors="surrogatepass") if isinstance(text, str) else text
+    spelt = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}" for byte in content)
+    return f'"{"".join(spelt)}"'
+
+
 def _applied(x: ir.Apply) -> tuple[str, int]:
     if x.op in _INFIX:
         sign, binding = _INFIX[x.op]

@@ -20,7 +20,7 @@ from fxfusion.support.openmp import team_functions
 from fxfusion.targets.codegen.ir.jobs import Cpu
 from fxfusion.targets.codegen.render.source import EMPTY_REGION
 from fxfusion.targets.codegen.runtime import flags, libraries
-from fxfusion.targets.codegen.runtime.libraries import Library, Warn
+from fxfusion.targets.codegen.runtime.libraries import Build, Library, Warn
 
 KERNELS = Path(__file__).parent.parent / "kernels"
 _ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
@@ -89,7 +89,7 @@ class Compiler:
     def _try_spelling(self, command: Sequence[str], simd: Sequence[str]) -> str:
         """Gives the macros, which name the compiler's version and every feature of the CPU."""
         self.command = [*command, *simd, "-iquote", str(KERNELS)]
-        return self._run("-E", "-dM", KERNELS / "region.h")
+        return self.run("-E", "-dM", KERNELS / "region.h")
 
     def _why_slow(self, macros: str) -> str | None:
         if "__OPTIMIZE__" not in macros or "__OPTIMIZE_SIZE__" in macros:
@@ -98,7 +98,7 @@ class Compiler:
             return f"{self._name} does not follow -march=native. Set CC to a plain and recent compiler."
         return None if team_functions() else "this build of torch has no OpenMP threads to run them on."
 
-    def _run(self, *arguments: Any) -> str:
+    def run(self, *arguments: Any) -> str:
         try:
             done = subprocess.run(
                 [*self.command, *arguments], capture_output=True, text=True, errors="replace"
@@ -111,9 +111,7 @@ class Compiler:
             raise Refused(f"{self._name} failed ({cause[-300:]}). {_ADVICE}")
         return done.stdout
 
-    def _built(
-        self, source: str, build: Callable[[Path, Path], None], names: Collection[str], warn: Warn
-    ) -> Library:
+    def _built(self, source: str, build: Build, names: Collection[str], warn: Warn) -> Library:
         try:
             library = libraries.cached(f"{self._identity}\n{source}", build, warn)
             for name in names:
@@ -129,13 +127,19 @@ class Compiler:
     def region(self, source: str, warn: Warn) -> Library:
         def build(folder: Path, result: Path) -> None:
             (folder / "region.c").write_text(source)
-            # A product and a sum must round as torch's two ops do, and integers wrap as torch's do.
-            self._run("-ffp-contract=off", "-fwrapv", "-shared", folder / "region.c", "-o", result, "-lm")
+            self.run(*flags.FOR_LOOPS, "-shared", folder / "region.c", "-o", result, "-lm")
 
         library = self._built(source, build, ("plan", "run", "use_openmp"), warn)
         if self.why_slow:
             warn(f"fxfusion's kernels are slower than they could be, because {self.why_slow}")
         return library
+
+    def object_file(self, name: str, source: str, more_flags: Sequence[str], warn: Warn) -> bytes:
+        def build(folder: Path, result: Path) -> None:
+            (folder / f"{name}.c").write_text(source)
+            self.run(*more_flags, "-c", folder / f"{name}.c", "-o", result)
+
+        return libraries.cached_object("\n".join([self._identity, *more_flags, source]), build, warn)
 
     def kernels(self, names: Collection[str], warn: Warn) -> Callable[[], dict[str, Library]]:
         """Starts to build these in the background. The result waits for that, and gives the library of each."""
@@ -154,22 +158,21 @@ class Compiler:
     def _library(self, sources: Sequence[str], warn: Warn) -> Library:
         def build(folder: Path, result: Path) -> None:
             def compiled(name: str) -> Path:
-                self._run(
-                    "-ffp-contract=fast", "-c", KERNELS / f"{name}.c", "-o", path := folder / f"{name}.o"
-                )
+                self.run(*flags.FOR_KERNELS, "-c", KERNELS / f"{name}.c", "-o", path := folder / f"{name}.o")
                 return path
 
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                self._run("-shared", *pool.map(compiled, sources), "-o", result)
+                self.run("-shared", *pool.map(compiled, sources), "-o", result)
 
         return self._built(
             sources[0], build, [name for name in LIBRARIES if LIBRARIES[name] == sources], warn
         )
 
 
-def system_compiler() -> Compiler:
+def system_compiler(cpu: Sequence[str] = ()) -> Compiler:
+    """``cpu`` holds the flags for another CPU than this one."""
     try:
-        command = flags.command_from_environment()
+        command = flags.command_from_environment(cpu)
     except ValueError as error:
         raise Refused(f"CC or its flags cannot be read ({error}). {_ADVICE}") from None
     # A forked child has its own, since the threads that were building for its parent's are gone.

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from fxfusion.support.float_mode import same_float_mode
 from fxfusion.support.openmp import loaded_function
@@ -19,6 +20,8 @@ from fxfusion.support.temporary import temporary_folder
 
 MAX_CACHE_BYTES = 256 << 20
 Warn = Callable[[str], None]
+Build = Callable[[Path, Path], None]  # from a folder to work in, and the file to make
+Loaded = TypeVar("Loaded")
 
 
 class Library(ctypes.CDLL):
@@ -35,29 +38,35 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FXFUSION_CACHE_DIR") or Path(home, "fxfusion")).absolute()
 
 
-def cached(identity: str, build: Callable[[Path, Path], None], warn: Warn) -> Library:
-    """Raises ImportError if what ``build`` makes cannot be loaded, and OSError if there is no room to build it.
+def cached(identity: str, build: Build, warn: Warn) -> Library:
+    """Raises ImportError if what ``build`` makes cannot be loaded, and OSError if there is no room to build it."""
+    return _cached(identity, ".so", build, _load, warn)
 
-    A file ends with its own checksum, since loading a damaged one could crash the process.
-    """
+
+def cached_object(identity: str, build: Build, warn: Warn) -> bytes:
+    return _cached(identity, ".o", build, Path.read_bytes, warn)
+
+
+def _cached(identity: str, suffix: str, build: Build, load: Callable[[Path], Loaded], warn: Warn) -> Loaded:
+    """A file ends with its own checksum, since loading a damaged one could crash the process."""
     name = hashlib.sha256(identity.encode()).hexdigest()[:40]
-    path = cache_folder() / f"{name}.so"
+    path = cache_folder() / f"{name}{suffix}"
     with contextlib.suppress(OSError):
         if (content := path.read_bytes())[-32:] == _checksum(name, content[:-32]):
             with contextlib.suppress(OSError):
                 path.touch()
-            return _load(path)
+            return load(path)
         warn(f"A damaged file in the cache {path.parent} is compiled again, which makes this start slower.")
     with temporary_folder() as folder:
         built = folder / path.name
         build(folder, built)
         try:
             _keep(built.read_bytes(), path)
-            return _load(path)
+            return load(path)
         except OSError as error:
             cause = error.strerror or error
         try:
-            library = _load(built)
+            library = load(built)
         except OSError as error:  # so the fault is the compiler's, and not the cache's
             raise ImportError(error) from None
         warn(
@@ -93,7 +102,7 @@ def _keep(content: bytes, path: Path) -> None:
         (folder / "new").write_bytes(content + _checksum(path.stem, content))
         (folder / "new").replace(path)
     with contextlib.suppress(FileNotFoundError):  # another process is trimming too
-        files = {each: each.stat() for each in path.parent.glob("[0-9a-f]" * 40 + ".so")}
+        files = {each: each.stat() for each in path.parent.glob("[0-9a-f]" * 40 + ".*o")}
         newest = sorted(files, key=lambda each: -files[each].st_mtime_ns)
         for each, total in zip(newest, itertools.accumulate(files[each].st_size for each in newest)):
             if total > MAX_CACHE_BYTES and each != path:

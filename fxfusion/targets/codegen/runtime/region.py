@@ -77,6 +77,10 @@ class CodegenRegion(nn.Module):
         """For ``state_dict``. They are copies, since the code keeps the addresses of its own."""
         return [weight.clone() for weight in self._parts[1]()]
 
+    def parts(self) -> tuple[Blueprint, list[torch.Tensor]]:
+        """For a library. Nobody may write to these weights."""
+        return self._parts[0], self._parts[1]()
+
     def with_weights(self, weights: Sequence[torch.Tensor]) -> CodegenRegion:
         return CodegenRegion(self._parts[0], weights, self._warn, None, self._code_to_carry())
 

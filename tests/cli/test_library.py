@@ -1,0 +1,37 @@
+"""``optimize --library``."""
+
+import os
+
+import numpy as np
+import pytest
+from targets.codegen.library.users import imported, on_linux_x86
+
+pytestmark = on_linux_x86
+
+
+def test_a_library_with_dynamic_sizes_for_a_level(run):
+    result = run("optimize models.py:masked --dynamic 0 --library out --cpu x86-64-v2")
+    assert result.stdout.endswith("Saved out.\n")
+    (y,) = imported("out").Model()(np.zeros((3, 5), np.int64), mask=np.ones((3, 5), np.float32))
+    assert y.shape == (3, 5, 4) and y.all()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause", "status"),
+    [
+        ("--library models.py", "there already", 1),
+        ("--library ''", "must be a path", 1),
+        ("--library out --cpu avx2", "cpu must be", 1),
+        ("--library out --cpu ''", "cpu must be", 1),
+        ("--library out --target native", "needs the target codegen", 2),
+        ("--library out -o out.pt2", "needs the target codegen", 2),
+        ("--cpu x86-64", "needs --library", 2),
+    ],
+)
+def test_a_mistake_shows_before_the_model_is_loaded(fails, options, cause, status):
+    assert cause in fails(f"optimize models.py:raises {options}", status)
+
+
+def test_a_refused_model_saves_nothing(fails):
+    assert "not one codegen region" in fails("optimize models.py:net --no-freeze --library out -o out.pt")
+    assert not any(name.startswith("out") for name in os.listdir())
