@@ -33,7 +33,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}  # of each precision
 SHORT, PROMPT, LONG, STEPS, ROUNDS = 16, 512, 4096, 32, 5
 PAGES, PAGE = 4, 256  # for the perplexity
-Row, Case = dict[str, Any], tuple[int, int]  # a case has the length of its prompt, and a number of steps
+Row = dict[str, Any]
+Case = tuple[int, int]  # the length of its prompt, and a number of steps
 USUAL = {"steps": (SHORT, STEPS), f"prompt of {PROMPT}": (PROMPT, 0)}
 
 

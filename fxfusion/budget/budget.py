@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 from tqdm import tqdm
 
 from fxfusion.budget import inputs, notes
 from fxfusion.budget.calibration import Calibration, layer_key
 from fxfusion.budget.error import Squares, error_of, squares_of
+from fxfusion.budget.ranking import Candidate, rank
 from fxfusion.budget.replay import Replay, Run, for_real
 from fxfusion.capturing.model import Captured
 from fxfusion.diagnostics.other_inputs import as_call
@@ -31,26 +31,12 @@ from fxfusion.support.comparison import difference
 from fxfusion.support.torch_internals import pytree
 
 DEFAULT_MAX_ERROR, DEFAULT_MAX_ERROR_OF_INT4 = 0.05, 0.25
-RANKING_INPUTS = 3  # on so many, each rewrite is tried alone
 AIM, NEAR_ENOUGH = 0.93, 0.8  # shares of the budget
 MAX_REFINEMENTS = 3  # builds after the first; more follow only while none has been within the budget
 
 
 def default_max_error(precision: str | None) -> float:
     return DEFAULT_MAX_ERROR_OF_INT4 if precision == "int4" else DEFAULT_MAX_ERROR
-
-
-@dataclass(eq=False)
-class Candidate:
-    """A lossy rewrite."""
-
-    replay: Replay
-    operands: list[fx.Node]
-    results: list[fx.Node]
-    compute: Program
-    saving: float
-    unit: Hashable  # those of one unit are taken or left together
-    error: float = math.inf  # at the outputs, if it were the only one
 
 
 class Attempt(NamedTuple):
@@ -184,7 +170,13 @@ class Budget:
         If the result is over the budget, it has none of the offers.
         """
         limit, chosen = self.settings.max_error, set(offers)
-        self._rank(attempt, offers)
+        rank(
+            offers,
+            self.calibration.inputs,
+            attempt.squares,
+            self._steps,
+            lambda: self._tick("trying each layer"),
+        )
         tried, best, best_saving, too_much = [chosen], None, -1.0, math.inf
         while best is None or (len(tried) <= MAX_REFINEMENTS and best.error < NEAR_ENOUGH * limit):
             predicted = sum(each.error**2 for each in chosen if each.error < math.inf)
@@ -205,25 +197,6 @@ class Budget:
             if (attempt.error <= limit or not chosen) and saving > best_saving:
                 best, best_saving = attempt, saving
         return best
-
-    def _rank(self, attempt: Attempt, offers: list[Candidate]) -> None:
-        """Tries each rewrite alone, in torch, on the inputs that have lost most."""
-        losses = [sum(each.wrong for each in call) for call in attempt.squares]
-        worst = sorted(range(len(losses)), key=losses.__getitem__)[-RANKING_INPUTS:]
-        squares: dict[Candidate, list[list[Squares]]] = {each: [] for each in offers}
-        for place in worst:
-            for replay in dict.fromkeys(each.replay for each in squares):
-                with for_real():
-                    run = Run(replay, self.calibration.inputs[place], forgets=False)
-                    expected = run.outputs()
-                for each in (each for each in squares if each.replay is replay):
-                    with for_real():
-                        lossy = each.compute([*map(run.value, each.operands)])
-                        actual = run.outputs_if(dict(zip(each.results, lossy)))
-                    squares[each].append(squares_of(expected, actual, self._steps))
-                    self._tick("trying each layer")
-        for each, found in squares.items():
-            each.error = error_of(found)
 
 
 def _within(offers: Sequence[Candidate], allowance: float) -> set[Candidate]:

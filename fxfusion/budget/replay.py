@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -13,10 +13,14 @@ from fxfusion.diagnostics.build_time import check_nodes
 from fxfusion.diagnostics.program import Copier, run_node
 from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import map_leaves
+from fxfusion.ir.ops import op_name
+from fxfusion.ir.traits import ops
 from fxfusion.ir.value import active_recorder
 from fxfusion.runtime.emit import Emitter
 from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import DisableTorchFunction
+
+_PRODUCTS = ops.CONV | ["linear", "matmul", "scaled_dot_product_attention"]
 
 
 @contextmanager
@@ -28,6 +32,16 @@ def for_real(seeded: bool = True) -> Iterator[None]:
             yield
     finally:
         active_recorder.reset(token)
+
+
+def _computed(node: fx.Node, known: Mapping[fx.Node, Any], attributes: Mapping[str, Any]) -> Any:
+    """A 16-bit product is added up in float32 in any case, and on many CPUs torch is far faster if told so."""
+    operands = {each: known[each] for each in node.all_input_nodes}
+    dtypes = {x.dtype for x in operands.values() if torch.is_tensor(x) and x.dtype != torch.bool}
+    if op_name(node) not in _PRODUCTS or dtypes not in ({torch.bfloat16}, {torch.float16}):
+        return run_node(node, known, attributes)
+    wide = {each: x.float() if getattr(x, "dtype", None) in dtypes else x for each, x in operands.items()}
+    return run_node(node, wide, attributes).to(*dtypes)
 
 
 class Replay:
@@ -46,10 +60,15 @@ class Replay:
 
 
 class Run:
-    """The replay on one input, as far as it has been asked to go. It forgets what no later call reads."""
+    """The replay on one input, as far as it has been asked to go. It forgets what no later call reads.
 
-    def __init__(self, replay: Replay, inputs: Sequence[Any], forgets: bool = True) -> None:
-        self.replay, self.inputs, self.forgets = replay, inputs, forgets
+    The values of the ``tapped`` nodes require a gradient.
+    """
+
+    def __init__(
+        self, replay: Replay, inputs: Sequence[Any], forgets: bool = True, tapped: Iterable[fx.Node] = ()
+    ) -> None:
+        self.replay, self.inputs, self.forgets, self._tapped = replay, inputs, forgets, set(tapped)
         self._restart()
 
     def _restart(self) -> None:
@@ -63,7 +82,10 @@ class Run:
         self._pending, self._done = iter(self.replay.calls), set(self._known)
 
     def _step(self, node: fx.Node, given: Mapping[fx.Node, Any]) -> None:
-        self._known[node] = given[node] if node in given else run_node(node, self._known, self._attributes)
+        value = given[node] if node in given else _computed(node, self._known, self._attributes)
+        if node in self._tapped and torch.is_tensor(value) and value.is_floating_point():
+            value = value if value.requires_grad else value.detach().requires_grad_()
+        self._known[node] = value
         self._done.add(node)
         for dead in self.replay.dying.get(node, ()) if self.forgets else ():
             del self._known[dead]
@@ -90,7 +112,7 @@ class Run:
         known, changed = self._known | dict(given), set(given)
         for node in self.replay.calls:
             if node not in given and not changed.isdisjoint(node.all_input_nodes):
-                known[node] = run_node(node, known, self._attributes)
+                known[node] = _computed(node, known, self._attributes)
                 changed.add(node)
                 for dead in self.replay.dying.get(node, ()):
                     del known[dead]

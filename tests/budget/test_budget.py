@@ -1,6 +1,7 @@
 """The budget itself, on a lossy pass of a user's, which needs no kernel."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +20,9 @@ from fxfusion import (
     Report,
     Target,
 )
+from fxfusion.budget import ranking
 from fxfusion.budget.error import error_of, squares_of
+from fxfusion.budget.replay import Run
 from fxfusion.torch_compile.backend import backend
 
 
@@ -62,6 +65,21 @@ def test_errors_that_add_up_in_step_are_held_too(max_error):
     result = run(model, x, max_error=max_error)
     assert error(result.module, model, [x]) <= max_error
     assert (result.report["RoughTanh"].effect_times > 0) == (max_error > 0.005)
+
+
+@pytest.mark.parametrize("end", [lambda y: y, lambda y: (y * 1e4).long()], ids=["gradients", "none"])
+def test_many_layers_are_ranked_in_a_few_runs_where_there_are_gradients(end, monkeypatch):
+    gains = [3 if n in (7, 40) else 1e-6 for n in range(ranking.MOST_TRIALS + 1)]
+    model, x = Fn(lambda m, x: end(m.sum(x)), sum=branches(*gains)), torch.randn(9, 8)
+    trials = mock.create_autospec(Run.outputs_if, side_effect=Run.outputs_if)
+    monkeypatch.setattr(Run, "outputs_if", trials)
+    report = run(model, x, max_error=0.04).report
+    kept = {name for name, precision in report.precisions.items() if precision == "float32"}
+    assert {"tanh_7", "tanh_40"} <= kept and len(kept) < 30
+    assert trials.call_count == (0 if end(x) is x else len(gains))
+    if end(x) is x:
+        alone = 3 * (x + 0.07).tanh().sub((x + 0.07).clamp(-1, 1)).norm() / model(x).norm()
+        assert report["RoughTanh"].rejections[0].reason.endswith(f"an error of {alone:.2g}")
 
 
 def test_a_budget_that_no_layer_meets_gives_the_exact_result():
