@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fxfusion.accelerating.adapter.methods import methods_for
 from fxfusion.accelerating.graphs import PureRunner
 from fxfusion.accelerating.parts import Part, Shared
 from fxfusion.accelerating.report import AccelerationReport, PartReport
@@ -46,7 +47,7 @@ def accelerate(model: M, *, dynamic: bool = False, progress: bool = True, **sett
     )
     for path, module in twin.named_modules():
         if _is_part(module, is_root=module is twin):
-            wrap(module, Part(module, path, shared))
+            wrap(module, Part(module, path, shared), methods_for(module))
     if runner.budget and runner.budget.calibration:
         _show_calibration(twin, runner.budget.calibration, shared)
     return twin

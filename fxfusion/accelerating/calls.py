@@ -41,7 +41,8 @@ class Call(Nest):
         self.kwargs, self.respelt = kwargs, respelt
         self.lead = int(respelt is not None)  # of its caches' buffers
         self.take_arguments(args, kwargs)
-        self.key = (*self.form, self.lead, torch.get_default_dtype())
+        self.default_dtype = torch.get_default_dtype()
+        self.key = (*self.form, self.lead, self.default_dtype)
         self.cache_forms = [store.form for _, store in self.caches]
         self.past_lengths = [length for _, store in self.caches for length in store.lengths]
         self._inputs = None if self.caches else self.tensors

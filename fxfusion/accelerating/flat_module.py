@@ -37,10 +37,14 @@ class Outputs:
         stacks = iter(flat[self.tensors + self.numbers :])
         for (cache, store), updates in zip(call.caches, self.updates):
             updates.apply(cache, store, stacks)
-        result, changes = Assembly(self.form, flat, flat[self.tensors :], call.objects).make()
+        result, changes = self.assembled(call, flat)
         for item, attributes, items in changes:
             fill(item, Parts(dict(attributes), list(items)))
         return result
+
+    def assembled(self, call: Call, flat: Sequence[Any]) -> Any:
+        """The result, and the changes that are to be made to the arguments."""
+        return Assembly(self.form, flat, flat[self.tensors :], call.objects).make()
 
 
 class Plan:

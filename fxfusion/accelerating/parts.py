@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -94,6 +95,12 @@ class _History:
     samples: Samples = field(default_factory=Samples)
 
 
+class Ready(NamedTuple):
+    call: Call
+    graph: BuiltGraph
+    holds: Callable[[], bool]  # for a later call of the same form
+
+
 class Part:
     def __init__(self, module: nn.Module, path: str, shared: Shared) -> None:
         self.module, self.path, self._shared = module, path, shared
@@ -133,6 +140,29 @@ class Part:
         if notes:
             self._catch_up(notes.outermost)
         return result
+
+    def ready(self, kwargs: dict[str, Any]) -> Ready | None:
+        """The graph that has nothing left to check on this call of a decoder, if there is one."""
+        with suppress(Unfit):
+            self._check_modes()
+            call = next(self._convention.calls((), kwargs))
+            if call.respelt is None or self._shared.wholly_eager or torch.is_grad_enabled():
+                return None
+            state = self._state_for(call)[0]
+            graph = self._fitting(state, call)[0]
+            takes_mask = not call.respelt.adds_mask or state.takes_ones.get((call.key, call.is_prompt))
+            if graph and takes_mask and graph.probation is None and not graph.writes_inputs:
+                return Ready(call, graph, partial(self._still_holds, state, state.graphs, call))
+        return None
+
+    def _still_holds(self, state: _State, graphs: object, call: Call) -> bool:
+        try:
+            self._check_modes()
+        except Unfit:
+            return False
+        is_as_called = not torch.is_grad_enabled() and torch.get_default_dtype() is call.default_dtype
+        # A state that has been found again has a new watch, and may have lost its graphs.
+        return is_as_called and state.holds() and state.graphs is graphs
 
     def _inside_eager_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._shared.calibrating:

@@ -179,8 +179,11 @@ class Watch:
 
     def holds(self) -> bool:
         for read, items, expected in self._polls:
-            if [*map(read, items)] != expected:
-                return False
+            if (now := [*map(read, items)]) != expected:
+                # What was set and put back has a new version too. Tracing any model of transformers does that.
+                if read is not dict_version or not self._readable.is_as_found():
+                    return False
+                expected[:] = now
         if any(self._empty) or (self._dense and not self._weights.holds(self._dense)):
             return False
         if (versions := [*map(dict_version, self._scopes)]) != self._scope_versions:

@@ -1,20 +1,17 @@
-"""Puts a function in the place of one module's ``forward``, and takes it away from copies."""
+"""Puts functions in the place of one module's methods, and takes them away from copies."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxfusion.accelerating.adapter.suppressed_tokens import _get_logits_processor
 
-_OWN = ("forward", "__getstate__", "_get_logits_processor")
-
-
-def wrap(module: nn.Module, part: Any) -> None:
+def wrap(module: nn.Module, part: Any, others: Mapping[str, Callable[..., Any]]) -> None:
     """The class stays what it is. Being a method, the function learns when a copy of the module calls it."""
 
     @functools.wraps(type(module).forward)
@@ -24,9 +21,10 @@ def wrap(module: nn.Module, part: Any) -> None:
         return part(args, kwargs)
 
     forward.fxfusion_part = part  # type: ignore[attr-defined]
-    vars(module).update(forward=MethodType(forward, module), __getstate__=MethodType(__getstate__, module))
-    if hasattr(type(module), "_get_logits_processor"):
-        vars(module).setdefault("_get_logits_processor", MethodType(_get_logits_processor, module))
+    functions: dict[str, Any] = {"forward": forward, "__getstate__": __getstate__, **others}
+    for name, function in functions.items():
+        function.fxfusion_name = name
+        vars(module)[name] = MethodType(function, module)
 
 
 def __getstate__(module: nn.Module) -> Any:
@@ -36,15 +34,13 @@ def __getstate__(module: nn.Module) -> Any:
 
 
 def is_own(name: str, held: Any) -> bool:
-    function = getattr(held, "__func__", None) if name in _OWN else None
-    return function in (__getstate__, _get_logits_processor) or hasattr(function, "fxfusion_part")
+    return type(held) is MethodType and getattr(held.__func__, "fxfusion_name", None) == name
 
 
 def unwrap(model: nn.Module) -> None:
     for module in model.modules():
-        for name in _OWN:
-            if is_own(name, vars(module).get(name)):
-                del vars(module)[name]
+        for name in [name for name, held in vars(module).items() if is_own(name, held)]:
+            del vars(module)[name]
 
 
 def part_of(module: Any) -> Any:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from fxfusion.support.object_parts import Parts, Variable, kind_of, parts_of
+from fxfusion.support.object_parts import Parts, Variable, is_made_whole, kind_of, parts_of
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
@@ -61,6 +61,10 @@ class Reach:
                 self._add(item)
                 if through_code:
                     self._follow_code(item)
+
+    def is_as_found(self) -> bool:
+        found = [(self.objects[key], parts) for key, parts in self.parts.items()]
+        return all(is_made_whole(item) or self._parts_of(item).is_same(parts) for item, parts in found)
 
     def _add(self, item: Any) -> None:
         self.objects[id(item)] = item

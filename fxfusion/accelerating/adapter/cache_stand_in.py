@@ -22,7 +22,8 @@ class Updates(NamedTuple):
     def apply(self, cache: Any, store: Store, stacks: Iterator[torch.Tensor]) -> None:
         shelves = self.shelves if store.lengths else ()
         if shelves:
-            store.append(shelves, [next(stacks) for _ in shelves])
+            store.write(shelves, [next(stacks) for _ in shelves])
+            store.show(shelves)
         states = {
             slot: x for slots in self.groups[len(shelves) :] for slot, x in zip(slots, next(stacks).unbind())
         }
@@ -66,12 +67,11 @@ class CacheStandIn:
         layers = [cls(window) if window else cls() for cls, window in form.layers]
         cache.layers = [*layers]
         for shelf in form.shelves:
-            buffer, end = next(tensors), next(tensors).shape[0]
-            start, seen = (
-                (lead, end - lead)
-                if shelf.window is None
-                else (end - shelf.window + 1, next(tensors).shape[0])
-            )
+            buffer, size = next(tensors), next(tensors).shape[0]
+            if shelf.window is None:
+                start, end, seen = lead, size, size - lead
+            else:
+                start, end, seen = size - 1, size + shelf.window - 2, next(tensors).shape[0]
             torch._check(end < buffer.shape[3])
             if may_be_empty := lead and shelf.window is None and not real:
                 start = 0

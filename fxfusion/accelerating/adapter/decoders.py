@@ -20,6 +20,7 @@ from fxfusion.support.reach import ATOMS
 from fxfusion.support.signatures import signature_of
 
 IDS, MASK, POSITIONS, KEPT = "input_ids", "attention_mask", "position_ids", "logits_to_keep"
+CACHE = "cache"  # as generate() names it in the releases whose loops are known
 SPARE = 4  # columns of a mask, at least
 _PER_TOKEN = (IDS, POSITIONS, "token_type_ids", "cache_position")  # along their last axis
 
