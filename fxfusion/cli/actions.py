@@ -26,7 +26,7 @@ from fxfusion.capturing.inputs import Leaf
 from fxfusion.capturing.size_one import widened
 from fxfusion.cli import examples, generating
 from fxfusion.cli.console import progress
-from fxfusion.cli.files import STDOUT, replacing, write_text
+from fxfusion.cli.files import STDOUT, replacing, unwinding_on_stop, write_text
 from fxfusion.cli.sources import Workload, load_model
 from fxfusion.driver.runner import PassRunner
 from fxfusion.errors import ConfigError, FxFusionError, first_line
@@ -75,7 +75,7 @@ def optimize(
         result = runner.run(workload.model, workload.args, workload.kwargs, workload.dynamic_shapes)
     result.report.notes += [workload.note] if workload.note else []
     if library:
-        with progress(f"Writing {shown(library)}"):
+        with progress(f"Writing {shown(library)}"), unwinding_on_stop():
             write_library(result.module, library, cpu)
     if output:
         with progress(f"Saving {output}"):

@@ -9,7 +9,7 @@ import shutil
 import signal
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -103,6 +103,30 @@ def _removed_afterwards(draft: Path) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
+    with _handling_stops(stop, waiting) as handlers:
+        try:
+            yield
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def unwinding_on_stop() -> Iterator[None]:
+    """A signal that stops the command first ends the block as Ctrl-C does, so that it can remove its drafts."""
+    waiting: list[int] = []
+
+    def stop(number: int, frame: Any) -> None:
+        waiting.append(number)
+        if len(waiting) == 1:
+            raise KeyboardInterrupt
+
+    with _handling_stops(stop, waiting):
+        yield
+
+
+@contextmanager
+def _handling_stops(stop: Callable[[int, Any], None], waiting: list[int]) -> Iterator[dict[int, Any]]:
+    """Gives the handlers that ``stop`` stands in for. Afterwards they get the signals that are ``waiting``."""
     handlers: dict[int, Any] = {
         number: handler
         for number in (_STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ())
@@ -111,11 +135,10 @@ def _removed_afterwards(draft: Path) -> Iterator[None]:
     for number in handlers:
         signal.signal(number, stop)
     try:
-        yield
+        yield handlers
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        draft.unlink(missing_ok=True)
         for number in waiting:
             signal.raise_signal(number)
 

@@ -1,9 +1,11 @@
 """``optimize --library``."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
+from processes import python
 from targets.codegen.library.users import imported, on_linux_x86
 
 pytestmark = on_linux_x86
@@ -35,3 +37,16 @@ def test_a_mistake_shows_before_the_model_is_loaded(fails, options, cause, statu
 def test_a_refused_model_saves_nothing(fails):
     assert "not one codegen region" in fails("optimize models.py:net --no-freeze --library out -o out.pt")
     assert not any(name.startswith("out") for name in os.listdir())
+
+
+STOPPED = """
+import os, signal
+from fxfusion.cli import main
+os.fsync = lambda file: signal.raise_signal(signal.SIGTERM)
+main(["optimize", "models.py:masked", "--library", "out"])
+"""
+
+
+def test_a_command_that_is_stopped_leaves_no_draft(run):
+    assert python("-c", STOPPED, cwd=os.getcwd()).returncode == -signal.SIGTERM
+    assert {*os.listdir()} <= {"models.py", "passes.py", "__pycache__"}

@@ -10,6 +10,8 @@ outputs = run(*inputs)
 from __future__ import annotations
 
 import ctypes
+import itertools
+import math
 import operator
 import os
 import weakref
@@ -35,6 +37,13 @@ class _Port(ctypes.Structure):
 
 class _Tensor(ctypes.Structure):
     _fields_ = [("data", ctypes.c_void_p), ("bytes", ctypes.c_size_t), *_TYPE_FIELDS]
+
+
+_WORDS = ctypes.sizeof(_Tensor) // 8
+# For inputs of some shapes: the words of each _Tensor but for its data, and the shape and dtype of each output.
+_Plan = tuple[Any, list[tuple[list[int], np.dtype]]]
+_MAX_PLANS = 1024
+_TYPE_OF = operator.attrgetter("shape", "dtype")
 
 
 class Port(NamedTuple):
@@ -77,9 +86,8 @@ class _Opened:
 
 def _close(library: ctypes.CDLL, model: ctypes.c_void_p) -> None:
     library.model_close(model)
-    ctypes.CDLL(None).dlclose(
-        ctypes.c_void_p(library._handle)
-    )  # so that a new library at this path is loaded
+    # Otherwise a library that is written to this path later could not be loaded.
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
 
 
 class Model:
@@ -91,25 +99,46 @@ class Model:
         self.inputs = opened.ports(opened.library.model_inputs)
         self.outputs = opened.ports(opened.library.model_outputs)
         self._opened: _Opened | None = opened
-        self._input_types = [*map(_types_of, self.inputs)]
-        self._output_dtypes = [np.dtype(port.dtype.replace("bfloat16", "uint16")) for port in self.outputs]
-        self._arrays = _Tensor * len(self.inputs), _Tensor * len(self.outputs)
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._has_bfloat16 = any(port.dtype == "bfloat16" for port in (*self.inputs, *self.outputs))
 
     def __call__(self, /, *by_position: Any, **by_name: Any) -> tuple[np.ndarray, ...]:
         """Takes an array for each of ``inputs``, and gives a new one for each of ``outputs``."""
         if (opened := self._opened) is None:
             raise ValueError("This model is closed.")
-        given = self._in_order(by_position, by_name)
-        inputs, outputs = (make() for make in self._arrays)
-        held = [*map(_describe, given, self.inputs, self._input_types, inputs)]
-        call = opened.model, inputs, len(held), outputs, len(outputs)
-        opened.check(opened.library.model_output_sizes(*call))
-        results = [np.empty(y.shape[: y.rank], dtype) for y, dtype in zip(outputs, self._output_dtypes)]
-        for y, result in zip(outputs, results):
-            y.data = result.ctypes.data
-        opened.check(opened.library.model_run(*call))
-        return tuple(
-            _from_bfloat16(y) if port.dtype == "bfloat16" else y for y, port in zip(results, self.outputs)
+        inputs = [*map(_dense, self._in_order(by_position, by_name))]
+        key = tuple(map(_TYPE_OF, inputs))
+        described, types = self._plans.get(key) or self._new_plan(opened, key)
+        if self._has_bfloat16:
+            inputs = [*map(_as_stored, self.inputs, inputs)]
+        outputs = tuple(itertools.starmap(np.empty, types))
+        words = type(described).from_buffer_copy(described)
+        words[::_WORDS] = [*map(_address, (*inputs, *outputs))]
+        if status := opened.library.model_run(opened.model, *self._arguments(words)):
+            opened.check(status)
+        return tuple(map(_as_given, self.outputs, outputs)) if self._has_bfloat16 else outputs
+
+    def _arguments(self, tensors: Any) -> tuple[Any, ...]:
+        count = len(self.inputs)
+        return tensors, count, ctypes.byref(tensors, 8 * _WORDS * count), len(self.outputs)
+
+    def _new_plan(self, opened: _Opened, key: tuple[Any, ...]) -> _Plan:
+        tensors = (_Tensor * (len(self.inputs) + len(self.outputs)))()
+        for x, port, (shape, dtype) in zip(tensors, self.inputs, key):
+            if dtype != (taken := port.dtype.replace("bfloat16", "float32")):
+                raise ValueError(
+                    f"{port.name} is {dtype}, but the model takes {taken}. Convert it with astype."
+                )
+            x.dtype, x.rank, x.shape = _DTYPES.index(port.dtype), len(shape), shape[:_MAX_RANK]
+            x.bytes = math.prod(shape) * _stored_dtype(port).itemsize
+        opened.check(opened.library.model_output_sizes(opened.model, *self._arguments(tensors)))
+        types = [
+            (y.shape[: y.rank], _stored_dtype(port)) for y, port in zip(tensors[len(key) :], self.outputs)
+        ]
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        return self._plans.setdefault(
+            key, ((ctypes.c_uint64 * (_WORDS * len(tensors))).from_buffer(tensors), types)
         )
 
     def _in_order(self, by_position: tuple[Any, ...], by_name: dict[str, Any]) -> tuple[Any, ...]:
@@ -137,27 +166,31 @@ class Model:
         return Model, (self._threads,)
 
 
-def _types_of(port: Port) -> tuple[np.dtype, int]:
-    return np.dtype(port.dtype.replace("bfloat16", "float32")), _DTYPES.index(port.dtype)
-
-
-def _describe(given: Any, port: Port, types: tuple[np.dtype, int], tensor: _Tensor) -> np.ndarray:
-    """Fills in the tensor, and gives the array that it points at."""
+def _dense(given: Any) -> np.ndarray:
     x = np.asarray(given, order="C")
-    if x.dtype != types[0]:
-        raise ValueError(f"{port.name} is {x.dtype}, but the model takes {types[0]}. Convert it with astype.")
-    x = _to_bfloat16(x) if port.dtype == "bfloat16" else x if x.flags.aligned else x.copy()
-    tensor.data, tensor.bytes, tensor.dtype, tensor.rank = x.ctypes.data, x.nbytes, types[1], x.ndim
-    tensor.shape = x.shape[:_MAX_RANK]
-    return x
+    return x if x.flags.aligned else x.copy()
 
 
-def _to_bfloat16(x: np.ndarray) -> np.ndarray:
-    """The bits of the nearest, and of the even one in a tie."""
-    bits = x.reshape(-1).view(np.uint32)
-    rounded = np.where(np.isnan(x.reshape(-1)), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    return rounded.astype(np.uint16).reshape(x.shape)
+def _address(x: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(x))  # several times as fast as the general way
+    except TypeError:  # it is read-only
+        return x.ctypes.data
 
 
-def _from_bfloat16(bits: np.ndarray) -> np.ndarray:
-    return (bits.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(bits.shape)
+def _stored_dtype(port: Port) -> np.dtype:
+    return np.dtype(port.dtype.replace("bfloat16", "uint16"))
+
+
+def _as_stored(port: Port, x: np.ndarray) -> np.ndarray:
+    """For bfloat16, the bits of the nearest, and of the even one in a tie."""
+    if port.dtype != "bfloat16":
+        return x
+    bits = (x := x.reshape(-1)).view(np.uint32)
+    return np.where(np.isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def _as_given(port: Port, y: np.ndarray) -> np.ndarray:
+    if port.dtype != "bfloat16":
+        return y
+    return (y.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(y.shape)
