@@ -20,7 +20,7 @@ from fxfusion.accelerating.flat_module import FlatModule, Plan
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.accelerating.report import GraphReport
 from fxfusion.accelerating.samples import Samples
-from fxfusion.budget.error import over_budget
+from fxfusion.budget.error import Measure, over_budget
 from fxfusion.budget.notes import EXACT
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
@@ -85,6 +85,7 @@ class BuiltGraph:
         built = self._build(call, sizes.choices(call, inputs, earlier, all_vary), runner)
         report = built.report
         is_lossy = any(each not in EXACT for each in report.precisions.values())
+        self._of_scores = bool(runner.budget and runner.budget.of_scores)
         self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
         problem = self._difference(expected, self._answer(call))
         if problem:
@@ -182,14 +183,16 @@ class BuiltGraph:
             if not self._max_error:
                 probation.samples.add(inputs)
                 return False
-            if not probation.passes(inputs, self._reference(call)[0], self._answer(call)):
+            if not probation.passes(
+                inputs, self._reference(call)[0], self._answer(call), Measure(of_scores=self._of_scores)
+            ):
                 return False
             self.probation = None if probation.is_over else probation
         return True
 
     def _difference(self, expected: Any, actual: Any) -> str | None:
         return (
-            over_budget(expected, actual, self._max_error)
+            over_budget(expected, actual, self._max_error, self._of_scores)
             if self._max_error
             else difference(expected, actual)
         )

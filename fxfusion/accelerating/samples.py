@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxfusion.accelerating.calls import Call
-from fxfusion.budget.error import HELD_OUT_MARGIN, Squares, error_of, squares_of
+from fxfusion.budget.error import HELD_OUT_MARGIN, Measure, Squares, error_of
 from fxfusion.driver.runner import PassRunner
 
 FIRST_CALLS = 8  # without calibration=, so many different ones are compared with eager
@@ -54,6 +54,7 @@ class Samples:
             else f"its first {count} calls",
             skips_misfits=True,
             shows_progress=False,
+            of_scores=bool(call.caches),
         )
         return own
 
@@ -78,7 +79,7 @@ class Probation:
     def is_new(self, inputs: Sequence[torch.Tensor]) -> bool:
         return not self.samples.holds(inputs) and not any(x.isnan().any() for x in inputs)
 
-    def passes(self, inputs: Sequence[torch.Tensor], expected: Any, actual: Any) -> bool:
+    def passes(self, inputs: Sequence[torch.Tensor], expected: Any, actual: Any, measure: Measure) -> bool:
         self.samples.add(inputs)
-        self.squares.append(squares_of(expected, actual))
+        self.squares.append(measure(expected, actual))
         return error_of(self.squares) <= HELD_OUT_MARGIN * self.max_error

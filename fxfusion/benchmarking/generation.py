@@ -95,7 +95,11 @@ class _Answer:
         parting = next((pair for pair in pairs if not torch.equal(*(x.argmax(-1) for x in pair))), None)
         if parting is None:
             return None
-        return difference(*parting) if max_error is None else over_budget(parting[0], parting[1], max_error)
+        return (
+            difference(*parting)
+            if max_error is None
+            else over_budget(parting[0], parting[1], max_error, of_scores=True)
+        )
 
 
 def benchmark_generation(

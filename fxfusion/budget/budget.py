@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from fxfusion.budget import inputs, notes
 from fxfusion.budget.calibration import Calibration, layer_key
-from fxfusion.budget.error import Squares, error_of, squares_of
+from fxfusion.budget.error import Measure, Squares, error_of
 from fxfusion.budget.ranking import Candidate, rank
 from fxfusion.budget.replay import Replay, Run, for_real
 from fxfusion.capturing.model import Captured
@@ -57,6 +57,7 @@ class Settings:
     described: str | None = None
     skips_misfits: bool = False
     shows_progress: bool = True
+    of_scores: bool = False
 
 
 class Budget:
@@ -68,13 +69,13 @@ class Budget:
         self._refusals: dict[Hashable, str] = {}
         self._left_out: set[Candidate] = set()
         self._lossy: dict[str, str] = {}  # what the report calls the precision of each lossy pass
-        self._steps = 0
+        self._measure = Measure()
         self._progress: Any = None
 
     def begin(self, captured: Captured, passes: Sequence[PassInfo]) -> None:
         settings, lossy = self.settings, [info for info in passes if info.is_lossy]
         self._lossy = {info.name: getattr(info.cls, "precision", info.name) for info in lossy}
-        self._steps = max((info.steps for info in lossy), default=0)
+        self._measure = Measure(max((info.steps for info in lossy), default=0), settings.of_scores)
         if not captured.graph.frozen:
             raise ConfigError("An error budget needs frozen weights. Call model.eval(), or pass freeze=True.")
         given = inputs.flat_inputs(captured, settings.calibration, settings.skips_misfits)
@@ -160,7 +161,7 @@ class Budget:
                 module, flat = copy.deepcopy(module), pytree.tree_map_only(torch.Tensor, torch.clone, flat)
             args, kwargs = as_call(module.interface, flat)
             with for_real():
-                squares.append(squares_of(expected, module(*args, **kwargs), self._steps))
+                squares.append(self._measure(expected, module(*args, **kwargs)))
             self._tick("measuring the error")
         return Attempt(built, squares)
 
@@ -174,7 +175,7 @@ class Budget:
             offers,
             self.calibration.inputs,
             attempt.squares,
-            self._steps,
+            self._measure,
             lambda: self._tick("trying each layer"),
         )
         tried, best, best_saving, too_much = [chosen], None, -1.0, math.inf

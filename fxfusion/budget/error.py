@@ -16,6 +16,7 @@ HELD_OUT_MARGIN = (
     1.5  # on other inputs than the calibration's, an error is over the budget from this multiple on
 )
 LARGE = 10  # a mask or an offset is larger than this, and so many times as large as what it would hide
+MANY_SCORES = 256
 _NUMBERS = torch.Tensor, int, float
 
 
@@ -33,6 +34,24 @@ def squares_of(expected: Any, actual: Any, steps: int = 0) -> list[Squares]:
     return [
         _squares(torch.as_tensor(a), torch.as_tensor(b), steps) for a, b in pairs if isinstance(a, _NUMBERS)
     ]
+
+
+class Measure(NamedTuple):
+    steps: int = 0  # by which whole numbers may differ
+    of_scores: bool = False  # a softmax ignores the offset of a row, which swings from token to token
+
+    def counted(self, outputs: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, _centred, outputs) if self.of_scores else outputs
+
+    def __call__(self, expected: Any, actual: Any) -> list[Squares]:
+        return squares_of(self.counted(expected), self.counted(actual), self.steps)
+
+
+def _centred(x: torch.Tensor) -> torch.Tensor:
+    """By the median, which masked scores do not move far."""
+    if not x.is_floating_point() or x.ndim == 0 or x.shape[-1] < MANY_SCORES:
+        return x
+    return x.float() - x.float().median(-1, keepdim=True).values.nan_to_num(0, 0, 0)
 
 
 def _squares(expected: torch.Tensor, actual: torch.Tensor, steps: int) -> Squares:
@@ -81,9 +100,9 @@ def _without_offsets(matrix: torch.Tensor, counts: torch.Tensor) -> torch.Tensor
     return matrix
 
 
-def over_budget(expected: Any, actual: Any, max_error: float) -> str | None:
+def over_budget(expected: Any, actual: Any, max_error: float, of_scores: bool = False) -> str | None:
     """For one call that need not have been among the calibration inputs."""
-    error = error_of([squares_of(expected, actual)])
+    error = error_of([Measure(of_scores=of_scores)(expected, actual)])
     return (
         f"the error is {error:.2g}, and max_error is {max_error:g}"
         if error > HELD_OUT_MARGIN * max_error

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfusion.budget.error import Squares, error_of, squares_of
+from fxfusion.budget.error import Measure, Squares, error_of
 from fxfusion.budget.replay import Replay, Run, for_real
 from fxfusion.diagnostics.program import Program
 
@@ -39,7 +39,11 @@ class Candidate:
 
 
 def rank(
-    offers: Sequence[Candidate], inputs: Sequence[Any], lost: Losses, steps: int, tick: Callable[[], None]
+    offers: Sequence[Candidate],
+    inputs: Sequence[Any],
+    lost: Losses,
+    measure: Measure,
+    tick: Callable[[], None],
 ) -> None:
     """Sets each error, in torch, from the inputs that have ``lost`` most with all rewrites."""
     worst = sorted(range(len(inputs)), key=lambda place: sum(each.wrong for each in lost[place]))
@@ -47,27 +51,31 @@ def rank(
     for place in worst[-RANKING_INPUTS:]:
         for replay in dict.fromkeys(each.replay for each in offers):
             own = [each for each in offers if each.replay is replay]
-            estimates = _estimated(own, inputs[place], lost[place]) if len(offers) > MOST_TRIALS else None
-            for each, found in zip(own, estimates or _tried(own, inputs[place], steps, tick)):
+            estimates = (
+                _estimated(own, inputs[place], lost[place], measure) if len(offers) > MOST_TRIALS else None
+            )
+            for each, found in zip(own, estimates or _tried(own, inputs[place], measure, tick)):
                 squares[each].append(found)
             tick()
     for each, losses in squares.items():
         each.error = error_of(losses)
 
 
-def _tried(offers: Sequence[Candidate], given: Any, steps: int, tick: Callable[[], None]) -> Losses:
+def _tried(offers: Sequence[Candidate], given: Any, measure: Measure, tick: Callable[[], None]) -> Losses:
     with for_real():
         run = Run(offers[0].replay, given, forgets=False)
         expected = run.outputs()
     found = []
     for each in offers:
         with for_real():
-            found.append(squares_of(expected, run.outputs_if(each.lossy_results(run)), steps))
+            found.append(measure(expected, run.outputs_if(each.lossy_results(run))))
         tick()
     return found
 
 
-def _estimated(offers: Sequence[Candidate], given: Any, lost: Sequence[Squares]) -> Losses | None:
+def _estimated(
+    offers: Sequence[Candidate], given: Any, lost: Sequence[Squares], measure: Measure
+) -> Losses | None:
     """Takes a rewrite's errors for independent noise, which the gradient of a random sum of the outputs carries
     to them. The outputs that have lost most count most. None if there are no such gradients.
     """
@@ -77,7 +85,7 @@ def _estimated(offers: Sequence[Candidate], given: Any, lost: Sequence[Squares])
     shares = torch.tensor([each.wrong / each.whole for each in lost], dtype=torch.float64, device="cpu") ** 2
     with for_real(), torch.inference_mode(False), torch.enable_grad():
         run = Run(replay, given, forgets=False, tapped=tapped)
-        outputs, results = run.outputs(), [*map(run.value, tapped)]
+        outputs, results = measure.counted(run.outputs()), [*map(run.value, tapped)]
         if len(outputs) != len(lost) or not all(torch.is_tensor(x) and x.requires_grad for x in results):
             return None
         sizes = [math.sqrt(share / shares.sum() / each.whole) for share, each in zip(shares, lost)]

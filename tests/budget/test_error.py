@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fxfusion.budget.error import error_of, squares_of
+from fxfusion.budget.error import Measure, error_of, squares_of
 
 FILLS = [-100, -1e4, -1e9, torch.finfo().min, -math.inf, 1e9]
 DISGUISES = {
@@ -47,3 +47,10 @@ def test_one_huge_call_does_not_hide_the_others():
     y = torch.randn(50)
     calls = [squares_of(y, 2 * y)] * 4 + [squares_of(1e6 * y, 1.000001e6 * y)]
     assert error_of(calls) > 0.1
+
+
+def test_of_scores_the_offset_of_a_row_is_neither_signal_nor_error():
+    scores, noise = torch.randn(2, 3, 1000)
+    scores[:, :50] = -torch.inf
+    found = Measure(of_scores=True)(scores + 8, scores + noise / 10 + torch.randn(3, 1))
+    assert error_of([found]) == pytest.approx(0.1, rel=0.1)
