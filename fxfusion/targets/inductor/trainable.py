@@ -30,9 +30,13 @@ class TrainableRegion(nn.Module):
         self._compiled: list[Callable[..., Any]] = []
 
     @property
+    def loops(self) -> Any:
+        return self._parts[2]
+
+    @property
     def groups_apart(self) -> dict[Any, Any]:
         """For the report."""
-        return getattr(self._parts[2], "groups_apart", {})
+        return getattr(self.loops, "groups_apart", {})
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_traced():

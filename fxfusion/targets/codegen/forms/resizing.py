@@ -132,7 +132,7 @@ def _grid_sample(
         ends = (0, size - 1) if padding_mode else (-2, size + 1)
         place = hinted(apply(call, Op.AT_MOST(Op.AT_LEAST(formula, C), D), given, size, *ends), Use.STORED)
         before = apply(call, Op.FLOOR(A), place)
-        inside = [(B + tap >= 0) & (B + tap < C) for tap in (0, 1)]
+        inside = [(B + tap >= 0) & (B + tap < C) | Op.UNEQUAL(A, A) for tap in (0, 1)]  # or NaN
         sides.append([
             (_index(call, before, tap, size), apply(call, Op.SELECT(inside[tap], weight, -1), place, before, size))
             for tap, weight in enumerate((1 - (A - B), A - B))

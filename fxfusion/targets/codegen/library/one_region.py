@@ -20,8 +20,9 @@ _OPS_SHOWN = 8
 def only_region(module: fx.GraphModule) -> tuple[fx.Node, CodegenRegion]:
     """Its call, and the region. Raises Refused, with the ops that are in the way."""
     graph = module.graph
-    called = {node: module.get_submodule(node.target) for node in graph.find_nodes(op="call_module")}
-    called = {node: getattr(each, "compiled", each) for node, each in called.items()}
+    called = {
+        node: _unwrapped(module.get_submodule(node.target)) for node in graph.find_nodes(op="call_module")
+    }
     regions = {node: each for node, each in called.items() if isinstance(each, CodegenRegion)}
     ends = (node for reader in (*regions, graph.output_node()) for node in reader.all_input_nodes)
     harmless = {*regions, *(each for node in ends for each in _way_back(node)[:-1])}
@@ -41,6 +42,12 @@ def only_region(module: fx.GraphModule) -> tuple[fx.Node, CodegenRegion]:
         + (f", and these ops stay in torch: {', '.join(ops)}. Its report says why." if ops else ".")
         + ("" if regions else ' Only a model that is frozen and optimised with target="codegen" has regions.')
     )
+
+
+def _unwrapped(called: Any) -> Any:
+    """What an engine has compiled. A group from ``match.fuse()`` keeps that for calls without gradients."""
+    compiled = getattr(called, "compiled", called)
+    return getattr(compiled, "loops", None) or compiled
 
 
 def origin(node: fx.Node) -> fx.Node:

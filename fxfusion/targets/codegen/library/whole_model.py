@@ -73,8 +73,6 @@ class WholeModel:
         inner, graph, examples = region.module.graph, fx.Graph(), dict(region.examples)
         own = inner.find_nodes(op="placeholder")
         given = [*map(origin, self._call.args)]  # type: ignore[arg-type]
-        if held := next((node for node in given if node.op != "placeholder"), None):
-            raise Refused(f"its region reads {held.target}, which is not frozen. Optimise with freeze=True.")
         types: dict[str, Any] = {}
         copies: dict[fx.Node, fx.Node] = {}  # of the nodes of both graphs
 
@@ -86,12 +84,12 @@ class WholeModel:
         for node, port in zip(self._module.graph.find_nodes(op="placeholder"), self.inputs, strict=True):
             shape = known.get(node) or _with_new_symbols(port.shape, examples)
             placeholder(node, Type(shape, tuple(dense_strides(shape)), port.dtype))
-        copies |= {node: copies[outer] for outer, node in zip(given, own)}
         for node, weight in zip(own[len(given) :], weights):
             placeholder(node, described(weight))
-        for node in dict.fromkeys(node for node in results if node.op == "get_attr"):
+        for node in dict.fromkeys(node for node in (*given, *results) if node.op == "get_attr"):
             weights = [*weights, operator.attrgetter(str(node.target))(self._module).detach()]
             placeholder(node, described(weights[-1]))
+        copies |= {node: copies[outer] for outer, node in zip(given, own)}
         for node in (node for node in inner.nodes if node.op == "call_function"):
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = create_node(graph, node.op, node.target, args, kwargs, node.name)

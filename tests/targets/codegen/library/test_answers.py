@@ -148,8 +148,8 @@ def test_a_user_s_fused_pass(tmp_path):
     @fxfusion.REG_FUSION_PASS()
     class Gate(fxfusion.PatternFusionPass):
         @fxfusion.pattern
-        def gate(self, x):
-            return x.sin() * x.cos()
+        def gate(self, x, gain):
+            return x.sin() * gain
 
         def replacement(self, match):
             return match.fuse()
@@ -157,7 +157,10 @@ def test_a_user_s_fused_pass(tmp_path):
     model, x = Fn(lambda m, x: (y := m.layer(x)).sin() * y.cos(), layer=nn.Linear(9, 20)), torch.randn(4, 9)
     module = fxfusion.optimize(model, x)
     assert module.report["Gate"].effect_times == 1
-    assert_same(opened(module, tmp_path)(x.numpy()), model(x))
+    assert_same(opened(module, tmp_path / "whole")(x.numpy()), model(x))
+    model = Fn(lambda m, x: x.sin() * m.gain, gain=nn.Parameter(torch.randn(9)))
+    only_a_group = fxfusion.optimize(model, x, passes=[Gate], freeze=False)
+    assert_same(opened(only_a_group, tmp_path / "group")(x.numpy()), model(x))
 
 
 def test_int8_convs_beyond_their_ranges(tmp_path):
@@ -198,6 +201,14 @@ def test_a_nan_an_infinity_and_a_no_data_value(tmp_path):
     inputs = copy.deepcopy(built.example)
     inputs[0][0][0, 0, 0, 0] = -1e30
     assert_same([run(*arrays(inputs))[0][..., 1:]], built.model(inputs)[0][..., 1:])
+
+
+def test_a_nan_in_a_grid_reaches_its_sample(tmp_path):
+    model = Fn(lambda m, x, grid: F.grid_sample(x, grid, align_corners=False))
+    inputs = torch.randn(1, 2, 5, 5), torch.rand(1, 3, 3, 2)
+    run = opened(fxfusion.optimize(model, inputs), tmp_path)
+    inputs[1][0, 1, 2, 0] = math.nan
+    assert_same(run(*arrays(inputs)), model(*inputs))
 
 
 def call_in_child(run, x, answers):
