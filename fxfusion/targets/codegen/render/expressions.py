@@ -80,7 +80,7 @@ def _applied(x: ir.Apply) -> tuple[str, int]:
     if x.op in _PREFIXES:
         return _PREFIXES[x.op] + expression(x.operands[0], _ATOM), _PREFIX
     if x.op is Op.SELECT:
-        return "{} ? {} : {}".format(*(expression(each, _BITS) for each in x.operands)), _CHOICE
+        return "{} ? {} : {}".format(*map(expression, x.operands, (_COMPARISON, _BITS, _BITS))), _CHOICE
     call = _CALLS.get(x.op) or f"{x.op.name.lower()}({{}})"
     return call.format(", ".join(map(expression, x.operands))), _ATOM
 

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import Fn
-from targets.codegen.library.users import STRICT, Caller, assert_same, imported, on_linux_x86, opened, printed
+from targets.codegen.library.users import (
+    CC,
+    STRICT,
+    Caller,
+    assert_same,
+    imported,
+    on_linux_x86,
+    opened,
+    printed,
+)
 from torch import nn
 from torch.export import Dim
 
@@ -195,7 +204,7 @@ def test_size_rules_mean_in_c_what_they_mean_in_python(tmp_path):
         expected += "".join(str(int(not rules.compile()([torch.empty(shape)]))) for shape in shapes)
     calls = (f"putchar('0' + !rule{n}((long[]){{{a}, {b}}}));" for n in range(len(codes)) for a, b in shapes)
     (tmp_path / "rules.c").write_text("\n".join([*source, "int main(void) {", *calls, "}"]))
-    printed(["cc", *STRICT, "-iquote", KERNELS, "rules.c", "-lm"], tmp_path)
+    printed([*CC, *STRICT, "-iquote", KERNELS, "rules.c", "-lm"], tmp_path)
     assert printed(["./a.out"], tmp_path) == expected
     with pytest.raises(Refused, match=r"holds math\.tan\(a\)"):
         broken_rule(SizeRules({"a": "1"}, [("math.tan(a) > 0", "")]), [])

@@ -1,13 +1,14 @@
 """The C interface under sanitizers, on seeded wrong calls and damaged weights, and with eight threads."""
 
 import math
+import subprocess
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Fn
 from strict_codegen import as_if_large
-from targets.codegen.library.users import STRICT, Caller, on_linux_x86
+from targets.codegen.library.users import CC, STRICT, Caller, on_linux_x86
 from targets.codegen.together import kernels_of
 from torch import nn
 from torch.export import Dim
@@ -52,6 +53,9 @@ def kernels():
 
 
 def sanitized(module, folder, flags):
+    probe = [*CC, *flags, "-xc", "-", "-o", folder / "probe"]
+    if subprocess.run(probe, input=b"int main(void) {}", capture_output=True).returncode:
+        pytest.skip("the compiler lacks these sanitizers")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FXFUSION_CFLAGS", " ".join([*flags, *STRICT, "-Wno-missing-field-initializers", "-O1"]))
         fxfusion.write_library(module, folder / "library")

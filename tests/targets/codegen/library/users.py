@@ -18,6 +18,7 @@ from fxfusion.support.torch_internals import pytree
 on_linux_x86 = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs Linux on x86"
 )
+CC = shlex.split(os.environ.get("CC", "cc"))
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 CALL = """
 import sys, numpy, model
@@ -80,9 +81,9 @@ class Caller:
 
     def __init__(self, folder, *flags):
         self.folder, self.place = folder, folder.parent
-        source, compiler = Path(__file__).with_name("caller.c"), shlex.split(os.environ.get("CC", "cc"))
+        source = Path(__file__).with_name("caller.c")
         linked = [f"-I{folder}", f"-L{folder}", "-lmodel", f"-Wl,-rpath,{folder}", "-pthread"]
-        printed([*compiler, *STRICT, *flags, source, *linked, "-o", "caller"], self.place)
+        printed([*CC, *STRICT, *flags, source, *linked, "-o", "caller"], self.place)
 
     def __call__(self, task, *calls):
         """What it prints. Each call is a list of inputs."""
