@@ -69,7 +69,7 @@ def on_aarch64(folder, own_flags=""):
         mock.patch.dict(os.environ, CC=CC, FXFUSION_CFLAGS=own_flags or "-march=armv8-a"),
         mock.patch.object(flags, "_THIS_CPU", []),
         mock.patch.object(libraries, "cached", unloaded),
-        mock.patch.object(CodegenRegion, "forward", call),
+        mock.patch.multiple(CodegenRegion, forward=call, __call__=call),
     ):
         yield
 

@@ -28,7 +28,7 @@ def test_a_job_has_the_fields_of_its_struct(name):
 
 
 def test_the_formats_are_those_of_the_header():
-    declared = re.search(r"typedef enum \{(.*?)\} Format;", HEADER)[1]
+    declared = re.search(r"typedef enum \{([^}]*)\} Format;", HEADER)[1]
     assert [each.name for each in jobs.Format] == re.findall(r"\w+", declared)
 
 
