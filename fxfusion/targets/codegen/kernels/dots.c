@@ -8,27 +8,8 @@
 
 #if INT8_DOT == 2
 // x86 without VNNI adds pairs of products in 16 bits, which can overflow, and widening them costs as much
-// again. Python finds from the weights alone what is safe for any input. The instructions are written out, or
-// compilers reorder them and spill.
+// again. Python finds from the weights alone what is safe for any input.
 static const int16_t ONES[2 * LANES] = {[0 ... 2 * LANES - 1] = 1};
-
-INLINE Words in_register(const void *from) {
-  Words x;
-  __asm__ volatile("vmovups %1, %0" : "=v"(x) : "m"(*(const Words *)from));
-  return x;
-}
-
-INLINE Words in_16_bits(Words input, Words factors) {
-  Words pairs;
-  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(input), "v"(factors));
-  return pairs;
-}
-
-INLINE Words input_word(const float *input, long k) {
-  Words x;
-  __asm__ volatile("vpbroadcastd %1, %0" : "=v"(x) : "m"(((const Word *)input)[k]));
-  return x;
-}
 
 // Four words are added up in 16 bits. Those sums fill the registers, and the wide ones stay in memory.
 INLINE void add_tame_words(int rows, int vectors, const float **inputs, long k, const Words *weights,

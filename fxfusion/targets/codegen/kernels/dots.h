@@ -41,3 +41,24 @@ INLINE Words add_pairs(Words sum, Words a, Words b) {
   return (Words)(even + (Vector)(a & 0xffff0000) * (Vector)(b & 0xffff0000));
 #endif
 }
+
+#if INT8_DOT == 2
+// x86 without VNNI. The instructions are written out, or compilers reorder them and spill.
+INLINE Words in_register(const void *from) {
+  Words x;
+  __asm__ volatile("vmovups %1, %0" : "=v"(x) : "m"(*(const Words *)from));
+  return x;
+}
+
+INLINE Words in_16_bits(Words input, Words factors) {
+  Words pairs;
+  __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(input), "v"(factors));
+  return pairs;
+}
+
+INLINE Words input_word(const float *input, long k) {
+  Words x;
+  __asm__ volatile("vpbroadcastd %1, %0" : "=v"(x) : "m"(((const Word *)input)[k]));
+  return x;
+}
+#endif

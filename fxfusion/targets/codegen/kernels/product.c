@@ -91,7 +91,7 @@ static void quantize_rows(const Product *job, SPARE long first, long rows, const
   Group *groups = room;
   for (long i = 0; i < rows; inputs[i++] = (const float *)groups, groups += job->depth) {
     for (long k = 0; k < job->depth; k++)
-      quantize_group(inputs[i] + k * GROUP, job->gate + k * GROUP, groups + k);
+      quantize_group(inputs[i] + k * GROUP, job->gate + k * GROUP, job->weights.format, groups + k);
   }
 }
 
