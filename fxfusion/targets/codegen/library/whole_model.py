@@ -31,7 +31,7 @@ class WholeModel:
 
     def __init__(self, module: Any) -> None:
         if not isinstance(module, OptimizedModule) or module.interface is None:
-            raise Refused(f"it takes the result of fxfusion.optimize, and not a {type(module).__name__}.")
+            raise Refused(f"it takes the result of fxfusion.optimize, and got {type(module).__name__}.")
         module.check_state()
         self._module, self._interface = module, module.interface
         self._call, region = only_region(module)

@@ -241,6 +241,20 @@ def test_arrays_in_any_layout_and_more_scratch_than_at_first(tmp_path):
         assert_same(run(given), model(x))
 
 
+def test_the_weights_are_mapped_for_as_long_as_a_model_is_open(tmp_path):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count(str(tmp_path / "weights.bin"))
+
+    model, x = nn.Embedding(9, 4).eval(), torch.arange(3)
+    with opened(fxfusion.optimize(model, x), tmp_path) as run:
+        twin = copy.deepcopy(run)
+        assert mappings() == 2
+    assert mappings() == 1
+    assert_same(twin(x.numpy()), model(x))
+    del twin
+    assert mappings() == 0
+
+
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v2", "x86-64-v3"])
 def test_a_level(tmp_path, request, cpu):
     if cpu != "x86-64-v2":

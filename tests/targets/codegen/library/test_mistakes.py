@@ -81,7 +81,7 @@ def test_a_model_that_is_refused(tmp_path, forward, settings, cause):
 
 def test_wrong_arguments_and_no_compiler(module, tmp_path, monkeypatch):
     for arguments, cause in [
-        ((nn.ReLU(), tmp_path), r"result of fxfusion\.optimize, and not a ReLU"),
+        ((nn.ReLU(), tmp_path), r"result of fxfusion\.optimize, and got ReLU"),
         ((module, tmp_path, "x86_64_v3"), "Did you mean 'x86-64-v3'"),
         ((module, tmp_path, "native -DX"), "cpu must be"),
         ((module, None), "must be a path"),
