@@ -35,6 +35,14 @@ from fxfusion.runtime.weight_watch import can_watch
 from fxfusion.support.comparison import difference
 from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import storage_id
+from fxfusion.targets.codegen.runtime.compiler import start_kernels
+
+MANY_WEIGHTS = 1 << 22
+
+
+def is_large(module: nn.Module) -> bool:
+    """Then its kernels are worth starting early, and what its build leaves behind is worth a full collection."""
+    return sum(x.numel() for x in (*module.parameters(), *module.buffers())) > MANY_WEIGHTS
 
 
 class FailsInEager(Unfit):
@@ -75,6 +83,8 @@ class BuiltGraph:
         marks = {name for x in (*module.parameters(), *module.buffers()) if can_watch(x) for name in vars(x)}
         if read := sorted(marks & call.reads.words):
             raise Unfit(f"it may read {read[0]}, an attribute of a weight")
+        if runner.target == "codegen" and runner.passes is None and is_large(module):
+            start_kernels(["product", *["attention"] * bool(call.caches)])  # while the model is traced
         self._blanks = Blanks.of(call, self._plan, expected)
         self._flat.plan, inputs = self._plan, self._inputs(call)
         assert inputs is not None

@@ -17,7 +17,7 @@ from fxfusion.accelerating import gate
 from fxfusion.accelerating.adapter.masks import ones_mean_no_mask
 from fxfusion.accelerating.adapter.output_hooks import has_effects, is_collecting_outputs
 from fxfusion.accelerating.calls import Call, Convention
-from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager
+from fxfusion.accelerating.graphs import BuiltGraph, FailsInEager, is_large
 from fxfusion.accelerating.nests import KeepsState, Unfit
 from fxfusion.accelerating.postponed import Noted, Notes
 from fxfusion.accelerating.report import PartReport
@@ -29,7 +29,7 @@ from fxfusion.accelerating.wrapping import part_of
 from fxfusion.driver.runner import PassRunner
 from fxfusion.ir.overlap import OverlapError
 from fxfusion.runtime.frozen_gradients import without_backward
-from fxfusion.support.garbage_collection import release_memory
+from fxfusion.support.garbage_collection import release_memory, without_full_collections
 from fxfusion.support.module_copies import TRACING_LOCK
 from fxfusion.support.progress import clock
 from fxfusion.support.torch_internals import (
@@ -44,7 +44,6 @@ logger = logging.getLogger("fxfusion")
 MAX_GRAPHS_OF_FORM = 4  # for calls that differ only in sizes and numbers
 MAX_BUILDS = 12  # of one part in one state, failed ones included
 MAX_STATES = 8  # of one part's attributes and weights
-MANY_WEIGHTS = 1 << 22  # from here on, what a build leaves behind is worth a full collection
 _NO_GRADIENTS = (
     "This result came from a graph of fxfusion.accelerate, which has no gradients for the weights. "
     "Call train() on the accelerated model first, or use the original model."
@@ -367,9 +366,10 @@ class Part:
         shared = self._shared
         try:
             with (
+                without_full_collections(),
                 clock(f"fxfusion: optimising {self.title}", announce=True)
                 if shared.progress
-                else nullcontext()
+                else nullcontext(),
             ):
                 graph = BuiltGraph(
                     self.module, call, history.shapes, shared.runner, history.samples, shared.dynamic
@@ -378,7 +378,7 @@ class Part:
             state.builds += not isinstance(unfit, FailsInEager)
             raise
         finally:
-            if sum(x.numel() for x in state.watch.tensors) > MANY_WEIGHTS:
+            if is_large(self.module):
                 release_memory()
         if history.samples.are_given:
             self._drop_inner_samples()

@@ -90,16 +90,15 @@ class _Answer:
         self.scores += [scores.clone()] if self._keeps_scores else []
         return scores
 
-    def mismatch(self, other: _Answer, max_error: float | None) -> str | None:
+    def mismatch(self, other: _Answer, max_error: float | None, dtype: torch.dtype) -> str | None:
+        """generate() widens the logits, which are only as exact as the model's ``dtype``."""
         pairs = zip(self.scores, other.scores)
         parting = next((pair for pair in pairs if not torch.equal(*(x.argmax(-1) for x in pair))), None)
         if parting is None:
             return None
-        return (
-            difference(*parting)
-            if max_error is None
-            else over_budget(parting[0], parting[1], max_error, of_scores=True)
-        )
+        if max_error is None:
+            return difference(parting[0].to(dtype), parting[1].to(dtype))
+        return over_budget(parting[0], parting[1], max_error, of_scores=True)
 
 
 def benchmark_generation(
@@ -122,9 +121,8 @@ def benchmark_generation(
         ) from error
     started = perf_counter()
     fast = accelerate(model, **settings)
-    _Answer(fast, inputs, tokens)
+    actual = _Answer(fast, inputs, tokens, keeps_scores=True)
     first_answer = perf_counter() - started
-    actual = _Answer(fast, inputs, tokens, keeps_scores=True)  # the second prompt builds the prompt's graph
     answers: dict[Any, list[_Answer]] = {model: [], fast: []}
     deadline = perf_counter() + seconds
     while len(answers[fast]) < MIN_ROUNDS or perf_counter() < deadline:
@@ -141,7 +139,7 @@ def benchmark_generation(
         original,
         optimized,
         torch.equal(expected.ids, actual.ids),
-        expected.mismatch(actual, budget.max_error if budget else None),
+        expected.mismatch(actual, budget.max_error if budget else None, next(model.parameters()).dtype),
         first_answer,
         torch.get_num_threads(),
         fast,

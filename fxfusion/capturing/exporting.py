@@ -25,6 +25,7 @@ from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.recurrent import restore_recurrent
 from fxfusion.capturing.rehearsal import Findings, Rehearsal, in_mode
+from fxfusion.capturing.repeated_calls import repeating_calls
 from fxfusion.capturing.shortcuts import shortcuts
 from fxfusion.capturing.size_one import NotForOne, declared_inputs, squeezed_sizes
 from fxfusion.capturing.source_lines import OWN_SOURCE_LINES
@@ -123,6 +124,7 @@ def _trace(
                 OWN_SOURCE_LINES,
                 CORRECTIONS,
                 shortcuts(),
+                repeating_calls() if is_pure else contextlib.nullcontext(),
             ):
                 program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         except Exception as error:

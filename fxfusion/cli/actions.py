@@ -122,7 +122,7 @@ def bench(sources: Sequence[str], given: Given, json_file: Path | None, html_fil
 def _bench_generation(sources: Sequence[str], given: Given, settings: Given, json_file: Path | None) -> None:
     results = {}
     for source in dict.fromkeys(sources):
-        workload = _prepare(source, given | {"dtype": given["dtype"] or "float32"})
+        workload = _prepare(source, given)
         results[source] = generating.measure(source, workload, given, settings)
         _print(
             "\n".join(filter(None, [f"== {source} ==", str(results[source]), workload.note])) + "\n",

@@ -95,7 +95,7 @@ def optimize(
     "--generate",
     type=click.IntRange(min=2),
     metavar="N",
-    help="Time generate() for N tokens, with the KV cache and in float32 unless --dtype says otherwise.",
+    help="Time generate() for N tokens, with the KV cache.",
 )
 @threads_option
 @json_option

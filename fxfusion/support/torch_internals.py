@@ -110,6 +110,7 @@ is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_jit_tracing = torch._C._is_tracing
 is_copy_on_write: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 copy_on_write = torch._lazy_clone
+in_kernel_invocation_manager = torch._subclasses.fake_tensor.in_kernel_invocation_manager
 dict_version: Any = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 function_modes = torch.overrides._get_current_function_mode_stack

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fxfusion.cli import generating
 from fxfusion.cli.sources import load_model
 
 
@@ -99,13 +100,20 @@ def test_torchvision_weights_are_loaded_when_named(monkeypatch):
     assert workload.note is None and workload.args[0].shape == (1, 3, 224, 224)
 
 
-def test_bench_times_generation(run, fails):
+def test_bench_times_generation_in_the_dtype_of_the_checkpoint(run, fails, monkeypatch):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=50, n_positions=16, n_embd=8, n_layer=1, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+    transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained("tiny")
+    dtypes, measure = [], generating.benchmark_generation
+    monkeypatch.setattr(
+        generating,
+        "benchmark_generation",
+        lambda x, *args, **kw: dtypes.append(x.dtype) or measure(x, *args, **kw),
+    )
     text = run("bench hf:tiny --generate 4 -i input_ids=2x5 --seconds 0 --json out.json").stdout
     assert "tokens/s" in text and "first token ms" in text and "a cache;" in text
     (result,) = json.loads(Path("out.json").read_text())["models"]
+    assert dtypes == [torch.bfloat16]
     assert result["same_tokens"] and result["optimized"]["step"]["calls"] == 3
     assert "itself fails to generate 40 tokens" in fails("bench hf:tiny --generate 40")
     assert "has no generate()" in fails("bench cnn --generate 4")

@@ -54,7 +54,7 @@ class _Tree(Span):
         for value in pending:
             pending += [user for user in value.users if self._passes_on(value, user)]
         for layer in self.layers.values():
-            if _is_widened(frozen(layer.weight)):
+            if _is_large_in_16_bits(frozen(layer.weight)):
                 raise Refused(f"`{layer.weight.name}` is exact in 16 bits, and would no longer be")
             if is_read_elsewhere(layer.weight):
                 raise Refused(f"`{layer.weight.name}` is shared, and would have to be copied")
@@ -92,10 +92,12 @@ class _Tree(Span):
         return layer.scale_inputs(weight, gain), bias
 
 
-def _is_widened(weight: Tensor) -> bool:
-    """True for a 16-bit checkpoint that was loaded in float32. One row is evidence enough to go by."""
-    if weight.dtype != torch.float32 or weight.numel() < MIN_WORTH_16_BITS:
+def _is_large_in_16_bits(weight: Tensor) -> bool:
+    """True for a 16-bit checkpoint, also one that was loaded in float32. One row is evidence enough to go by."""
+    if weight.itemsize > 4 or weight.numel() < MIN_WORTH_16_BITS:
         return False
+    if weight.itemsize == 2:
+        return True
     row = weight[0]
     return bool(row.any()) and any(
         row.to(dtype).float().equal(row) for dtype in (torch.bfloat16, torch.float16)

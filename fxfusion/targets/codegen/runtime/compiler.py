@@ -8,7 +8,8 @@ import subprocess
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -146,22 +147,28 @@ class Compiler:
         started = {name: self._started(LIBRARIES[name], warn) for name in names}
         return lambda: {name: library.result() for name, library in started.items()}
 
-    def _started(self, sources: Sequence[str], warn: Warn) -> Future[Library]:
+    def start_early(self, names: Collection[str]) -> None:
+        """One source at a time, beside the caller's own work. Whoever compiles a region reports what went wrong."""
+        queue = ThreadPoolExecutor(1)
+        for name in names:
+            self._started(LIBRARIES[name], lambda message: None, queue)
+
+    def _started(self, sources: Sequence[str], warn: Warn, queue: Executor | None = None) -> Future[Library]:
         with self._lock:
             library = self._libraries.get(sources)
             if library is None or (library.done() and library.exception()):
-                library = self._libraries[sources] = ThreadPoolExecutor(1).submit(
-                    self._library, sources, warn
+                library = self._libraries[sources] = (queue or ThreadPoolExecutor(1)).submit(
+                    self._library, sources, warn, 1 if queue else os.cpu_count()
                 )
             return library
 
-    def _library(self, sources: Sequence[str], warn: Warn) -> Library:
+    def _library(self, sources: Sequence[str], warn: Warn, workers: int | None) -> Library:
         def build(folder: Path, result: Path) -> None:
             def compiled(name: str) -> Path:
                 self.run(*flags.FOR_KERNELS, "-c", KERNELS / f"{name}.c", "-o", path := folder / f"{name}.o")
                 return path
 
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with ThreadPoolExecutor(workers) as pool:
                 self.run("-shared", *pool.map(compiled, sources), "-o", result)
 
         return self._built(
@@ -190,6 +197,11 @@ def why_no_compiler() -> str | None:
     except Refused as refusal:
         return str(refusal)
     return None
+
+
+def start_kernels(names: Collection[str]) -> None:
+    with suppress(Refused):
+        system_compiler().start_early(names)
 
 
 def working_compiler(warn: Warn) -> Compiler:

@@ -1,0 +1,60 @@
+"""A trace that works out each kind of call once is the trace that works out all of them."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from fxfusion.capturing import exporting
+
+
+class Layer(nn.Module):
+    def __init__(self, width, change):
+        super().__init__()
+        self.up, self.down, self.change = nn.Linear(8, width), nn.Linear(width, 8), change
+
+    def forward(self, x):
+        return x + self.down(self.change(self.up(x)))
+
+
+class Stack(exporting.InferenceOnly):
+    def __init__(self, last):
+        super().__init__()
+        self.layers = nn.Sequential(*(Layer(8, lambda x: x[:, 1:].mean(1, True) * 2) for _ in range(3)), last)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def traced(model):
+    """The calls, their results, and how many of those are objects of their own."""
+    program = exporting.export_module(model, (torch.randn(2, 5, 8),), {}, ({0: Dim.AUTO, 1: Dim.AUTO},), True)
+    vals = [node.meta.get("val") for node in program.graph.nodes]
+    kinds = [(x.dtype, x.shape, x.stride(), x.storage_offset()) for x in vals if torch.is_tensor(x)]
+    calls = [node for node in program.graph.nodes if "sym_" not in str(node.target)]
+    return (
+        [(node.name, node.target, str(node.args), node.stack_trace) for node in calls],
+        str(kinds),
+        len({*map(id, vals)}),
+    )
+
+
+@pytest.mark.parametrize(
+    ("width", "change"),
+    [
+        (12, lambda x: x[:, 1:].mean(1, True) * 2),
+        (8, lambda x: x[:, 2:].mean(1, True) * 2.0),
+        (8, lambda x: x[:, 1:].mean(1, True).mul_(2)),
+        (8, lambda x: (x[:, 1:].double().mean(1, True) * 2).float()),
+        (8, lambda x: x.mT.contiguous().mT[:, 1:].mean(1, True) * 2),
+    ],
+    ids=["width", "literals", "write", "dtype", "strides"],
+)
+def test_a_layer_that_differs_is_traced_as_it_is(monkeypatch, width, change):
+    model = Stack(Layer(width, change)).eval()
+    *quick, worked_out = traced(model)
+    monkeypatch.setattr(exporting, "repeating_calls", contextlib.nullcontext)
+    *plain, all_calls = traced(model)
+    assert quick == plain and worked_out <= all_calls - 10
