@@ -49,8 +49,8 @@ class Row(NamedTuple):
 
 FORMATS = {
     Format.FLOAT32: Row(torch.float32, is_exact=True),
-    Format.BFLOAT16: Row(torch.bfloat16, is_exact=True),
-    Format.FLOAT16: Row(torch.float16, is_exact=True),
+    Format.BFLOAT16: Row(torch.bfloat16, is_exact=True, kernel="multiply_bfloat16"),
+    Format.FLOAT16: Row(torch.float16, is_exact=True, kernel="multiply_float16"),
     Format.INT8: Row(torch.int8),
     Format.INT8_QUADS: Row(torch.int8, torch.uint8, False, "multiply_dots", lambda cpu: cpu.int8_dot),
     Format.BFLOAT16_PAIRS: Row(

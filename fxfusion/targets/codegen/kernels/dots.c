@@ -1,5 +1,5 @@
 // Multiplies rows of uint8 or bfloat16 by one panel of int8 or bfloat16 weights. Both come in words of 32
-// bits, so that the tile is that of panel.c, but each lane of a product is a dot product of 4 or 2 numbers.
+// bits, so that the tile is that of tile.h, but each lane of a product is a dot product of 4 or 2 numbers.
 #include "dots.h"
 
 #include "panel.h"

@@ -93,7 +93,7 @@ INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long 
   store_tile(rows, vectors, strip, at, totals);
 }
 
-// Tiles of several rows take turns to fetch the next panel, as in panel.c.
+// Tiles of several rows take turns to fetch the next panel, as in tile.h.
 INLINE void tiles(int vectors, Format format, const Strip *strip) {
   const long bytes = strip->width * weight_bytes(format);
   const long pace = ceil_div(bytes, ceil_div(strip->rows, ROWS));

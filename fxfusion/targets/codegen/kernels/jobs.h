@@ -46,7 +46,9 @@ enum {
   PLANAR,
   POOLING,
   TRANSPOSITION,
-  GROUPS
+  GROUPS,
+  BY_BFLOAT16,
+  BY_FLOAT16
 };  // places in Frame.kernels
 
 // How weights are stored. With quads and pairs the input is narrow too, uint8 or bfloat16, and a depth counts

@@ -15,7 +15,7 @@ typedef struct {
   long inputs_stride, input_offset;
   const void *weights;  // [taps * depth][width]
   long width;
-  Format format;          // one that is widened to float32 is for one row only
+  Format format;          // INT8 is for one row only
   float *const *outputs;  // [rows], each written from output_offset on
   long output_offset;
   bool resumes;       // the outputs hold the sum so far
@@ -32,12 +32,13 @@ typedef struct {
 
 typedef void Multiply(const Strip *strip);
 HIDDEN Multiply multiply_strip;
-Multiply multiply_dots, multiply_groups;
+Multiply multiply_dots, multiply_groups, multiply_bfloat16, multiply_float16;
 
 // Each of the others is in a library of its own, which is compiled only for those who need it.
 INLINE Multiply *multiplier(const Frame *frame, Format format) {
-  return format < INT8_QUADS ? multiply_strip
-                             : (Multiply *)frame->kernels[format < INT8_GROUPS ? DOTS : GROUPS];
+  if (format == FLOAT32 || format == INT8) return multiply_strip;
+  if (format < INT8) return (Multiply *)frame->kernels[format == BFLOAT16 ? BY_BFLOAT16 : BY_FLOAT16];
+  return (Multiply *)frame->kernels[format < INT8_GROUPS ? DOTS : GROUPS];
 }
 
 INLINE long taps_of(const Product *job) { return job->z.kernel * job->y.kernel * job->x.kernel; }
@@ -82,7 +83,8 @@ typedef struct {
 // The tiles take turns to fetch the next panel, evenly, so that memory is busy all the time.
 INLINE Turns turns_to_fetch(const Strip *strip, int vectors, long tiles) {
   const long lines = ceil_div(vectors * LANES * 4, LINE);
-  const long pace = strip->ahead ? least(LINE, ceil_div(4 * strip->width * 4, tiles * lines)) : 0;
+  const long pace =
+      strip->ahead ? least(LINE, ceil_div(4 * strip->width * weight_bytes(strip->format), tiles * lines)) : 0;
   return (Turns){strip->ahead ? strip->ahead : strip->weights, pace,
                  strip->taps * (strip->depth / 4) * lines * pace};
 }
@@ -132,7 +134,7 @@ INLINE void store_tile(int rows, int vectors, const Strip *strip, const long *at
 }
 
 // One panel, in chunks of its depth. `whole` says what is to be done, and holds the panel's start.
-HIDDEN void multiply_panel(Multiply *multiply, const Strip *whole, bool streams, float *widened);
+HIDDEN void multiply_panel(const Frame *frame, const Strip *whole, bool streams, float *widened);
 
 // Fills `inputs` with the taps of some pixels of a conv's result, which are counted through all images.
 HIDDEN void point_at_windows(const Product *conv, const void *data, long first, long count,

@@ -6,6 +6,7 @@
 #define BLOCK_BYTES (256 << 10)    // of input, which stays there while the panels pass
 #define TASK_WORK (1 << 19)        // multiply-adds
 #define UNCACHED_BYTES (64 << 20)  // no cache holds such a result until it is read
+#define FEW_ROWS (4 * ROWS)        // for more, 16-bit weights are widened once, and not in each tile
 
 typedef struct {
   long rows, block, blocks;  // of one group
@@ -50,7 +51,7 @@ INLINE long chunk_of(const Strip *whole) {
   return least(CHUNK_BYTES / 16 / whole->width * 4, LONGEST_SUM);
 }
 
-void multiply_panel(Multiply *multiply, const Strip *whole, bool streams, float *widened) {
+void multiply_panel(const Frame *frame, const Strip *whole, bool streams, float *widened) {
   const long chunk = chunk_of(whole);
   const long taps_at_once = most(1, chunk / whole->depth), bytes = weight_bytes(whole->format);
   const long depth_at_once = round_up(ceil_div(whole->depth, ceil_div(whole->depth, chunk)), 4);
@@ -62,7 +63,7 @@ void multiply_panel(Multiply *multiply, const Strip *whole, bool streams, float 
       strip.depth = least(depth_at_once, whole->depth - k);
       strip.inputs += tap, strip.input_offset = k, strip.weights = weights, strip.resumes = tap || k;
       const long count = strip.taps * strip.depth * strip.width;
-      if (bytes < 4 && strip.rows > 1) {
+      if (bytes < 4 && strip.rows > (strip.format == INT8 ? 1 : FEW_ROWS)) {
         if (strip.format == INT8) widen(INT8, strip.weights, count, widened);
         if (strip.format == BFLOAT16) widen(BFLOAT16, strip.weights, count, widened);
         if (strip.format == FLOAT16) widen(FLOAT16, strip.weights, count, widened);
@@ -73,7 +74,7 @@ void multiply_panel(Multiply *multiply, const Strip *whole, bool streams, float 
       if (tap + strip.taps < whole->taps || k + strip.depth < whole->depth) {
         strip.bias = strip.residual = 0, strip.low = -INF, strip.high = INF;
       }
-      multiply(&strip);
+      multiplier(frame, strip.format)(&strip);
     }
   }
 }
@@ -139,7 +140,6 @@ void product(Worker *worker, const Product *job) {
   const Plan plan = plan_for(job, worker->count);
   const Result *result = &job->result;
   const long taps = taps_of(job), width = job->weights.width;
-  Multiply *multiply = multiplier(worker->frame, job->weights.format);
   const long pointers = round_up(plan.block * (taps + 1) * sizeof(void *), LINE);
   const bool in_groups = is_in_groups(job->weights.format);
   const long row_bytes = job->depth * (in_groups   ? sizeof(Group)
@@ -175,7 +175,7 @@ void product(Worker *worker, const Product *job) {
         if (result->residual)
           strip.residual = result->residual + r0 * result->residual_stride + origin + column;
         strip.residual_stride = result->residual_stride;
-        multiply_panel(multiply, &strip, plan.streams, (float *)own);
+        multiply_panel(worker->frame, &strip, plan.streams, (float *)own);
         if (job->doubts_nan && holds_nan(&strip)) mend_nans(result, &strip, r0, origin);
       }
     }

@@ -46,7 +46,7 @@ void recurrence(Worker *worker, const Recurrence *job) {
         strip.rows = rows, strip.inputs = inputs, strip.outputs = outputs,
         strip.output_offset = gate * WIDEST;
         if (strip.bias) strip.bias += gate * size;
-        multiply_panel(multiply_strip, &strip, false, 0);
+        multiply_panel(worker->frame, &strip, false, 0);
       }
       for (long i = 0; i < rows; i++, given += gates * size) {
         float *hidden = job->result + (first + r0 + i) * job->stride + column;

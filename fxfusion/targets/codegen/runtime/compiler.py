@@ -33,6 +33,8 @@ LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "pooling": ("pooling",),
     "transposition": ("transposition",),
     "multiply_groups": ("groups",),
+    "multiply_bfloat16": ("bfloat16",),
+    "multiply_float16": ("float16",),
 }
 _ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC to one of them."
 
