@@ -5,11 +5,13 @@ python -m benchmarks.sweep                  # all of them
 python -m benchmarks.sweep timm/ llama      # those whose name contains one of these
 python -m benchmarks.sweep --shard 1 2      # the first of two halves
 python -m benchmarks.sweep --target onnxruntime
+python -m benchmarks.sweep --target codegen --dtype bfloat16
 python -m benchmarks.sweep --realistic      # codegen at real sizes, timed against native
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -32,6 +34,7 @@ from fxfusion.support.comparison import difference, largest_error
 TARGETS = ("portable", "native")
 EXAMPLE_BATCH = 2
 OTHER_BATCHES = (1, 5)
+FARTHEST = 1.5  # from the float32 run of a 16-bit model's weights, in multiples of eager's distance
 NEVER_IN_A_REGION = ("it has a side effect", "it is a view of memory that is mutated or shared")
 
 
@@ -41,7 +44,7 @@ class Outcome:
     target: str
     shapes: str
     nodes: str = ""
-    error: float | None = None  # as a share of the largest reference magnitude
+    error: float | None = None  # as a share of the largest reference magnitude; in 16 bits, as in FARTHEST
     failure: str | None = None
 
 
@@ -61,28 +64,46 @@ def disagreement(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[f
     return max(error / peak for error, peak in map(largest_error, expected, actual)), None
 
 
+def distances_in_16_bits(model: nn.Module, module: nn.Module, inputs: Inputs) -> torch.Tensor:
+    """From the float32 run of the same weights, for each output: the module's and eager's, in the L2 norm."""
+    wide = outputs(copy.deepcopy(model).float(), _cast(inputs, torch.float32))
+    found = zip(wide, outputs(module, inputs), outputs(model, inputs), strict=True)
+    return torch.tensor([[(x - exact).norm() for x in both] for exact, *both in found])
+
+
+def _cast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+
+
 def _is_deaf(architecture: Architecture, model: nn.Module, example: Inputs) -> bool:
     """An output that hardly depends on the input would agree whatever the passes did."""
     other = architecture.inputs(len(next(iter(example.values()))))
     return not difference(outputs(model, example), outputs(model, other), 1e-2)
 
 
-def sweep_one(name: str, architecture: Architecture, targets: Sequence[str]) -> Iterator[Outcome]:
+def sweep_one(
+    name: str, architecture: Architecture, targets: Sequence[str], dtype: torch.dtype
+) -> Iterator[Outcome]:
     model = architecture.build()
     example = architecture.inputs(EXAMPLE_BATCH)
     deaf = _is_deaf(architecture, model, example)
+    model, example = model.to(dtype), _cast(example, dtype)
     for target, shapes in itertools.product(targets, ("static", "dynamic batch")):
         outcome = Outcome(name, target, shapes)
         try:
             outcome.failure = (
-                "the output ignores the input" if deaf else _check(outcome, architecture, model, example)
+                "the output ignores the input"
+                if deaf
+                else _check(outcome, architecture, model, example, dtype)
             )
         except Exception as error:  # a crash is one more row of the table
             outcome.failure = f"{type(error).__name__}: {first_line(error)}"
         yield outcome
 
 
-def _check(outcome: Outcome, architecture: Architecture, model: nn.Module, example: Inputs) -> str | None:
+def _check(
+    outcome: Outcome, architecture: Architecture, model: nn.Module, example: Inputs, dtype: torch.dtype
+) -> str | None:
     dims: Any = None
     if outcome.shapes != "static":
         dims = {name: {0: torch.export.Dim("batch", min=1, max=64)} for name in example}
@@ -92,7 +113,19 @@ def _check(outcome: Outcome, architecture: Architecture, model: nn.Module, examp
         for rejection in entry.rejections if name.startswith("engine.") else ():
             if rejection.reason not in NEVER_IN_A_REGION:
                 return rejection.reason  # what stays in torch would agree, and so hide the failure
-    for batch in (EXAMPLE_BATCH, *(OTHER_BATCHES if dims else ())):
+    batches = EXAMPLE_BATCH, *(OTHER_BATCHES if dims else [EXAMPLE_BATCH] * 2 * (dtype != torch.float32))
+    if dtype != torch.float32:
+        found = [
+            distances_in_16_bits(model, result.module, _cast(architecture.inputs(n), dtype)) for n in batches
+        ]
+        ours, eager = torch.stack(found).norm(dim=0).T
+        outcome.error = (ours / eager).where(ours != 0, 0).max().item()
+        return (
+            None
+            if outcome.error <= FARTHEST
+            else f"it is {outcome.error:.2f} times as far from float32 as eager"
+        )
+    for batch in batches:
         # New inputs, so that a result that has the example baked in fails.
         error, problem = disagreement(model, result.module, architecture.inputs(batch))
         if error is None:
@@ -122,10 +155,16 @@ def race_one(name: str, architecture: Architecture, seconds: float) -> Race:
 @click.argument("names", nargs=-1)
 @click.option("--shard", type=(click.IntRange(1), click.IntRange(1)), default=(1, 1), metavar="INDEX COUNT")
 @click.option("--target", "targets", multiple=True, default=TARGETS, show_default=True)
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), default="float32")
 @click.option("--realistic", is_flag=True, help="Check and time codegen at real sizes, and print Markdown.")
 @click.option("--seconds", default=1.5, show_default=True, help="Timing for each, with --realistic.")
 def main(
-    names: tuple[str, ...], shard: tuple[int, int], targets: tuple[str, ...], realistic: bool, seconds: float
+    names: tuple[str, ...],
+    shard: tuple[int, int],
+    targets: tuple[str, ...],
+    dtype: str,
+    realistic: bool,
+    seconds: float,
 ) -> None:
     for part in names:
         if not any(part in name for name in ARCHITECTURES):
@@ -140,11 +179,13 @@ def main(
         click.echo(markdown(races))
         sys.exit(1 if any(race.failure for race in races) else 0)
     outcomes = [
-        each for name in tqdm(chosen, disable=None) for each in sweep_one(name, ARCHITECTURES[name], targets)
+        each
+        for name in tqdm(chosen, disable=None)
+        for each in sweep_one(name, ARCHITECTURES[name], targets, getattr(torch, dtype))
     ]
     rows = [(o.architecture, o.target, o.shapes, o.nodes, o.error, o.failure or "ok") for o in outcomes]
     click.echo(
-        tabulate(rows, ["architecture", "target", "shapes", "nodes", "error", "result"], floatfmt=".0e")
+        tabulate(rows, ["architecture", "target", "shapes", "nodes", "error", "result"], floatfmt=".2g")
     )
     failures = sum(outcome.failure is not None for outcome in outcomes)
     click.echo(f"\n{len(chosen)} architectures, {len(outcomes)} runs, {failures} failed")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxfusion import Value, call, only_if, ops
 from fxfusion.builtin.folding.numerics import scaled
+from fxfusion.errors import Refused
 
 _OPERANDS = {"addmm": ("mat1", "mat2", "input"), "matmul": ("input", "other", "bias")}
 LAYERS = ops.CONV | ops.CONV_TRANSPOSE | {"linear", "addmm", "matmul"}
@@ -52,6 +53,9 @@ class Layer:
         return self._scale(weight, scale, 2 if self.outputs_first else 1, False)
 
     def _scale(self, weight: Tensor, scale: Tensor, axis: int, dead_channels: bool) -> Tensor:
+        is_kept = self.node.graph.keeps_16_bit_weights and weight.is_cpu and weight.itemsize == 2
+        if is_kept and not (scale.frexp().mantissa.abs() == 0.5).all():
+            raise Refused(f"the folded weights would be rounded to {weight.dtype} again")
         # The first axis runs over all groups and the second over one, so groups get an axis of their own.
         grouped = weight.unflatten(0, (self.groups, -1))
         shape = [1] * grouped.ndim

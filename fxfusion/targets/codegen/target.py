@@ -58,7 +58,10 @@ class Codegen(Target):
         return Reject(str(refusal))
 
     def prepare(self, graph: Graph) -> None:
-        if graph.written and not why_no_compiler():
+        if why_no_compiler():
+            return
+        graph.keeps_16_bit_weights = True
+        if graph.written:
             make_slice_writes_pure(graph)
 
     def supports(self, node: Value) -> Any:

@@ -7,12 +7,13 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 import torch.nn.functional as F
 from targets.codegen import emulator
-from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES
+from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES, attentions, convs, products
 from targets.codegen.pass_cases import PASSES
 from targets.codegen.precision_cases import narrow_products
-from targets.codegen.together import Together, case
+from targets.codegen.together import In16Bits, Together, case
 
 from fxfusion.targets.codegen.runtime.compiler import KERNELS, Compiler, system_compiler
 
@@ -45,6 +46,13 @@ def assert_all_agree(lanes):
         built = Together(cases, planar=family in PLANAR_FAMILIES)
         assert built.left_to_torch == []
         built.assert_agrees()
+    assert_16_bits_agree()
+
+
+def assert_16_bits_agree():
+    for dtype, families in ((torch.bfloat16, (products, convs, attentions)), (torch.float16, (products,))):
+        for family in families:
+            In16Bits(dtype, family(), planar=False).assert_agrees(threads=[2])
 
 
 def test_the_geometry_of_avx512(monkeypatch):
@@ -82,6 +90,7 @@ def test_the_dot_products_of_aarch64(tmp_path, all_builds):
     with emulator.on_aarch64(tmp_path, "-march=armv8.6-a"):
         assert system_compiler().cpu[2:] == (4, 2)
         Together(narrow_products()).assert_agrees()
+        assert_16_bits_agree()
 
 
 @on_x86
@@ -93,5 +102,5 @@ def test_the_dot_products_of_aarch64(tmp_path, all_builds):
 def test_the_intrinsics_of_other_cpus_compile(tmp_path, all_builds, name, march, cpu):
     compiler = Compiler([name, f"-march={march}"])
     assert compiler.cpu == cpu
-    sources = KERNELS.glob("*.c" if march == "cooperlake" else "dots.c")
+    sources = KERNELS.glob("*.c") if march == "cooperlake" else [KERNELS / "dots.c", KERNELS / "groups.c"]
     subprocess.run([*compiler.command, "-c", *sources], cwd=tmp_path, check=True)

@@ -1,5 +1,6 @@
 """Many cases as one model, since each region costs a compilation."""
 
+import copy
 import re
 from contextlib import nullcontext
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import fxfusion
 from fxfusion.support.comparison import difference
+from fxfusion.support.torch_internals import pytree
 from fxfusion.targets.codegen.runtime.region import CodegenRegion
 
 
@@ -94,7 +96,8 @@ class Together:
             with as_if_large(count), reruns() as given_up:
                 results = self.module(inputs)
             assert not given_up, "a region gave up"
-            assert self.differences(inputs, results) == {}
+            problems = self.differences(inputs, results)
+            assert not problems, problems
 
     def assert_agrees_where_it_may(self, sizes):
         """Each case takes these sizes, unless eager has no answer for them or torch.export rules them out too."""
@@ -125,3 +128,39 @@ def _export_takes(model, shapes, example, inputs):
 def _dims(shape):
     if not torch.is_tensor(shape):
         return {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if isinstance(size, str)}
+
+
+class In16Bits(Together):
+    """The cases' weights and inputs are cast. The reference is the float32 run of those."""
+
+    def __init__(self, dtype, cases, sizes=None, **settings):
+        self.dtype, self.cases = dtype, cases
+        for (name, (model, _)), inputs in zip(cases.items(), self.inputs(sizes)):
+            try:
+                model.to(dtype)(*inputs)
+            except NotImplementedError:  # by torch, in 16 bits
+                cases = {other: each for other, each in cases.items() if other != name}
+        super().__init__(cases, sizes, **settings)
+
+    def inputs(self, sizes=None):
+        return _cast(super().inputs(sizes), self.dtype)
+
+    def differences(self, inputs, results):
+        """An error of half a step in every element is allowed too, since a small result may be right by luck."""
+        with torch.no_grad():
+            wide = copy.deepcopy(self.model).float()(_cast(inputs, torch.float32))
+            found = zip(self.cases, wide, self.model(inputs), results)
+        problems = {}
+        for name, *answers in found:
+            for exact, eager, ours in zip(*map(pytree.tree_leaves, answers), strict=True):
+                assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape), name
+                counts = eager.isfinite()
+                torch.testing.assert_close(ours[~counts], eager[~counts], equal_nan=True, msg=name)
+                ours, eager, size = ((x.float() - exact)[counts].norm() for x in (ours, eager, 0 * exact))
+                if not ours <= max(1.5 * eager, size * torch.finfo(self.dtype).eps / 2):
+                    problems[name] = f"{ours:.2g} from float32, and eager {eager:.2g}"
+        return problems
+
+
+def _cast(inputs, dtype):
+    return [[x.to(dtype) if x.is_floating_point() else x for x in own] for own in inputs]

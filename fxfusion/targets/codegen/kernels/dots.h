@@ -32,9 +32,9 @@ INLINE Words add_quads(Words sum, Words a, Words b) {
 }
 
 INLINE Words add_pairs(Words sum, Words a, Words b) {
-#if BFLOAT16_DOT == 2 && defined(__aarch64__)
+#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && !defined(AS_IF_AVX512)
   return (Words)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
-#elif BFLOAT16_DOT == 2
+#elif defined(__AVX512BF16__)
   return (Words)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
 #else
   const Vector even = (Vector)sum + (Vector)(a << 16) * (Vector)(b << 16);

@@ -57,7 +57,7 @@ INLINE void sums_of_group(int rows, int vectors, Format format, const Group *con
   for (int word = 0; word < WORDS / halves; word++, weights += step) {
     UNROLLED(half, halves)
       EACH_SUM(i, j) {
-        const Words factors = halves == 2 ? weights[j] >> 4 * half & 0x0f0f0f0f : weights[j];
+        const Words factors = weights[j] >> 4 * half & (halves == 2 ? 0x0f0f0f0fu : ~0u);
         const Words input = repeated((const float *)inputs[i]->values, word + half * WORDS / 2);
         sums[i][j] = add_quads(sums[i][j], factors, input);
       }

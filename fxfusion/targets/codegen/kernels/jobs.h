@@ -30,7 +30,7 @@
 #else
 #define INT8_DOT 1
 #endif
-#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) || defined(AS_IF_AVX512)
 #define BFLOAT16_DOT 2
 #else
 #define BFLOAT16_DOT 1
