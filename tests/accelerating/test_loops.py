@@ -160,3 +160,12 @@ def test_a_crop_leaves_the_states_that_the_caller_has_kept(llama):
         each(input_ids=torch.tensor([[10, 11]]), logits_to_keep=1, use_cache=True, **{CACHE: cache})
         found.append((kept, states_of(cache)))
     assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+def test_drafts_run_in_the_graph_until_a_sliding_window_is_full():
+    model = decoder("mistral", sliding_window=50, num_hidden_layers=1)
+    fast = fxfusion.accelerate(model, progress=False, passes=[])
+    inputs = {"input_ids": torch.randint(2, 64, (1, 38)), "max_new_tokens": 20}
+    assert_close(fast.generate(**inputs, prompt_lookup_num_tokens=4), model.generate(**inputs))
+    report = report_of(fast)[""]
+    assert report.graphs[0].calls > 3 and "what a full window drops" in str(report.eager)

@@ -34,11 +34,8 @@ def traced(model):
     vals = [node.meta.get("val") for node in program.graph.nodes]
     kinds = [(x.dtype, x.shape, x.stride(), x.storage_offset()) for x in vals if torch.is_tensor(x)]
     calls = [node for node in program.graph.nodes if "sym_" not in str(node.target)]
-    return (
-        [(node.name, node.target, str(node.args), node.stack_trace) for node in calls],
-        str(kinds),
-        len({*map(id, vals)}),
-    )
+    spelt = [(node.name, node.target, str(node.args), node.stack_trace) for node in calls]
+    return spelt, str(kinds), len({*map(id, vals)})
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_bench_times_generation_in_the_dtype_of_the_checkpoint(run, fails, monke
     monkeypatch.setattr(
         generating,
         "benchmark_generation",
-        lambda x, *args, **kw: dtypes.append(x.dtype) or measure(x, *args, **kw),
+        lambda x, *args, **kw: dtypes.append(next(x.parameters()).dtype) or measure(x, *args, **kw),
     )
     text = run("bench hf:tiny --generate 4 -i input_ids=2x5 --seconds 0 --json out.json").stdout
     assert "tokens/s" in text and "first token ms" in text and "a cache;" in text

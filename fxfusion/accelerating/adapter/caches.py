@@ -35,7 +35,7 @@ _SLIDING = "DynamicSlidingWindowLayer"
 _LAYERS = ("DynamicLayer", _SLIDING, "DummyLayer")
 _NO_SETTINGS = ("layers", "_is_user_defined")  # only generate() reads the second
 # What a layer's update() changes. A graph assumes that its other attributes are those of a new layer.
-PROGRESS = ("keys", "values", "is_initialized", "dtype", "device", "cumulative_length")
+PROGRESS = ("keys", "values", "is_initialized", "dtype", "device", "cumulative_length", "record_past")
 _states = operator.attrgetter("keys", "values")
 _STORES: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
 Slot = tuple[int, int]  # a layer, and 0 for its keys or 1 for its values
@@ -120,6 +120,8 @@ class Store:
                     )
                 seen, length = layer.get_seq_length(), states.shape[2]
                 window = None if seen == length else window_of(layer)
+                if _records(layer) and seen >= layer.sliding_window:
+                    raise Unfit("its cache keeps what a full window drops, to take drafts back")
                 if length != (seen if window is None else window - 1):
                     raise Unfit("a layer of its cache is not as long as its window")
                 groups.setdefault((states.shape, window, seen, states.dtype, states.device), []).append(
@@ -285,11 +287,17 @@ class Store:
                 and layer.keys.shape[2] >= layer.sliding_window
             ):
                 # It has reached its window, and so belongs on another shelf. `holds` will say so.
-                layer.keys, layer.values = (x[:, :, 1 - layer.sliding_window :] for x in _states(layer))
+                start = 0 if _records(layer) else 1 - layer.sliding_window
+                layer.keys, layer.values = (x[:, :, start:] for x in _states(layer))
 
 
 def window_of(layer: Any) -> int | None:
     return layer.sliding_window if type(layer).__name__ == _SLIDING else None
+
+
+def _records(layer: Any) -> bool:
+    """Such a sliding layer differs from a plain one only once it is full."""
+    return bool(getattr(layer, "record_past", False))
 
 
 def _layer_settings(layer: Any) -> dict[str, Any]:
