@@ -67,8 +67,11 @@ def _dynamic(cases, count, seed):
 @click.option(
     "--generated", is_flag=True, help="Only the ops whose samples call one that codegen has a form for."
 )
+@click.option(
+    "--halves", is_flag=True, help="Samples in 16 bits, which are also compared with their float32 run."
+)
 @click.option("--seed", default=0)
-def main(names, whole, targets, share, most, generated, seed):
+def main(names, whole, targets, share, most, generated, halves, seed):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -80,7 +83,7 @@ def main(names, whole, targets, share, most, generated, seed):
     if not whole and not names:
         ops = [*some([op for op in ops if op not in OWN_SAMPLES], SLICE_OPS, seed), *OWN_SAMPLES]
     most = most or (None if whole else SLICE_SAMPLES)
-    by_op = {op: cases_of(op, seed, most) for op in ops}
+    by_op = {op: cases_of(op, seed, most, halves) for op in ops}
     if generated:
         by_op = {op: cases for op, cases in by_op.items() if called_by(cases) & GENERATED.keys()}
         ops = [*by_op]

@@ -28,6 +28,7 @@ SAMPLES = {
     torch.int64: 24,
     torch.bool: 6,
 }
+HALVES = {torch.bfloat16: 12, torch.float16: 12}  # with --halves, in place of the others
 # And one sample in each of these.
 RARE_DTYPES = [torch.int32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
 
@@ -41,6 +42,7 @@ class Case:
     leaves: list
     spec: Any
     dynamic: bool = False
+    is_held_near: bool = False  # to the float32 run of its 16-bit values
     watched: bool = False  # the model also asks where its result is NaN
 
     @property
@@ -76,16 +78,16 @@ def operators():
     return {info.full_name: info for info in database.op_db if info.full_name not in UNDEFINED} | OWN_SAMPLES
 
 
-def cases_of(op, seed, most=None):
+def cases_of(op, seed, most=None, halves=False):
     """All static cases of an op, or at most so many in float32 and fewer in the other dtypes."""
     source, found = operators()[op], []
     rare = RARE_DTYPES if most is None else some(RARE_DTYPES, 1, seed, op)
-    for dtype, count in (SAMPLES | dict.fromkeys(rare, 1)).items():
+    for dtype, count in (HALVES if halves else SAMPLES | dict.fromkeys(rare, 1)).items():
         calls = list(enumerate(_calls(source, dtype)))
         limit = min(count, 1 + most // 4) if count and most else count or most or len(calls)
         for number, (function, args, kwargs) in some(calls, limit, seed, op, dtype):
             flat = pytree.tree_flatten((args, kwargs), is_leaf=lambda item: isinstance(item, torch.Size))
-            found.append(Case(op, dtype, number, function, *flat))
+            found.append(Case(op, dtype, number, function, *flat, is_held_near=halves))
     return found
 
 

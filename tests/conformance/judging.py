@@ -164,6 +164,8 @@ def _verdict(subject, name, actual):
     pairs = zip(leaves(expected), leaves(actual))
     if problem := difference(expected, actual):
         return (UNSTABLE, None) if subject.is_unstable(name) else (FAILED, problem)
+    if subject.case.is_held_near and (problem := subject.too_far_from_float32(name, actual)):
+        return FAILED, problem
     floats = [
         (x, y) for x, y in pairs if torch.is_tensor(x) and x.is_floating_point() and x.layout == torch.strided
     ]

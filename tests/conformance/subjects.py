@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fxfusion.ir.literals import map_leaves
 from fxfusion.support.comparison import difference
 from fxfusion.support.torch_internals import pytree, storage_id
+from tests.helpers import farther_than_eager
 
 from . import values
 
@@ -55,6 +56,15 @@ class Subject:
                 self.trials[name] = inputs, self.eager(inputs)
             except Exception:
                 return
+
+    def too_far_from_float32(self, name, actual):
+        inputs, expected = self.trials[name]
+        try:
+            wide = self.eager(inputs, torch.float32)
+        except Exception:
+            return None
+        found = zip(*map(pytree.tree_leaves, (wide, expected, actual)))
+        return next(filter(None, (farther_than_eager(*each) for each in found)), None)
 
     def is_unstable(self, name):
         """True if eager has two answers: it disagrees with itself in float64, or without its fused attention."""

@@ -5,7 +5,7 @@ import re
 from contextlib import nullcontext
 
 import torch
-from helpers import Fn
+from helpers import Fn, farther_than_eager
 from strict_codegen import as_if_large, channels_last, reruns
 from torch import nn
 
@@ -146,7 +146,6 @@ class In16Bits(Together):
         return _cast(super().inputs(sizes), self.dtype)
 
     def differences(self, inputs, results):
-        """An error of half a step in every element is allowed too, since a small result may be right by luck."""
         with torch.no_grad():
             wide = copy.deepcopy(self.model).float()(_cast(inputs, torch.float32))
             found = zip(self.cases, wide, self.model(inputs), results)
@@ -156,9 +155,8 @@ class In16Bits(Together):
                 assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape), name
                 counts = eager.isfinite()
                 torch.testing.assert_close(ours[~counts], eager[~counts], equal_nan=True, msg=name)
-                ours, eager, size = ((x.float() - exact)[counts].norm() for x in (ours, eager, 0 * exact))
-                if not ours <= max(1.5 * eager, size * torch.finfo(self.dtype).eps / 2):
-                    problems[name] = f"{ours:.2g} from float32, and eager {eager:.2g}"
+                if problem := farther_than_eager(exact, eager, ours):
+                    problems[name] = problem
         return problems
 
 
