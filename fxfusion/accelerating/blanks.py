@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from fxfusion.accelerating.adapter import decoders
 from fxfusion.accelerating.adapter.cache_stand_in import Updates
 from fxfusion.accelerating.adapter.caches import Shelf
 from fxfusion.accelerating.calls import Call
@@ -55,12 +54,12 @@ class Blanks:
 
 
 def examples_for(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies to trace. Those of a respelt call have a past and several tokens, whatever the call itself has."""
-    if call.respelt is None:
-        return [x.detach().clone() for x in inputs]
-    held = inputs[len(call.tensors) :]
-    more = max(0, _TRACED_END - min((len(x) for x in held if x.ndim == 1), default=_TRACED_END))
-    return [
-        *decoders.lengthened(call.tensor_names, call.tensors, more),
-        *(x.new_zeros(len(x) + more) if x.ndim == 1 else x.detach().clone() for x in held),
+    """Copies to trace. Those of a respelt call have a past, for which its mask has columns to spare."""
+    examples = [x.detach().clone() for x in inputs]
+    sizes = [
+        place for place in range(len(call.tensors), len(inputs)) if call.respelt and inputs[place].ndim == 1
     ]
+    more = max([0, *(_TRACED_END - len(inputs[place]) for place in sizes)])
+    for place in sizes:
+        examples[place] = inputs[place].new_zeros(len(inputs[place]) + more)
+    return examples

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,10 +69,9 @@ class BuiltGraph:
         self,
         module: nn.Module,
         call: Call,
-        earlier: Sequence[sizes.Shapes],
+        hints: sizes.Hints,
         runner: PassRunner,
         samples: Samples,
-        all_vary: bool,
     ) -> None:
         started = time.perf_counter()
         self.numbers = call.numbers
@@ -86,13 +85,14 @@ class BuiltGraph:
         if runner.target == "codegen" and runner.passes is None and is_large(module):
             start_kernels(["product", *["attention"] * bool(call.caches)])  # while the model is traced
         self._blanks = Blanks.of(call, self._plan, expected)
-        self._flat.plan, inputs = self._plan, self._inputs(call)
+        self._flat.plan, self.cache_forms = self._plan, self._plan.caches
+        inputs = self._inputs(call)
         assert inputs is not None
         self._examples = examples_for(call, inputs)
         self.probation = samples.probation(inputs, runner)
-        earlier = [*earlier, *([x.shape for x in inputs] for inputs in samples.inputs)]
+        earlier = [*hints.earlier, *([x.shape for x in each] for each in samples.inputs)]
         runner = samples.runner_for(call, runner)
-        built = self._build(call, sizes.choices(call, inputs, earlier, all_vary), runner)
+        built = self._build(call, sizes.choices(call, inputs, hints._replace(earlier=earlier)), runner)
         report = built.report
         is_lossy = any(each not in EXACT for each in report.precisions.values())
         self._of_scores = bool(runner.budget and runner.budget.of_scores)
@@ -180,7 +180,7 @@ class BuiltGraph:
             return None
 
     def _inputs(self, call: Call) -> list[torch.Tensor] | None:
-        if call.cache_forms == self._plan.caches:
+        if call.cache_forms == self.cache_forms:
             return call.inputs
         return self._blanks.after(call.tensors) if self._blanks and call.is_prompt else None
 

@@ -22,7 +22,7 @@ from fxfusion.accelerating.nests import KeepsState, Unfit
 from fxfusion.accelerating.postponed import Noted, Notes
 from fxfusion.accelerating.report import PartReport
 from fxfusion.accelerating.samples import Samples
-from fxfusion.accelerating.sizes import Shapes
+from fxfusion.accelerating.sizes import Hints, Shapes
 from fxfusion.accelerating.surroundings import Surroundings
 from fxfusion.accelerating.watching import Readable, Watch
 from fxfusion.accelerating.wrapping import part_of
@@ -364,6 +364,8 @@ class Part:
 
     def _build(self, state: _State, call: Call, history: _History) -> BuiltGraph:
         shared = self._shared
+        was_refused = any(each.cache_forms == call.cache_forms for each in state.graphs.get(call.key, ()))
+        hints = Hints(history.shapes, shared.dynamic, only_steps=was_refused)
         try:
             with (
                 without_full_collections(),
@@ -371,9 +373,7 @@ class Part:
                 if shared.progress
                 else nullcontext(),
             ):
-                graph = BuiltGraph(
-                    self.module, call, history.shapes, shared.runner, history.samples, shared.dynamic
-                )
+                graph = BuiltGraph(self.module, call, hints, shared.runner, history.samples)
         except Unfit as unfit:
             state.builds += not isinstance(unfit, FailsInEager)
             raise

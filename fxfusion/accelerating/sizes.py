@@ -19,14 +19,18 @@ class Choice(NamedTuple):
     batch: tuple[Axis, ...] = ()  # those among them that are taken to be one size
 
 
-def choices(
-    call: Call, inputs: Sequence[torch.Tensor], earlier: Sequence[Shapes], all_vary: bool
-) -> list[Choice]:
+class Hints(NamedTuple):
+    earlier: Sequence[Shapes]
+    all_vary: bool
+    only_steps: bool  # a graph for such a cache has refused the call, as where a model treats one token in its own way
+
+
+def choices(call: Call, inputs: Sequence[torch.Tensor], hints: Hints) -> list[Choice]:
     """From the boldest, which export may refuse, to the most careful."""
-    shapes, buffers = [x.shape for x in inputs], _buffers(call, inputs)
+    shapes, buffers, earlier = [x.shape for x in inputs], _buffers(call, inputs), hints.earlier
     growing = frozenset(cache_lengths(call, inputs) + [(index, 3) for index in buffers])
     if call.respelt:
-        rows, lengths = decoders.open_axes(call.tensors)
+        rows, lengths = decoders.open_axes(call.tensor_names, call.tensors, hints.only_steps)
         batch = (*rows, *((index, 1) for index in buffers))
         return [Choice(growing.union(batch, lengths), batch), Choice(growing.union(lengths))]
     varied = growing | {
@@ -38,7 +42,7 @@ def choices(
     }
     batch, lengths = _guess(call, [shapes, *earlier])
     wanted = [Choice(varied.union(batch, lengths), batch), Choice(varied.union(lengths)), Choice(varied)]
-    if all_vary:
+    if hints.all_vary:
         wanted[:0] = _all_varying(call, varied.union(lengths), batch or _leading(call, [shapes, *earlier]))
     return list(dict.fromkeys(wanted if growing else [*wanted, Choice(frozenset())]))
 
@@ -72,7 +76,7 @@ def _guess(call: Call, seen: Sequence[Shapes]) -> tuple[tuple[Axis, ...], list[A
     if not rows:
         return (), []
     batch = _leading(call, seen, rows[0])
-    sizes = {tensors[i].shape[1] for i in rows} - ({1} if call.past_lengths else set())
+    sizes = {tensors[i].shape[1] for i in rows} - ({1} if call.caches else set())
     lengths = [
         (i, axis)
         for i, x in enumerate(tensors)

@@ -7,6 +7,8 @@ from torch.testing import assert_close
 transformers = pytest.importorskip("transformers")
 TOKENS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+# Version 4 treats a single token in its own way, so its steps have a graph of their own.
+STEPS_APART = transformers.__version__.startswith("4.")
 CACHE = "cache" if hasattr(transformers.utils.ModelOutput, "past_key_values") else "past_key_values"
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from accelerating.decoders import (
     CACHE,
+    STEPS_APART,
     TOKENS,
     Streamer,
     check_generation,
@@ -49,7 +50,7 @@ def test_later_prompts_and_their_steps_run_in_the_one_graph(llama, shape, settin
     after = report_of(fast)
     assert list(after) == [""] and not after[""].eager
     calls = [now.calls - then.calls for now, then in zip(after.graphs, before.graphs, strict=True)]
-    assert calls == [settings.get("tokens", 6)]
+    assert sum(calls) == settings.get("tokens", 6) and len(calls) == 1 + STEPS_APART
 
 
 def test_streaming_a_prompt_of_one_token_and_a_changed_generation_config(llama):
@@ -208,7 +209,7 @@ def test_explain_on_an_accelerated_model_and_on_one_with_a_cache():
         fxfusion.explain("builtin.RMSNorm", fast)
     fast.generate(**prompt(1, 3), max_new_tokens=2)
     explanation = fxfusion.explain("builtin.RMSNorm", fast)
-    assert len(explanation.rewrites) == 3 and "a cache:" in str(explanation)
+    assert len(explanation.rewrites) == 3 * (1 + STEPS_APART) and "a cache:" in str(explanation)
     assert "modeling_llama.py" in explanation.rewrites[0].source
 
 

@@ -142,6 +142,10 @@ class Store:
         self._alike: dict[int, Any] = {}  # by shelf: up to which position each two rows are known to be equal
         self._note()
 
+    @property
+    def lacks_lead(self) -> bool:
+        return bool(self._buffers) and not self._lead
+
     def _note(self) -> None:
         self._handed = [*chain.from_iterable(map(_states, self._layers))]
         self._versions = [*map(dict_version, map(vars, self._layers))]

@@ -60,7 +60,9 @@ class Decoder:
         ids, found = given.get(IDS), [*filter(caches.is_cache, given.values())]
         if len(found) != 1 or type(ids) is not torch.Tensor or ids.ndim != 2:
             return None
-        caches.store_of(found[0])  # another kind may count its length in a tensor
+        # This refuses another kind, which may count its length in a tensor.
+        if caches.store_of(found[0]).lacks_lead:  # to try again at each step would copy it there and back
+            return None
         batch, count = ids.shape
         whole = batch, found[0].get_seq_length() + count
         for name, item in given.items():
@@ -92,18 +94,10 @@ def with_mask_cut(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs | {MASK: kwargs[MASK].narrow(1, 0, length).clone()}
 
 
-def open_axes(tensors: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
+def open_axes(names: Sequence[str], tensors: Sequence[torch.Tensor], only_steps: bool) -> tuple[Any, Any]:
     """Among the tensors of a respelt call: the axes of the batch, and those of lengths."""
+    is_fixed = only_steps and tensors[names.index(IDS)].shape[1] == 1
     return (
         [(index, 0) for index, x in enumerate(tensors) if x.ndim == 2],
-        [(index, x.ndim - 1) for index, x in enumerate(tensors)],
+        [(index, x.ndim - 1) for index, x in enumerate(tensors) if names[index] == MASK or not is_fixed],
     )
-
-
-def lengthened(names: Sequence[str], tensors: Sequence[torch.Tensor], more_past: int) -> list[torch.Tensor]:
-    """An example to trace, with at least two tokens. Export would take a length of 1 for fixed."""
-    more = max(0, 2 - tensors[names.index(IDS)].shape[-1])
-    added = {MASK: more + more_past, KEPT: 0}
-    return [
-        torch.cat([x, *[x[..., -1:]] * added.get(name, more)], -1).detach() for name, x in zip(names, tensors)
-    ]
