@@ -28,13 +28,13 @@ import fxfusion
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
 from benchmarks.realistic import REALISTIC
 from benchmarks.timed_sweep import Race, markdown
+from fxfusion.diagnostics.narrow import FURTHER
 from fxfusion.errors import first_line
 from fxfusion.support.comparison import difference, largest_error
 
 TARGETS = ("portable", "native")
 EXAMPLE_BATCH = 2
 OTHER_BATCHES = (1, 5)
-FARTHEST = 1.5  # from the float32 run of a 16-bit model's weights, in multiples of eager's distance
 NEVER_IN_A_REGION = ("it has a side effect", "it is a view of memory that is mutated or shared")
 
 
@@ -44,7 +44,7 @@ class Outcome:
     target: str
     shapes: str
     nodes: str = ""
-    error: float | None = None  # as a share of the largest reference magnitude; in 16 bits, as in FARTHEST
+    error: float | None = None  # as a share of the largest reference magnitude; in 16 bits, of eager's
     failure: str | None = None
 
 
@@ -122,7 +122,7 @@ def _check(
         outcome.error = (ours / eager).where(ours != 0, 0).max().item()
         return (
             None
-            if outcome.error <= FARTHEST
+            if outcome.error <= FURTHER
             else f"it is {outcome.error:.2f} times as far from float32 as eager"
         )
     for batch in batches:

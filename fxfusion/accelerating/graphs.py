@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from fxfusion.budget.error import Measure, over_budget
 from fxfusion.budget.notes import EXACT
 from fxfusion.capturing import trials
 from fxfusion.capturing.model import Captured, exported
+from fxfusion.diagnostics.narrow import Wide, is_narrow, is_within_rounding
 from fxfusion.diagnostics.observation import copied
 from fxfusion.driver.runner import PassRunner, Subject
 from fxfusion.errors import CaptureError, ConfigError, InputError, PassError, first_line, shortened
@@ -32,7 +34,7 @@ from fxfusion.pipeline.report import Report, is_users
 from fxfusion.pipeline.target import Built
 from fxfusion.runtime.sharing import sharing_weights
 from fxfusion.runtime.weight_watch import can_watch
-from fxfusion.support.comparison import difference
+from fxfusion.support.comparison import difference, drift_for
 from fxfusion.support.randomness import own_draws
 from fxfusion.support.torch_internals import storage_id
 from fxfusion.targets.codegen.runtime.compiler import start_kernels
@@ -97,8 +99,8 @@ class BuiltGraph:
         is_lossy = any(each not in EXACT for each in report.precisions.values())
         self._of_scores = bool(runner.budget and runner.budget.of_scores)
         self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
-        problem = self._difference(expected, self._answer(call))
-        if problem:
+        problem = self._difference(expected, actual := self._answer(call))
+        if problem and not self._is_rounding(call, expected, actual):
             all_ours = not any(is_users(each.pass_name) for each in report.rewrites)
             if (all_ours and not self._max_error) or difference(expected, self._unrewritten_answer(inputs)):
                 raise Unfit(f"its graph does not give eager's answer: {problem}")
@@ -205,6 +207,22 @@ class BuiltGraph:
             over_budget(expected, actual, self._max_error, self._of_scores)
             if self._max_error
             else difference(expected, actual)
+        )
+
+    def _is_rounding(self, call: Call, expected: list[Any], actual: list[Any]) -> bool:
+        """In 16 bits two right answers can lie far apart, so both are held against a run in float32."""
+        dtypes = (x.dtype for x in (*self._flat.parameters(), *call.tensors))
+        if (narrowest := max(filter(is_narrow, dtypes), key=drift_for, default=None)) is None:
+            return False
+        try:
+            with Wide():
+                wide = self._reference(call)[0]
+        except Unfit:  # a kernel may insist on its dtypes
+            return False
+        return len(expected) == len(actual) and all(
+            not difference(theirs, ours)
+            or is_within_rounding(theirs, ours, narrowest, partial(wide.__getitem__, n))
+            for n, (theirs, ours) in enumerate(zip(expected, actual))
         )
 
     def _reference(self, call: Call) -> tuple[list[Any], Plan]:

@@ -1,10 +1,14 @@
+import copy
+
 import pytest
 import torch
+from helpers import Fn
 from torch import nn
 
 import fxfusion
 from fxfusion import acceleration_report as report_of
 from fxfusion.accelerating.samples import FIRST_CALLS
+from fxfusion.support.comparison import difference
 from fxfusion.targets.codegen.precision import passes as precision
 
 INT8 = {"target": "codegen", "precision": "int8", "progress": False}
@@ -64,3 +68,45 @@ def test_generation_gets_int8_weights():
     assert 1e-4 < (actual - expected).norm() / expected.norm() < 0.05
     (graph,) = report_of(fast).graphs
     assert set(graph.report.precisions.values()) == {"int8 weights"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_whose_roundings_grow_is_still_accelerated(dtype):
+    def forward(m, x):
+        for layer in m.layers:
+            x = layer(x * x.square().mean(1, True).rsqrt()).mul(4).sin()
+        return x.float()
+
+    model = Fn(forward, layers=nn.ModuleList(nn.Linear(64, 64) for _ in range(5))).to(dtype)
+    x = torch.randn(50, 64).to(dtype)
+    fast = fxfusion.accelerate(model, progress=False)
+    found, eager, exact = fast(x), model(x), copy.deepcopy(model).float()(x.float())
+    assert difference(eager, found) and len(report_of(fast).graphs) == 1
+    assert (found - exact).norm() < 1.5 * (eager - exact).norm()
+
+
+def test_a_wrong_pass_is_not_taken_for_the_rounding_of_16_bits():
+    @fxfusion.REG_DECOMPOSE_PASS(["tanh"])
+    class Wrong(fxfusion.DecomposePass):
+        def replacement(self, node):
+            return node["input"].clamp(-1, 1)
+
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh()).bfloat16().eval()
+    with pytest.raises(fxfusion.PassError):
+        fxfusion.accelerate(model, progress=False)(torch.randn(50, 64).bfloat16())
+
+
+@pytest.mark.parametrize(("name", "most"), [("int8", 0.05), ("int4", 0.25)])
+def test_a_decoder_in_bfloat16_narrows_its_weights_once_for_prompts_and_steps(name, most):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, vocab_size=300, tie_word_embeddings=True)
+    model, ids = transformers.LlamaForCausalLM(config).bfloat16().eval(), torch.randint(300, (1, 9))
+    fast = fxfusion.accelerate(model, precision=name, progress=False)
+    result = fast.generate(
+        ids, min_new_tokens=12, max_new_tokens=12, output_logits=True, return_dict_in_generate=True
+    )
+    (graph,) = report_of(fast).graphs
+    assert list(graph.report.precisions.values()) == [f"{name} weights"] * 10
+    expected = model(result.sequences).logits[0, 8:-1].float()
+    assert (torch.cat(result.logits) - expected).norm() < most * expected.norm()
