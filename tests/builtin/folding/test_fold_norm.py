@@ -107,3 +107,4 @@ def test_a_norm_with_gain_and_shift_is_no_match_for_lowering():
 def test_a_large_weight_that_is_exact_in_16_bits_stays_so(dtype):
     model = block(lambda m, x: m.a(m.norm(x)), a=nn.Linear(8, 8192).to(dtype).float())
     refused(model, tokens(), reason="exact in 16 bits")
+    refused(model.to(dtype), tuple(x.to(dtype) for x in tokens()), reason="exact in 16 bits")
