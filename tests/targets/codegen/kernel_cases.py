@@ -157,6 +157,9 @@ def attentions():
         "one query, long and deep": attend(1, 301, 67),
         "causal": attend(210, 210, is_causal=True),
         "causal, with more keys": attend(2, 9, is_causal=True),
+        "a window of 77 keys": attend(
+            299, 310, heads=(6, 2), mask=torch.ones(299, 310).tril(11).triu(-65) > 0
+        ),
         "grouped heads": attend(7, 10, heads=(6, 2)),
         "a row that is all masked": attend(9, 11, mask=one_row_masked),
         "padded keys": attend(18, 200, mask=torch.arange(200) >= torch.tensor([0, 150]).view(2, 1, 1, 1)),

@@ -2,7 +2,7 @@ import pytest
 import torch
 from strict_codegen import no_needless_rerun
 from targets.codegen.blocks import block
-from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES, exact_in, tied, with_cache
+from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES, attend, exact_in, tied, with_cache
 from targets.codegen.together import Together, case, jobs_of, kernels_of, regions_of, steps_of
 from torch import nn
 
@@ -49,6 +49,15 @@ def test_a_weight_is_held_in_16_bits_only_if_all_of_it_is_exact(dtype, size):
 def test_a_tied_embedding_is_held_once():
     (region,) = regions_of(Together({"tied": tied(torch.float32)}).module)
     assert len(region.code.tensors) == 1
+
+
+@pytest.mark.parametrize("place", [1, 2])
+def test_a_nan_that_a_mask_hides_from_all_queries_reaches_what_it_does_in_eager(place):
+    built = Together({"padded": attend(40, 300, heads=(6, 2), mask=(torch.arange(300) < 20)[None])})
+    built.example[0][place][0, 1, 250, 3] = torch.nan
+    (found,), (expected,) = built.module(built.example), built.model(built.example)
+    assert expected.isnan().any()
+    torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 def test_attention_reads_a_cache_where_it_lies():

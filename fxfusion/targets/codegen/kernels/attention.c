@@ -2,12 +2,15 @@
 // only one block of scores exists at a time. A row that is masked altogether gives zeros, as in torch. If
 // anything else is not finite, that is noted.
 //
-// With many queries, a task is one head and up to WIDEST of them, which lie along the vector: the scores are
-// [keys][queries], and the softmax never adds across lanes. With few, as in a step of generation, a task is
+// With many queries, a task is one head and some bundles of up to WIDEST of them, which lie along the vector:
+// the scores are [keys][queries], and the softmax never adds across lanes. The bundles share the work of
+// converting each block. With few, as in a step of generation, a task is
 // all the queries that read the same keys, and the depth lies along the vector.
 #include "attention.h"
 
 #include "dots.h"
+
+#define MOST_BUNDLES (128 / WIDEST)
 
 // Both are [depth][WIDEST], and the first is read at [i * row_step + k * step]. With `pairs`, they hold words
 // of two bfloat16.
@@ -81,30 +84,57 @@ static Rows in_pairs_of_rows(Rows from, long count, long depth, float *room) {
   return (Rows){room, stride, BFLOAT16};
 }
 
-static bool is_hidden(const Attention *job, const Queries *queries, long key) {
-  const float *row = rows_of(&job->mask, queries->batch, queries->head, key).data;
-  if (!job->mask_varies) return *row == -INF;
-  int seen = 0;
-#pragma omp simd reduction(| : seen)
-  for (long i = 0; i < queries->count; i++) seen |= row[queries->first + i] != -INF;
-  return !seen;
+INLINE Vector lane_numbers(void) {
+  Vector lanes;
+  UNROLLED(lane, LANES) lanes[lane] = lane;
+  return lanes;
 }
 
-// Without the keys at either end that the mask hides from all these queries. Those stay if not finite.
-static Keys visible_part(const Attention *job, const Queries *queries, Keys block) {
+// True if the mask hides these keys from all the queries.
+INLINE bool are_hidden(const Attention *job, const Queries *queries, long first, long count) {
+  const float *row = rows_of(&job->mask, queries->batch, queries->head, first).data;
+  const long stride = job->mask.row, width = job->mask_varies ? queries->count : 1;
+  Words seen = {0};
+  row += job->mask_varies * queries->first;
+  for (long j = 0; j < width; j += LANES) {
+    Words others = {0};
+    for (long key = 0; key < count; key++)
+      others |= (Words)load_part(row + key * stride + j, width - j) ^ (Words)splat(-INF);
+    seen |= others & (Words)(lane_numbers() < (float)(width - j));
+  }
+  uint32_t any = 0;
+  UNROLLED(lane, LANES) any |= seen[lane];
+  return !any;
+}
+
+static bool are_finite(Rows rows, long count, long depth) {
   Vector doubt = {0};
-  long start = 0, stop = block.count;
-  while (start < stop && is_hidden(job, queries, block.first + start)) start++;
-  while (start < stop && is_hidden(job, queries, block.first + stop - 1)) stop--;
-  for (long key = start ? 0 : stop; key < block.count; key = key + 1 == start ? stop : key + 1) {
+  for (long key = 0; key < count; key++) {
     Vector sum = {0};
-    for (long d = 0; d < job->depth; d += LANES) sum += part_of(block.keys, key, d, job->depth);
-    for (long d = 0; d < job->value_depth; d += LANES) sum += part_of(block.values, key, d, job->value_depth);
+    for (long d = 0; d < depth; d += LANES) sum += part_of(rows, key, d, depth);
     doubt += sum * 0.f;
   }
-  if (has_nan(doubt)) return block;
-  return (Keys){block.first + start, stop - start, from_row(block.keys, start),
-                from_row(block.values, start)};
+  return !has_nan(doubt);
+}
+
+typedef struct {
+  long start, stop;
+} Part;
+
+// Of a block, without the keys at either end that are hidden from all these queries. It starts at a pair.
+static Part visible_part(const Attention *job, const Queries *queries, const Keys *block) {
+  Part part = {0, block->count};
+  if (job->causal) part.stop = most(0, least(part.stop, queries->first + queries->count - block->first));
+  if (!job->mask.data) return part;
+  for (long run = 16; run; run /= 4) {
+    while (part.stop >= run && are_hidden(job, queries, block->first + part.stop - run, run))
+      part.stop -= run;
+  }
+  for (long run = 32; run > 1; run /= 4) {
+    while (part.stop - part.start > run && are_hidden(job, queries, block->first + part.start, run))
+      part.start += run;
+  }
+  return part;
 }
 
 // Scales and masks the scores of LANES queries from the jth on. Gives the highest of these and `best`.
@@ -115,9 +145,8 @@ INLINE Vector mask_scores(const Attention *job, const Queries *queries, const Ke
   const long stride = job->mask.row, first = queries->first + j, left = queries->count - j;
   const bool is_causal = job->causal && first < block->first + block->count, varies = job->mask_varies;
   const float scale = job->scale;
-  Vector lanes;
+  const Vector lanes = lane_numbers();
   Words odd = {0};
-  UNROLLED(lane, LANES) lanes[lane] = lane;
   for (long key = 0, count = block->count; key < count; key++, scores += WIDEST) {
     Vector score = load(scores) * scale;
     odd |= (Words)(score - score);
@@ -153,40 +182,60 @@ INLINE Vector weigh(const Keys *block, long j, bool pairs, float *scores, Vector
   return added;
 }
 
-static Vector attend_many(const Attention *job, const Queries *queries, float *scores, float *room) {
-  const bool pairs = BFLOAT16_DOT == 2 && job->is_bfloat16 && job->depth % 2 == 0;
-  const long vectors = ceil_div(queries->count, LANES), depth = job->depth >> pairs;
-  float *transposed = scores + MOST_KEYS * WIDEST, *sums = transposed + job->depth * WIDEST;
-  float *total = sums + job->value_depth * WIDEST, *top = total + WIDEST, kept[WIDEST] = {0};
-  memset(transposed, 0, depth * WIDEST * sizeof(float));
-  clear_sums(job->value_depth, WIDEST, sums);
-  const Rows given = rows_of(&job->query, queries->batch, queries->head, queries->first);
-  const Rows query = (pairs ? in_words : in_floats)(given, queries->count, job->depth, room);
-  transpose(query.data, query.stride, queries->count, depth, transposed, WIDEST);
+typedef struct {
+  Queries queries;
+  float *transposed, *sums;
+  long blocks;  // that it has added so far
+} Bundle;
 
+INLINE bool takes_pairs(const Attention *job) {
+  return BFLOAT16_DOT == 2 && job->is_bfloat16 && job->depth % 2 == 0;
+}
+
+INLINE long bundle_floats(const Attention *job) { return (job->depth + 2 * (job->value_depth + 2)) * WIDEST; }
+
+static Bundle new_bundle(const Attention *job, Queries queries, float *own, float *room) {
+  const bool pairs = takes_pairs(job);
+  const Bundle bundle = {queries, own, own + job->depth * WIDEST, 0};
+  memset(own, 0, (job->depth >> pairs) * WIDEST * sizeof(float));
+  clear_sums(job->value_depth, WIDEST, bundle.sums);
+  const Rows given = rows_of(&job->query, queries.batch, queries.head, queries.first);
+  const Rows query = (pairs ? in_words : in_floats)(given, queries.count, job->depth, room);
+  transpose(query.data, query.stride, queries.count, job->depth >> pairs, own, WIDEST);
+  return bundle;
+}
+
+// `keys` and `values` are those of the whole block, as the products read them.
+static Vector add_part(const Attention *job, Bundle *bundle, const Keys *whole, Part part, Rows keys,
+                       Rows values, float *scores) {
+  const bool pairs = takes_pairs(job);
+  const Keys block = {whole->first + part.start, part.stop - part.start, from_row(whole->keys, part.start),
+                      from_row(whole->values, part.start)};
+  const Queries *queries = &bundle->queries;
+  const long vectors = ceil_div(queries->count, LANES);
+  float *total = bundle->sums + job->value_depth * WIDEST, *top = total + WIDEST, kept[WIDEST] = {0};
   Vector doubt = {0};
-  long blocks = 0;
-  for (Keys whole = {0}; next_keys(job, queries, INT64_MAX, &whole);) {
-    const Keys block = job->mask.data ? visible_part(job, queries, whole) : whole;
-    if (!block.count) continue;
-    start_block(blocks++, job->value_depth, WIDEST, sums);
-    const Rows keys = (pairs ? in_words : in_floats)(block.keys, block.count, job->depth, room);
-    multiply(vectors, block.count, &(Factors){depth, keys.data, keys.stride, 1, transposed, 0, pairs},
-             scores);
-    for (long j = 0; j < queries->count; j += LANES) {
-      const Vector best = mask_scores(job, queries, &block, j, scores + j, load(top + j), &doubt);
-      store(kept + j, exp_of(load(top + j) - best));
-      store(total + j, load(total + j) * load(kept + j) + weigh(&block, j, pairs, scores + j, best));
-      store(top + j, best);
-    }
-    const Rows values =
-        (pairs ? in_pairs_of_rows : in_floats)(block.values, block.count, job->value_depth, room);
-    const Factors second = {
-        (block.count + pairs) >> pairs, values.data, 1, values.stride, scores, kept, pairs};
-    multiply(vectors, job->value_depth, &second, sums);
+  start_block(bundle->blocks++, job->value_depth, WIDEST, bundle->sums);
+  const float *key = (const float *)keys.data + part.start * keys.stride;
+  const Factors first = {job->depth >> pairs, key, keys.stride, 1, bundle->transposed, 0, pairs};
+  multiply(vectors, block.count, &first, scores);
+  for (long j = 0; j < queries->count; j += LANES) {
+    const Vector best = mask_scores(job, queries, &block, j, scores + j, load(top + j), &doubt);
+    store(kept + j, exp_of(load(top + j) - best));
+    store(total + j, load(total + j) * load(kept + j) + weigh(&block, j, pairs, scores + j, best));
+    store(top + j, best);
   }
-  join_spans(blocks, job->value_depth, WIDEST, sums);
+  const float *value = (const float *)values.data + (part.start >> pairs) * values.stride;
+  const Factors second = {(block.count + pairs) >> pairs, value, 1, values.stride, scores, kept, pairs};
+  multiply(vectors, job->value_depth, &second, bundle->sums);
+  return doubt;
+}
 
+static Vector write_bundle(const Attention *job, const Bundle *bundle) {
+  const Queries *queries = &bundle->queries;
+  float *sums = bundle->sums, *total = sums + job->value_depth * WIDEST;
+  Vector doubt = {0};
+  join_spans(bundle->blocks, job->value_depth, WIDEST, sums);
   for (long j = 0; j < queries->count; j += LANES) {
     const Vector factor = pick(load(total + j) == 0, splat(0), 1 / load(total + j));
     for (float *at = sums + j; at < total; at += WIDEST)
@@ -197,14 +246,50 @@ static Vector attend_many(const Attention *job, const Queries *queries, float *s
   return doubt;
 }
 
+static Vector attend_many(const Attention *job, Queries all, float *scores) {
+  const bool pairs = takes_pairs(job);
+  const long count = ceil_div(all.count, WIDEST);
+  float *room = scores + MOST_KEYS * WIDEST, *other_room = room + room_for_rows(job);
+  Bundle bundles[MOST_BUNDLES];
+  for (long n = 0; n < count; n++) {
+    const Queries own = {all.batch, all.head, all.first + n * WIDEST, least(WIDEST, all.count - n * WIDEST)};
+    bundles[n] = new_bundle(job, own, other_room + room_for_rows(job) + n * bundle_floats(job), room);
+  }
+  Vector doubt = {0};
+  for (Keys block = {0}; next_keys(job, &all, INT64_MAX, &block);) {
+    Part parts[MOST_BUNDLES];
+    long seen = 0;
+    for (long n = 0; n < count; n++) {
+      parts[n] = visible_part(job, &bundles[n].queries, &block);
+      seen += parts[n].stop - parts[n].start;
+    }
+    // What a mask hides still reaches the result if it is not finite.
+    const bool takes_all = job->mask.data && seen < count * block.count &&
+                           !(are_finite(block.keys, block.count, job->depth) &&
+                             are_finite(block.values, block.count, job->value_depth));
+    if (!seen && !takes_all) continue;
+    const Rows keys = (pairs ? in_words : in_floats)(block.keys, block.count, job->depth, room);
+    const Rows values =
+        (pairs ? in_pairs_of_rows : in_floats)(block.values, block.count, job->value_depth, other_room);
+    for (long n = 0; n < count; n++) {
+      const Part part = takes_all ? (Part){0, block.count} : parts[n];
+      if (part.stop) doubt += add_part(job, bundles + n, &block, part, keys, values, scores);
+    }
+  }
+  for (long n = 0; n < count; n++) doubt += write_bundle(job, bundles + n);
+  return doubt;
+}
+
 void attention(Worker *worker, const Attention *job) {
   if (job->queries <= FEW_QUERIES) return attend_with_few(worker, job);
-  const long blocks = ceil_div(job->queries, WIDEST);
-  const long own = (MOST_KEYS + job->depth + 2 * (job->value_depth + 2)) * WIDEST;
-  float *scores = scratch(worker, (own + room_for_rows(job)) * sizeof(float));
-  for (long task; scores && next_task(worker, job->batches * job->heads * blocks, &task);) {
-    const long first = task % blocks * WIDEST, count = least(WIDEST, job->queries - first);
-    const Queries queries = {task / blocks / job->heads, task / blocks % job->heads, first, count};
-    if (has_nan(attend_many(job, &queries, scores, scores + own))) note_non_finite(worker->frame);
+  const long heads = job->batches * job->heads, of_head = ceil_div(job->queries, WIDEST);
+  const long bundles = most(1, least(least(MOST_BUNDLES, of_head), heads * of_head / (6 * worker->count)));
+  const long tasks = ceil_div(of_head, bundles), size = ceil_div(of_head, tasks) * WIDEST;  // of a head
+  const long own = MOST_KEYS * WIDEST + 2 * room_for_rows(job) + bundles * bundle_floats(job);
+  float *scores = scratch(worker, own * sizeof(float));
+  for (long task; scores && next_task(worker, heads * tasks, &task);) {
+    const long head = task / tasks, first = task % tasks * size;
+    const Queries all = {head / job->heads, head % job->heads, first, least(size, job->queries - first)};
+    if (has_nan(attend_many(job, all, scores))) note_non_finite(worker->frame);
   }
 }
