@@ -51,25 +51,38 @@ class JoinPieces(DecomposePass):
     """A cat or stack of the pieces that split, chunk, unbind or indexing cut from x is a view of x.
 
     The pieces are neighbours and keep their order. Along the axis of the cut, each run of neighbours in a cat
-    becomes one slice. For any other join, all the operands make up one run and have one shape.
+    becomes one slice. For any other join, all the operands make up one run and have one shape. Without
+    gradients, a cat also drops empty operands that do not decide its dtype, as a rotary embedding may leave them.
     """
 
     recursive = True
 
     def meet_requirements(self, join: Value) -> Any:
-        return (is_typed(join) and len(runs_of(join["tensors"])) < len(join["tensors"])) or SKIP
+        return (is_typed(join) and len(runs_of(_filled_parts(join))) < len(join["tensors"])) or SKIP
 
     def replacement(self, join: Value) -> Any:
-        parts, dim = join["tensors"], join["dim"] % join.ndim
+        parts, dim = _filled_parts(join), join["dim"] % join.ndim
         runs = runs_of(parts)
         fewer = [part for run in runs for part in _as_one_slice(*run, dim)] if join.op == "cat" else parts
-        if len(fewer) < len(parts):
+        if len(fewer) < len(join["tensors"]):
             return fewer[0] if len(fewer) == 1 else torch.cat(fewer, dim)
         piece, shape = runs[0][1], parts[0].shape
         if len(runs) > 1 or not all(same_shape(part.shape, shape) for part in parts):
             return Reject("its operands are not one run of equal pieces of one tensor")
         stacked = reshaped(piece.view(), [*shape[: piece.axis], len(parts), *shape[piece.axis :]])
         return reshaped(moved(stacked, piece.axis, dim), join.shape)
+
+
+def _filled_parts(join: Value) -> list[Value]:
+    def is_idle(part: Value) -> bool:
+        size = part.shape[join["dim"]] if is_typed(part) and part.ndim == join.ndim else None
+        return type(size) is int and size == 0
+
+    parts: list[Value] = [*join["tensors"]]
+    if join.op != "cat" or join.graph.trains:
+        return parts
+    filled = [part for part in parts if not is_idle(part)]
+    return filled if {part.dtype for part in filled} == {join.dtype} else parts
 
 
 def _as_one_slice(members: list[Value], piece: Piece, dim: int) -> list[Any]:

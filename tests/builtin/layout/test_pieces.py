@@ -42,6 +42,13 @@ def test_a_run_among_other_operands_becomes_one_slice(dtype):
     assert ops(assert_fires(JOIN, model, (torch.randn(4, 4, dtype=dtype),)).module)["slice"] == 2
 
 
+def test_an_empty_piece_is_dropped_unless_it_decides_the_dtype():
+    x = (torch.randn(4, 4),)
+    result = assert_fires(JOIN, around(lambda x: torch.cat([x.exp(), x[:, 4:]], -1)), x)
+    assert ops(result.module) == {"sin": 1, "exp": 1, "cos": 1}
+    assert_fires(JOIN, around(lambda x: torch.cat([x.exp(), x[:, 4:].double()], -1)), x, times=0)
+
+
 def test_a_cut_along_a_dynamic_axis():
     model = around(lambda x: torch.cat([x[:-1], x[-1:]]))
     assert_fires(JOIN, model, (torch.randn(4, 4),), dynamic_shapes=({0: torch.export.Dim("n", min=3)},))
