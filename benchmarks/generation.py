@@ -26,7 +26,6 @@ from tabulate import tabulate
 import fxfusion
 from benchmarks.llama_peer import Llama, converted, write_gguf
 from benchmarks.texts import paragraphs
-from fxfusion.accelerating.samples import FIRST_CALLS
 from fxfusion.support.timing import IDLE_SECONDS, Timing, speed_up, summarise, time_interleaved
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -109,7 +108,7 @@ def _in_turns(calls: Mapping[str, Callable[[], float]]) -> dict[str, Timing]:
 
 
 def against_llama(load: Callable[[], Any], precision: str | None, cases: Mapping[str, Case]) -> list[Row]:
-    """Each column takes the peer's fastest format, with or without its flash attention."""
+    """Each case takes the peer's fastest format, with or without its flash attention."""
     model, tokens, rows = load(), _tokens(), []
     fast = fxfusion.accelerate(model, precision=precision, progress=False)
     with tempfile.TemporaryDirectory() as folder:
@@ -123,12 +122,13 @@ def against_llama(load: Callable[[], Any], precision: str | None, cases: Mapping
     for name, llama in peers.items():
         if F.cosine_similarity(torch.tensor(llama.logits_after(tokens[:SHORT])), exact, 0) < 0.8:
             raise RuntimeError(f"llama.cpp's {name} is not the same model")
-    for length in range(FIRST_CALLS if precision else 0):
-        _greedy(fast, tokens[: SHORT + length], STEPS)  # so many calls are compared with eager
+    _greedy(fast, tokens[:SHORT], STEPS)  # it builds, and compares its first steps with eager
     for case, (length, steps) in cases.items():
         calls = {name: _llama_call(llama, tokens[:length], steps) for name, llama in peers.items()}
-        timings = _in_turns(calls | {"ours": partial(_our_seconds, fast, tokens[:length], steps)})
-        ours, best = timings["ours"], min(peers, key=lambda name: timings[name].median)
+        trial = {name: min(call() for _ in range(3 if steps else 1)) for name, call in calls.items()}
+        best = min(trial, key=trial.__getitem__)
+        timings = _in_turns({best: calls[best], "ours": partial(_our_seconds, fast, tokens[:length], steps)})
+        ours = timings["ours"]
         rates = {"tokens/s": 1 / ours.median, "llama.cpp": 1 / timings[best].median}
         rows.append({"case": case, **rates, "as": best, "ratio": speed_up(ours, timings[best])})
     return rows

@@ -73,7 +73,7 @@ class JoinPieces(DecomposePass):
         return reshaped(moved(stacked, piece.axis, dim), join.shape)
 
 
-def _filled_parts(join: Value) -> list[Value]:
+def _filled_parts(join: Value) -> list[Any]:
     def is_idle(part: Value) -> bool:
         size = part.shape[join["dim"]] if is_typed(part) and part.ndim == join.ndim else None
         return type(size) is int and size == 0
