@@ -169,3 +169,35 @@ def test_drafts_run_in_the_graph_until_a_sliding_window_is_full():
     assert_close(fast.generate(**inputs, prompt_lookup_num_tokens=4), model.generate(**inputs))
     report = report_of(fast)[""]
     assert report.graphs[0].calls > 3 and "what a full window drops" in str(report.eager)
+
+
+@pytest.mark.parametrize("ends", [lambda ids: ids[:, -1:] < 0, lambda ids: (ids[:, -2:] >= 0).sum(1)])
+def test_a_criterion_may_answer_with_a_column_or_with_counts(llama, ends):
+    settings = {"max_new_tokens": 6, "stopping_criteria": [lambda ids, scores, **_: ends(ids)]}
+    expected, found = (each.generate(torch.tensor([[5, 6, 7]]), **settings) for each in llama)
+    assert expected.shape[1] == 9 and torch.equal(found, expected)
+
+
+def test_suppressed_tokens_may_change_during_a_request(llama):
+    def without_repeats(model):
+        def grow(ids, scores, **_):
+            processor.suppress_tokens = ids[0].clone()
+            return False
+
+        processor = transformers.SuppressTokensLogitsProcessor([3])
+        settings = {"logits_processor": [processor], "stopping_criteria": [grow]}
+        return model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=30, **settings)
+
+    assert torch.equal(*map(without_repeats, llama))
+
+
+def test_a_subclass_that_wraps_each_call_sees_the_steps():
+    class Contrary(type(model := decoder(num_hidden_layers=1))):
+        def __call__(self, *args, **kwargs):
+            result = super().__call__(*args, **kwargs)
+            result.logits = -result.logits
+            return result
+
+    model.__class__ = Contrary
+    fast, ids = fxfusion.accelerate(model, progress=False), torch.tensor([[5, 6, 7]])
+    assert torch.equal(fast.generate(ids, max_new_tokens=8), model.generate(ids, max_new_tokens=8))

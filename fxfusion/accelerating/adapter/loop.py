@@ -124,6 +124,7 @@ class _Endings:
             last = [end for each in self._by_token for end in each.eos_token_id.numpy().flat]
             ends = [token in last for token in tokens]
         else:
-            ends = self._criteria(input_ids, scores).tolist()
+            # As transformers reads them: by the lowest bit, and a column is broadcast.
+            ends = (self._criteria(input_ids, scores) & 1).reshape(len(tokens), -1).all(1).tolist()
         self._ended = [before or bool(now) for before, now in zip(self._ended, ends, strict=True)]
         return all(self._ended)

@@ -13,16 +13,18 @@ _PROCESSORS = "transformers.generation.logits_process"
 
 
 class _OneMask:
-    """Asks the processor once, and keeps its answer for the rest of one call of ``generate``."""
+    """Keeps the processor's answer for as long as it has the same tokens."""
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
-        self._mask: torch.Tensor | None = None
+        self._known: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if self._mask is None:
-            self._mask = self._processor(input_ids, scores.new_zeros(1, scores.shape[-1])).isinf()
-        return scores.masked_fill(self._mask, -torch.inf)
+        tokens = self._processor.suppress_tokens
+        if self._known is None or not torch.equal(tokens, self._known[0]):
+            mask = self._processor(input_ids, scores.new_zeros(1, scores.shape[-1])).isinf()
+            self._known = tokens.clone(), mask
+        return scores.masked_fill(self._known[1], -torch.inf)
 
 
 class _NoEarlyEnd:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
 GENERATION = "transformers.generation.utils"
 _HARMLESS = {
     "logits_process": """
@@ -42,4 +44,6 @@ def has_stock_methods(model: Any, names: Iterable[str]) -> bool:
 
 
 def has_own_hooks(model: Any) -> bool:
+    if type(model).__call__ is not nn.Module.__call__:
+        return True
     return bool(model._forward_hooks or model._forward_pre_hooks or model._compiled_call_impl)
