@@ -192,7 +192,9 @@ def test_suppressed_tokens_may_change_during_a_request(llama):
 
 
 def test_a_subclass_that_wraps_each_call_sees_the_steps():
-    class Contrary(type(model := decoder(num_hidden_layers=1))):
+    model = decoder(num_hidden_layers=1)
+
+    class Contrary(type(model)):
         def __call__(self, *args, **kwargs):
             result = super().__call__(*args, **kwargs)
             result.logits = -result.logits

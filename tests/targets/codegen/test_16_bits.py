@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import randomized
 from targets.codegen import form_cases
-from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES, tied
+from targets.codegen.kernel_cases import FAMILIES, PLANAR_FAMILIES, attentions, convs, products, tied
 from targets.codegen.together import In16Bits, Together, case, regions_of, steps_of
 from torch import nn
 
@@ -14,8 +14,12 @@ DTYPES = torch.bfloat16, torch.float16
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *form_cases.FAMILIES])
-@each_dtype
+# The two dtypes share their forms, so float16 takes only the kernels that read it themselves.
+@pytest.mark.parametrize(
+    ("dtype", "family"),
+    [(torch.bfloat16, each) for each in (*FAMILIES, *form_cases.FAMILIES)]
+    + [(torch.float16, each) for each in (products, convs, attentions)],
+)
 def test_kernels_and_forms_are_as_near_to_float32_as_eager(family, dtype):
     sizes = {"n": 6} if family in form_cases.FAMILIES else None
     built = In16Bits(dtype, family(), sizes, planar=family in PLANAR_FAMILIES)
