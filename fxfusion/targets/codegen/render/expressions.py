@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -122,21 +122,22 @@ def lines(statements: Iterable[Statement]) -> Iterator[str]:
                 yield f"{expression(target)} = {expression(value)};"
             case For(name, start, stop, body, _, lanes) if lanes:
                 yield f"for (long lot = {start}; lot < {stop}; lot += {lanes}) {{"
-                yield from (f"const long first = least(lot, {stop - lanes});", "#pragma omp simd")
+                yield from (f"const long first = least(lot, {stop - lanes});", *_simd_hint(body, ()))
                 yield f"for (long lane = 0; lane < {lanes}; lane++) {{"
                 yield from (f"SPARE const long {name} = first + lane;", *lines(body), "}", "}")
             case For(name, start, stop, body, totals):
-                if totals is not None:
-                    hint = "#pragma omp simd" + "".join(
-                        f" reduction({_OPENMP.get(op) or _INFIX[op][0]} : {total.name})"
-                        for op, total in totals
-                    )
-                    # Clang cannot vectorise the extreme of floats that may be NaN, and warns if it is asked to.
-                    is_beyond_clang = any(
-                        op in _OPENMP and total.dtype.is_floating_point for op, total in totals
-                    )
-                    yield from ("#ifndef __clang__", hint, "#endif") if is_beyond_clang else (hint,)
+                yield from () if totals is None else _simd_hint(body, totals)
                 yield from (f"for (long {name} = {start}; {name} < {stop}; {name}++) {{", *lines(body), "}")
             case IfBelow(size, bound, below, otherwise):
                 yield from (f"if ({size} < {bound}) {{", *lines(below))
                 yield from ("}",) if otherwise is None else ("} else {", *lines(otherwise), "}")
+
+
+def _simd_hint(body: Iterable[Statement], totals: Sequence[tuple[Op, ir.Variable]]) -> list[str]:
+    """Clang warns if asked to vectorise a check of indices, or the extreme of floats that may be NaN."""
+    clauses = (f" reduction({_OPENMP.get(op) or _INFIX[op][0]} : {total.name})" for op, total in totals)
+    hint = "#pragma omp simd" + "".join(clauses)
+    values = (each.variable.definition for each in body if isinstance(each, Declare))
+    checks = any(isinstance(x, ir.Apply) and x.op is Op.CHECKED_INDEX for x in values)
+    has_extreme = any(op in _OPENMP and total.dtype.is_floating_point for op, total in totals)
+    return ["#ifndef __clang__", hint, "#endif"] if checks or has_extreme else [hint]
