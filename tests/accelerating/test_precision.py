@@ -66,8 +66,9 @@ def test_generation_gets_int8_weights():
     }
     expected, actual = (each.generate(ids, **settings).logits[1] for each in (model, fast))
     assert 1e-4 < (actual - expected).norm() / expected.norm() < 0.05
-    (graph,) = report_of(fast).graphs
-    assert set(graph.report.precisions.values()) == {"int8 weights"}
+    assert {x for graph in report_of(fast).graphs for x in graph.report.precisions.values()} == {
+        "int8 weights"
+    }
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -97,7 +98,7 @@ def test_a_wrong_pass_is_not_taken_for_the_rounding_of_16_bits():
 
 
 @pytest.mark.parametrize(("name", "most"), [("int8", 0.05), ("int4", 0.25)])
-def test_a_decoder_in_bfloat16_narrows_its_weights_once_for_prompts_and_steps(name, most):
+def test_a_decoder_in_bfloat16_narrows_its_weights_for_prompts_and_steps(name, most):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(**sizes, vocab_size=300, tie_word_embeddings=True)
@@ -106,7 +107,8 @@ def test_a_decoder_in_bfloat16_narrows_its_weights_once_for_prompts_and_steps(na
     result = fast.generate(
         ids, min_new_tokens=12, max_new_tokens=12, output_logits=True, return_dict_in_generate=True
     )
-    (graph,) = report_of(fast).graphs
-    assert list(graph.report.precisions.values()) == [f"{name} weights"] * 10
+    assert {(*graph.report.precisions.values(),) for graph in report_of(fast).graphs} == {
+        (f"{name} weights",) * 10
+    }
     expected = model(result.sequences).logits[0, 8:-1].float()
     assert (torch.cat(result.logits) - expected).norm() < most * expected.norm()

@@ -69,6 +69,7 @@ def test_an_architecture_from_c_and_with_only_numpy(name, tmp_path, request):
     caller.assert_gave(module(**given))
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 14), reason="export gives **kwargs no dynamic shapes")
 def test_a_saved_module_with_nested_unused_and_repeated_tensors(tmp_path):
     def forward(m, x, flag, parts, unused, **more):
         y = m.conv(x) * parts["gain"] + more["shift"] * flag
