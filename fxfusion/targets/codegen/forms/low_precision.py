@@ -134,7 +134,7 @@ def _grouped_embedding(call: Call, blocks: Tensor, indices: Tensor) -> Tensor:
         )
 
     half = Counting(shape, torch.int32, lambda index: index[-2])
-    weight = C - 128 if bits == 8 else Op.TO_FLOAT(C & 15 + D * 225) * Op.SELECT(D, 1 / 16, 1.0) - 8
+    weight = C - 128 if bits == 8 else Op.TO_FLOAT(C & Op.SELECT(D, 240, 15)) * Op.SELECT(D, 1 / 16, 1.0) - 8
     operands = byte(lambda _: 0), byte(lambda _: 1), byte(lambda b: SCALE_BYTES + b), half
     values = pointwise(
         Op.FROM_BFLOAT16(A + B * 256) * weight, *operands, dtype=call.dtype, within=torch.int32
