@@ -179,7 +179,7 @@ def _hugging_face_model(name: str, random_weights: bool, use_cache: bool) -> tup
         return (saved_from.from_config if saved_from is transformers.AutoModel else saved_from)(
             config
         ), _RANDOM
-    model, loaded = saved_from.from_pretrained(name, config=config, output_loading_info=True)
+    model, loaded = saved_from.from_pretrained(name, config=config, dtype="auto", output_loading_info=True)
     if missing := sorted(loaded["missing_keys"]):  # transformers' own warning is switched off above
         return (
             model,
