@@ -85,7 +85,7 @@ class BuiltGraph:
         if read := sorted(marks & call.reads.words):
             raise Unfit(f"it may read {read[0]}, an attribute of a weight")
         if runner.target == "codegen" and runner.passes is None and is_large(module):
-            start_kernels(["product", *["attention"] * bool(call.caches)])  # while the model is traced
+            start_kernels(module.parameters(), bool(call.caches))  # while the model is traced
         self._blanks = Blanks.of(call, self._plan, expected)
         self._flat.plan, self.cache_forms = self._plan, self._plan.caches
         inputs = self._inputs(call)

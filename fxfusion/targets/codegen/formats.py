@@ -23,7 +23,8 @@ class Row(NamedTuple):
     weight: torch.dtype
     input: torch.dtype = torch.float32
     is_exact: bool = False  # it changes no value: float32 weights are stored so if they fit
-    kernel: str | None = None  # that multiplies it, beside the one that takes the job
+    # Those that multiply it, beside the one that takes the job. For many rows, 16-bit weights are widened first.
+    kernels: tuple[str, ...] = ("multiply_strip",)
     dot: Callable[[Cpu], int] = lambda cpu: 1  # how many products one instruction adds up in a lane
     bits: int = 0  # of a weight in a group. Such weights come as uint8 [columns, groups, block_bytes].
 
@@ -49,15 +50,15 @@ class Row(NamedTuple):
 
 FORMATS = {
     Format.FLOAT32: Row(torch.float32, is_exact=True),
-    Format.BFLOAT16: Row(torch.bfloat16, is_exact=True, kernel="multiply_bfloat16"),
-    Format.FLOAT16: Row(torch.float16, is_exact=True, kernel="multiply_float16"),
+    Format.BFLOAT16: Row(torch.bfloat16, is_exact=True, kernels=("multiply_strip", "multiply_bfloat16")),
+    Format.FLOAT16: Row(torch.float16, is_exact=True, kernels=("multiply_strip", "multiply_float16")),
     Format.INT8: Row(torch.int8),
-    Format.INT8_QUADS: Row(torch.int8, torch.uint8, False, "multiply_dots", lambda cpu: cpu.int8_dot),
+    Format.INT8_QUADS: Row(torch.int8, torch.uint8, False, ("multiply_dots",), lambda cpu: cpu.int8_dot),
     Format.BFLOAT16_PAIRS: Row(
-        torch.bfloat16, torch.bfloat16, False, "multiply_dots", lambda cpu: cpu.bfloat16_dot
+        torch.bfloat16, torch.bfloat16, False, ("multiply_dots",), lambda cpu: cpu.bfloat16_dot
     ),
-    Format.INT8_GROUPS: Row(torch.uint8, kernel="multiply_groups", dot=lambda cpu: cpu.int8_dot, bits=8),
-    Format.INT4_GROUPS: Row(torch.uint8, kernel="multiply_groups", dot=lambda cpu: cpu.int8_dot, bits=4),
+    Format.INT8_GROUPS: Row(torch.uint8, kernels=("multiply_groups",), dot=lambda cpu: cpu.int8_dot, bits=8),
+    Format.INT4_GROUPS: Row(torch.uint8, kernels=("multiply_groups",), dot=lambda cpu: cpu.int8_dot, bits=4),
 }
 
 

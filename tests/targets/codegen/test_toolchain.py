@@ -7,16 +7,18 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from helpers import Fn
 from strict_codegen import as_if_large
 from targets.codegen.together import regions_of
+from torch import nn
 
 import fxfusion
 from fxfusion.targets.codegen.runtime import flags
-from fxfusion.targets.codegen.runtime.compiler import system_compiler
+from fxfusion.targets.codegen.runtime.compiler import Compiler, start_kernels, system_compiler
 
 CC = shlex.join(shlex.split(os.environ.get("CC", "cc")))
 CONDA = "-march=nocona -mtune=haswell -ftree-vectorize -fPIC -fstack-protector-strong -fno-plt -O2 -pipe"
@@ -143,3 +145,15 @@ def test_a_library_is_loaded_for_as_long_as_a_module_needs_it(cache):
     assert is_loaded() and second(torch.ones(8, 64))[0].all()
     del second
     assert not is_loaded()
+
+
+@pytest.mark.parametrize("held", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_widened", [False, True])
+def test_the_kernels_that_start_early_are_all_that_a_layer_needs(held, is_widened):
+    dtype = torch.float32 if is_widened else held
+    layer = nn.Linear(64, 64).to(held).to(dtype).eval()
+    others = [torch.ones(99, 99, dtype=torch.int8), torch.ones(99, 99, device="meta"), torch.randn(4, 4)]
+    with mock.patch.object(Compiler, "start_early") as start_early:
+        start_kernels([*others, *layer.parameters()], has_attention=False)
+    (region,) = regions_of(fxfusion.optimize(layer, torch.randn(4, 64, dtype=dtype), target="codegen"))
+    assert {"region", *start_early.call_args.args[0]} == {*region.code.carried.saved["libraries"]}

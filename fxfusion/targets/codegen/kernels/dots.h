@@ -4,6 +4,8 @@
 
 #ifdef __aarch64__
 #include <arm_neon.h>
+#elif INT8_DOT == 4 || defined(__AVX512BF16__)
+#include <immintrin.h>
 #endif
 
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));

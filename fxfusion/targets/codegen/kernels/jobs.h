@@ -48,7 +48,8 @@ enum {
   TRANSPOSITION,
   GROUPS,
   BY_BFLOAT16,
-  BY_FLOAT16
+  BY_FLOAT16,
+  BY_FLOAT32
 };  // places in Frame.kernels
 
 // How weights are stored. With quads and pairs the input is narrow too, uint8 or bfloat16, and a depth counts

@@ -31,12 +31,11 @@ typedef struct {
 } Strip;
 
 typedef void Multiply(const Strip *strip);
-HIDDEN Multiply multiply_strip;
-Multiply multiply_dots, multiply_groups, multiply_bfloat16, multiply_float16;
+Multiply multiply_strip, multiply_dots, multiply_groups, multiply_bfloat16, multiply_float16;
 
-// Each of the others is in a library of its own, which is compiled only for those who need it.
+// Each is in a library of its own, which is compiled only for those who need it.
 INLINE Multiply *multiplier(const Frame *frame, Format format) {
-  if (format == FLOAT32 || format == INT8) return multiply_strip;
+  if (format == FLOAT32 || format == INT8) return (Multiply *)frame->kernels[BY_FLOAT32];
   if (format < INT8) return (Multiply *)frame->kernels[format == BFLOAT16 ? BY_BFLOAT16 : BY_FLOAT16];
   return (Multiply *)frame->kernels[format < INT8_GROUPS ? DOTS : GROUPS];
 }

@@ -6,7 +6,6 @@
 #define BLOCK_BYTES (256 << 10)    // of input, which stays there while the panels pass
 #define TASK_WORK (1 << 19)        // multiply-adds
 #define UNCACHED_BYTES (64 << 20)  // no cache holds such a result until it is read
-#define FEW_ROWS (4 * ROWS)        // for more, 16-bit weights are widened once, and not in each tile
 
 typedef struct {
   long rows, block, blocks;  // of one group
@@ -34,49 +33,6 @@ static Plan plan_for(const Product *job, long threads) {
   plan.runs = ceil_div(plan.panels, plan.run);
   plan.run = ceil_div(plan.panels, plan.runs);
   return plan;
-}
-
-INLINE void widen(Format format, const void *from, long count, float *to) {
-  for (long i = 0; i < count; i += LANES) {
-    fetch_beyond(from + i * weight_bytes(format));
-    store(to + i, load_as(format, from, i));
-  }
-}
-
-// How much of the depth is taken at once, through all taps.
-INLINE long chunk_of(const Strip *whole) {
-  // Whole numbers are added in one go, so that the input's zero is taken off before anything is rounded.
-  if (whole->format == INT8_QUADS) return whole->taps * whole->depth;
-  if (is_in_groups(whole->format)) return CHUNK_BYTES / 4 / whole->width / weight_bytes(whole->format) * 4;
-  return least(CHUNK_BYTES / 16 / whole->width * 4, LONGEST_SUM);
-}
-
-void multiply_panel(const Frame *frame, const Strip *whole, bool streams, float *widened) {
-  const long chunk = chunk_of(whole);
-  const long taps_at_once = most(1, chunk / whole->depth), bytes = weight_bytes(whole->format);
-  const long depth_at_once = round_up(ceil_div(whole->depth, ceil_div(whole->depth, chunk)), 4);
-  const char *weights = whole->weights;
-  for (long tap = 0; tap < whole->taps; tap += taps_at_once) {
-    for (long k = 0; k < whole->depth; k += depth_at_once) {
-      Strip strip = *whole;
-      strip.taps = least(taps_at_once, whole->taps - tap),
-      strip.depth = least(depth_at_once, whole->depth - k);
-      strip.inputs += tap, strip.input_offset = k, strip.weights = weights, strip.resumes = tap || k;
-      const long count = strip.taps * strip.depth * strip.width;
-      if (bytes < 4 && strip.rows > (strip.format == INT8 ? 1 : FEW_ROWS)) {
-        if (strip.format == INT8) widen(INT8, strip.weights, count, widened);
-        if (strip.format == BFLOAT16) widen(BFLOAT16, strip.weights, count, widened);
-        if (strip.format == FLOAT16) widen(FLOAT16, strip.weights, count, widened);
-        strip.weights = widened, strip.format = FLOAT32;
-      }
-      weights += count * bytes;
-      strip.ahead = streams ? weights : 0;
-      if (tap + strip.taps < whole->taps || k + strip.depth < whole->depth) {
-        strip.bias = strip.residual = 0, strip.low = -INF, strip.high = INF;
-      }
-      multiplier(frame, strip.format)(&strip);
-    }
-  }
 }
 
 static void apply_gate(const Product *job, long first, long rows, const float **inputs, void *room) {

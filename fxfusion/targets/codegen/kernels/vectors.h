@@ -3,11 +3,8 @@
 #include <string.h>
 
 #include "elementary.h"
+#include "intrinsics.h"
 #include "jobs.h"
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
 #define WIDEST (VECTORS * LANES)
 #define LINE 64           // bytes

@@ -176,15 +176,17 @@ static void gather_tile(Frame *frame, const Winograd *job, const Planes *planes,
 }
 
 // Panels are counted through all planes, as they lie in memory.
-static void multiply(const Product *conv, const Planes *planes, long rows, long first, long last) {
+static void multiply(const Frame *frame, const Product *conv, const Planes *planes, long rows, long first,
+                     long last) {
   const long width = conv->weights.width, panels = ceil_div(conv->columns, width);
+  Multiply *const by_floats = multiplier(frame, FLOAT32);
   for (long place = first, plane = first / panels, panel = first % panels; place < last; place++) {
     const float *weights = (const float *)conv->weights.data + place * conv->depth * width;
-    multiply_strip(&(Strip){rows, least(width, planes->columns - panel * width), 1, conv->depth,
-                            (const float **)planes->input_rows, 1, plane * planes->input_plane, weights,
-                            width, .outputs = planes->product_rows,
-                            .output_offset = plane * planes->plane + panel * width, .low = -INF, .high = INF,
-                            .ahead = (const char *)(weights + conv->depth * width)});
+    by_floats(&(Strip){rows, least(width, planes->columns - panel * width), 1, conv->depth,
+                       (const float **)planes->input_rows, 1, plane * planes->input_plane, weights, width,
+                       .outputs = planes->product_rows,
+                       .output_offset = plane * planes->plane + panel * width, .low = -INF, .high = INF,
+                       .ahead = (const char *)(weights + conv->depth * width)});
     if (++panel == panels) panel = 0, plane++;
   }
 }
@@ -216,7 +218,8 @@ void winograd(Worker *worker, const Winograd *job) {
   if (job->shared) {  // the weights are the larger part, so each thread reads its own
     while (next_task(worker, planes.tiles, &task)) spread_tile(worker->frame, job, &planes, task, task);
     barrier(worker);
-    while (next_task(worker, count * panels, &task)) multiply(conv, &planes, block, task, task + 1);
+    while (next_task(worker, count * panels, &task))
+      multiply(worker->frame, conv, &planes, block, task, task + 1);
     barrier(worker);
     while (next_task(worker, planes.tiles, &task)) gather_tile(worker->frame, job, &planes, task, task);
     return;
@@ -225,7 +228,7 @@ void winograd(Worker *worker, const Winograd *job) {
   while (next_task(worker, blocks, &task)) {
     const long first = planes.tiles * task / blocks, rows = planes.tiles * (task + 1) / blocks - first;
     for (long i = 0; i < rows; i++) spread_tile(worker->frame, job, &planes, first + i, i);
-    if (rows) multiply(conv, &planes, rows, 0, count * panels);
+    if (rows) multiply(worker->frame, conv, &planes, rows, 0, count * panels);
     for (long i = 0; i < rows; i++) gather_tile(worker->frame, job, &planes, first + i, i);
   }
 }

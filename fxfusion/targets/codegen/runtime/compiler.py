@@ -7,7 +7,7 @@ import re
 import subprocess
 import threading
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -18,15 +18,17 @@ import torch
 
 from fxfusion.errors import Refused
 from fxfusion.support.openmp import team_functions
+from fxfusion.targets.codegen.formats import FORMATS
 from fxfusion.targets.codegen.ir.jobs import Cpu
 from fxfusion.targets.codegen.render.source import EMPTY_REGION
 from fxfusion.targets.codegen.runtime import flags, libraries
 from fxfusion.targets.codegen.runtime.libraries import Build, Library, Warn
+from fxfusion.targets.codegen.schedule.weights import likely_format
 
 KERNELS = Path(__file__).parent.parent / "kernels"
-_ON_PANELS = ("panel", "product", "sliding", "winograd", "recurrence")
 # The sources of each kernel's library, which is compiled when it is first needed. The order is that of jobs.h.
-LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
+LIBRARIES = {
+    **{name: (name, "strips") for name in ("product", "sliding", "winograd", "recurrence")},
     "attention": ("attention", "decoding"),
     "multiply_dots": ("dots",),
     "planar": ("planar",),
@@ -35,6 +37,7 @@ LIBRARIES = dict.fromkeys(_ON_PANELS[1:], _ON_PANELS) | {
     "multiply_groups": ("groups",),
     "multiply_bfloat16": ("bfloat16",),
     "multiply_float16": ("float16",),
+    "multiply_strip": ("panel",),
 }
 _ADVICE = "Install GCC (the package gcc or build-essential) or Clang, or set CC to one of them."
 
@@ -152,6 +155,7 @@ class Compiler:
     def start_early(self, names: Collection[str]) -> None:
         """One source at a time, beside the caller's own work. Whoever compiles a region reports what went wrong."""
         queue = ThreadPoolExecutor(1)
+        queue.submit(self.region, EMPTY_REGION, lambda message: None)
         for name in names:
             self._started(LIBRARIES[name], lambda message: None, queue)
 
@@ -201,9 +205,12 @@ def why_no_compiler() -> str | None:
     return None
 
 
-def start_kernels(names: Collection[str]) -> None:
+def start_kernels(weights: Iterable[torch.Tensor], has_attention: bool) -> None:
+    """Those that a model is likely to need, judged by its largest matrix."""
     with suppress(Refused):
-        system_compiler().start_early(names)
+        compiler = system_compiler()
+        multipliers = FORMATS[likely_format(compiler.cpu, weights)].kernels
+        compiler.start_early(["product", *multipliers, *["attention"] * has_attention])
 
 
 def working_compiler(warn: Warn) -> Compiler:

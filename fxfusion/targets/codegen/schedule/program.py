@@ -74,9 +74,11 @@ class Program:
     @property
     def kernels(self) -> set[str]:
         steps = [step for step in self.steps if isinstance(step, Kernel)]
-        helpers = (FORMATS[panels.format].kernel for step in steps for panels in step.weights)
+        helpers = (
+            name for step in steps for panels in step.weights for name in FORMATS[panels.format].kernels
+        )
         by_rows = (each.name for step in self.steps if isinstance(step, Loops) for each in step.kernels)
-        return {*(step.name for step in steps), *by_rows, *filter(None, helpers)}
+        return {*(step.name for step in steps), *by_rows, *helpers}
 
     @property
     def groups_apart(self) -> dict[Any, list[list[str]]]:

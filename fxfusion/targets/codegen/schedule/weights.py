@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 
+from fxfusion.runtime.addresses import PLAIN
 from fxfusion.targets.codegen.formats import (
     FORMATS,
     MAX_LOAD,
@@ -92,6 +93,18 @@ def narrowest_exact(weight: torch.Tensor) -> Format:
         ):
             return name
     return Format.FLOAT32
+
+
+def likely_format(cpu: Cpu, weights: Iterable[torch.Tensor]) -> Format:
+    """In which products will read the largest matrix among these. It is a guess from its first rows."""
+    plain = (x for x in weights if type(x) in PLAIN and x.is_cpu and x.layout is torch.strided)
+    matrices = (x for x in plain if x.ndim == 2 and in_loops(x.dtype) == torch.float32)
+    if (largest := max(matrices, key=torch.Tensor.numel, default=None)) is None:
+        return Format.FLOAT32
+    if largest.dtype == torch.float32:
+        return narrowest_exact(largest.detach()[:_SAMPLE])
+    in_pairs = largest.dtype == torch.bfloat16 and cpu.bfloat16_dot == 2
+    return format_of(largest.dtype, largest.dtype if in_pairs else torch.float32)
 
 
 @dataclass(eq=False)
