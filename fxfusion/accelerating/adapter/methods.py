@@ -27,7 +27,7 @@ def methods_for(module: nn.Module) -> dict[str, Callable[..., Any]]:
     if knows_loops() and not hasattr(module, "_reorder_cache"):
         found["_reorder_cache"] = _reorder_cache
     if knows_loops() and Decoder.of(module) and has_stock_methods(module, _DISPATCH):
-        ours: list[Callable[..., Any]] = [_generate_of(type(module)), _mode_kwargs, _deprecated_repo]
+        ours: tuple[Any, ...] = _generate_of(type(module)), _mode_kwargs, _deprecated_repo
         found |= zip(_DISPATCH, ours)
     return found
 
