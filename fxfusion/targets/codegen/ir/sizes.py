@@ -15,6 +15,7 @@ from typing import Any
 import sympy
 
 from fxfusion.errors import Refused
+from fxfusion.targets.codegen.ir.memo import Identified, remembered, remembered_operator
 
 
 class Atom(str):
@@ -29,22 +30,25 @@ class Atom(str):
     divisor: Size | None = None  # if it is the innermost counter divided by this
 
 
-class Polynomial:
+class Polynomial(Identified):
     __slots__ = ("terms", "text")
 
     def __init__(self, terms: dict[tuple[Atom, ...], int]) -> None:
+        super().__init__()
         self.terms = terms
         products = (
             [*([str(n)] if n != 1 or not atoms else []), *atoms] for atoms, n in sorted(terms.items())
         )
         self.text = f"({' + '.join('*'.join(factors) for factors in products)})"
 
+    @remembered_operator
     def __add__(self, other: Size) -> Size:
         total = dict(self.terms)
         for atoms, n in terms_of(other).items():
             total[atoms] = total.get(atoms, 0) + n
         return from_terms(total)
 
+    @remembered_operator
     def __mul__(self, other: Size) -> Size:
         total: dict[tuple[Atom, ...], int] = {}
         for atoms, n in self.terms.items():
@@ -58,9 +62,11 @@ class Polynomial:
     def __neg__(self) -> Size:
         return self * -1
 
+    @remembered_operator
     def __sub__(self, other: Size) -> Size:
         return self + -other
 
+    @remembered_operator
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
@@ -93,12 +99,14 @@ def from_terms(terms: Mapping[tuple[Atom, ...], int]) -> Size:
     return Polynomial(kept) if any(kept) else kept.get((), 0)
 
 
+@remembered
 def atom(text: str, **facts: Any) -> Size:
     made = Atom(text)
     vars(made).update(facts)
     return Polynomial({(made,): 1})
 
 
+@remembered
 def counter(text: str, extent: Size, low: Size = 0, is_inner: bool = False, **facts: Any) -> Size:
     return atom(text, low=low, high=extent - 1, is_index=True, is_inner=is_inner, **facts)
 
@@ -115,6 +123,7 @@ def outermost(*sizes: Size) -> float:
     return min((each.outermost for size in sizes for each in atoms_in(size)), default=math.inf)
 
 
+@remembered
 def common_factor(a: Size, b: Size) -> Size:
     """One that divides both, whatever the dynamic sizes are."""
     if a == b:
@@ -126,9 +135,12 @@ def common_factor(a: Size, b: Size) -> Size:
 
 def example(size: Size) -> int:
     """What a size is for the example inputs, which is all that a bet on speed can go by."""
+    if type(size) is int:
+        return size
     return sum(n * math.prod(each.example for each in atoms) for atoms, n in terms_of(size).items())
 
 
+@remembered
 def split_off(size: Size, variable: Size) -> tuple[Size, Size]:
     """``(a, b)`` with ``size = a * variable + b``, for a variable that is a single term."""
     ((wanted, unit),) = terms_of(variable).items()
@@ -141,6 +153,7 @@ def split_off(size: Size, variable: Size) -> tuple[Size, Size]:
     return from_terms(factor), from_terms(rest)
 
 
+@remembered
 def extreme(size: Size, highest: bool) -> Size | None:
     """The highest or lowest value over all counters, in terms of the dynamic sizes. None if it is not known."""
     total = 0
@@ -157,6 +170,7 @@ def extreme(size: Size, highest: bool) -> Size | None:
     return total
 
 
+@remembered
 def never_negative(size: Size) -> bool:
     if (lowest := extreme(size, highest=False)) is None:
         return False
@@ -166,6 +180,7 @@ def never_negative(size: Size) -> bool:
     return sum(n * math.prod(each.low for each in atoms) for atoms, n in terms) >= 0  # type: ignore[misc]
 
 
+@remembered
 def _floor_div(size: Size, divisor: Size) -> Size:
     whole, rest = split_off(size, divisor) if len(terms_of(divisor)) == 1 else (0, size)
     if rest == divisor:
@@ -193,6 +208,7 @@ def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+@remembered
 def least(a: Size, b: Size) -> Size:
     if never_negative(b - a) or never_negative(a - b):
         return a if never_negative(b - a) else b
@@ -216,6 +232,7 @@ def equal_sizes(shape: Index, other: Index) -> list[Size]:
     return [gap for a, b in zip(shape, other) if a != b for gap in (a - b + 1, b - a + 1)]
 
 
+@remembered
 def dense_strides(shape: Index, order: Sequence[int] | None = None) -> list[Size]:
     """``order`` lists the axes from outermost to innermost."""
     strides, step = [0] * len(shape), 1
@@ -224,10 +241,12 @@ def dense_strides(shape: Index, order: Sequence[int] | None = None) -> list[Size
     return strides
 
 
+@remembered
 def dot(index: Index, strides: Index) -> Size:
     return sum(i * stride for i, stride in zip(index, strides))
 
 
+@remembered
 def unravel(flat: Size, shape: Index) -> list[Size]:
     quotients = [flat // stride for stride in dense_strides(shape)]
     return [q - (quotients[axis - 1] * shape[axis] if axis else 0) for axis, q in enumerate(quotients)]
