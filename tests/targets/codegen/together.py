@@ -31,7 +31,11 @@ def kernels_of(module):
 
 def jobs_of(module):
     """As ``kernels_of``, with each of those that share a step."""
-    names = re.findall(r"kernels\[(\w+)\]", "".join(region.code.source for region in regions_of(module)))
+    names = []
+    for source in (region.code.source for region in regions_of(module)):
+        bodies = dict(re.findall(r"^STEP (\w+)(.*?)^}", source, re.DOTALL | re.MULTILINE))
+        for step in re.findall(r"\{(step\d+),", source):
+            names += re.findall(r"kernels\[(\w+)\]", bodies[step])
     return [name.lower() for name in names if name != "TRANSPOSITION"]
 
 

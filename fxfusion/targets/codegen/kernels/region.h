@@ -59,5 +59,5 @@ INLINE float finite_only(Frame *frame, float x) {
   return x;
 }
 
-#define REGION(formulas, size_count, plan_length, ...) \
-  HIDDEN const Region REGION_NAME = {formulas, size_count, plan_length, (Step *const[]){__VA_ARGS__}};
+#define REGION(formulas, size_count, plan_length, steps) \
+  HIDDEN const Region REGION_NAME = {formulas, size_count, plan_length, steps};

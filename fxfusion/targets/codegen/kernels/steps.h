@@ -5,12 +5,16 @@
 #include "plan.h"
 #include "team.h"
 
-typedef void Step(Worker *worker, Frame *frame, const long *s);
+// Steps that differ only in some numbers share their function.
+typedef struct {
+  void (*function)(Worker *worker, Frame *frame, const long *s, const long *numbers);
+  const long *numbers;
+} Step;
 
 typedef struct {
   Formulas *formulas;
   long size_count, plan_length;  // of Frame.sizes, and of all that the formulas write
-  Step *const *steps;            // the last is null
+  const Step *steps;             // the last has no function
 } Region;
 
 // Each of `count` threads calls this, with an id of its own.
@@ -20,7 +24,7 @@ typedef void Launch(void *pool, long threads, Share *share, void *job);
 
 typedef struct {
   Worker first;
-  Step *const *steps;
+  const Step *steps;
 } Team;
 
 static inline double now(void) {
@@ -35,10 +39,10 @@ static inline void work(void *job, long id, long count) {
   worker.id = id, worker.count = count;
   Frame *frame = worker.frame;
   // After a step that has done nothing, a later one might take what lies in its buffers for indices.
-  for (long step = 0; team->steps[step] && !worker.starved; step++) {
+  for (long step = 0; team->steps[step].function && !worker.starved; step++) {
     const bool timed = frame->seconds && id == 0;
     const double started = timed ? now() : 0;
-    team->steps[step](&worker, frame, frame->sizes);
+    team->steps[step].function(&worker, frame, frame->sizes, team->steps[step].numbers);
     barrier(&worker);
     if (timed) frame->seconds[step] += now() - started;
   }

@@ -30,7 +30,7 @@ class Formulas:
         self.needs = range(self.length - 2, self.length)
         self.shapes = [self._part(port.shape) for port in program.outputs]
         self.strides = [self._part(port.strides or ()) for port in program.inputs]
-        self.flops = self._part(flops)
+        self.flops = [self._part([each]) for each in flops]
         self.text = "\n".join(
             [
                 "STEP formulas(SPARE const long *given, Plan *plan) {",

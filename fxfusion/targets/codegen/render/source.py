@@ -16,6 +16,7 @@ from fxfusion.targets.codegen.ir.sizes import Polynomial, atom, ceil_div, most, 
 from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Member, RowKernel, Step
 from fxfusion.targets.codegen.render.expressions import C_TYPES, expression, lines
 from fxfusion.targets.codegen.render.plan import Formulas
+from fxfusion.targets.codegen.render.step_table import step_table, varying
 from fxfusion.targets.codegen.schedule.buffers import Buffers
 from fxfusion.targets.codegen.schedule.program import Program
 
@@ -26,20 +27,10 @@ EMPTY_REGION = '#include "region.h"\nREGION(0, 0, 0, 0)\n'
 def source_of(program: Program, formulas: Formulas) -> str:
     """After the dynamic sizes, ``s`` holds where each slot of the workspace starts."""
     writer = _Writer(program.buffers, len(program.symbols))
-    texts = [
-        "\n".join(
-            [
-                f"STEP step{number}(Worker *worker, Frame *frame, SPARE const long *s) {{",
-                *writer.step(step),
-                "}",
-            ]
-        )
-        for number, step in enumerate(program.steps)
-    ]
+    steps = step_table(["\n".join(writer.step(step)) for step in program.steps])
     functions = [text.replace("NAME", name, 1) for text, name in writer.functions.items()]
-    steps = "".join(f"step{number}, " for number in range(len(program.steps)))
-    table = f"REGION(formulas, {formulas.needs.start}, {formulas.length}, {steps}0)"
-    return _indented("\n\n".join(['#include "region.h"', *functions, *texts, formulas.text, table]))
+    region = f"REGION(formulas, {formulas.needs.start}, {formulas.length}, steps)"
+    return _indented("\n\n".join(['#include "region.h"', *functions, *steps, formulas.text, region]))
 
 
 class _Writer:
@@ -79,12 +70,12 @@ class _Writer:
     def _pointer(self, buffer: Buffer) -> str:
         buffers = self._buffers
         if buffer.data is not None:
-            return f"frame->constants[{buffers.constants[buffer]}]"
+            return f"frame->constants[{varying(buffers.constants[buffer])}]"
         if buffer.place is not None:
-            return f"frame->tensors[{buffer.place}]"
+            return f"frame->tensors[{varying(buffer.place)}]"
         if buffer in buffers.in_scratch:
             return "from_row(own + {}, r0, {})".format(*buffers.in_scratch[buffer])
-        return f"(frame->workspace + s[{self._symbols + buffers.slot_of[buffer]}])"
+        return f"(frame->workspace + s[{varying(self._symbols + buffers.slot_of[buffer])}])"
 
     def _operands(self, loop: Loop) -> str:
         return f"(void *[]){{{', '.join(map(self._pointer, loop.operands)) or 0}}}"
@@ -93,10 +84,16 @@ class _Writer:
         return f"&({type(job).__name__}){self._value(job)}"
 
     def _value(self, item: Any) -> str:
-        if isinstance(item, (int, Polynomial)):
-            return str(item + 0)
+        if isinstance(item, int):
+            return varying(item)
+        if isinstance(item, Polynomial):
+            return (
+                f"({' + '.join('*'.join([varying(n), *atoms]) for atoms, n in sorted(item.terms.items()))})"
+            )
         if isinstance(item, Address):
-            return f"({C_TYPES[item.buffer.dtype]} *){self._pointer(item.buffer)} + {item.offset}"
+            return (
+                f"({C_TYPES[item.buffer.dtype]} *){self._pointer(item.buffer)} + {self._value(item.offset)}"
+            )
         if isinstance(item, (float, Expression)):
             return expression(item if isinstance(item, Expression) else literal(item, torch.float32))
         if isinstance(item, Format):

@@ -156,6 +156,6 @@ class Code:
             [(place, part(port[1])) for place, port in enumerate(ports if copied else ()) if port in copied],
             [*map(allocators.__getitem__, results)],
             workspace_bytes,
-            part(formulas.flops),
+            [filled[where.start] for where in formulas.flops],
             bool(is_shared),
         )

@@ -1,0 +1,85 @@
+"""A layer that repeats an earlier one costs the compiler and the schedule little, and one that differs stays so."""
+
+import re
+from unittest import mock
+
+import pytest
+from helpers import Fn
+from targets.codegen.together import Together, case, regions_of, steps_of
+from torch import nn
+
+from fxfusion.targets.codegen.ir import memo, sizes
+from fxfusion.targets.codegen.ir.sizes import counter, extreme, never_negative, symbol, unravel
+from fxfusion.targets.codegen.render.step_table import step_table, varying
+
+
+def stack(widths):
+    """Each layer has a slice of the input to itself, as it has one of a cache."""
+
+    def forward(m, x, cache):
+        for place, layer in enumerate(m.layers):
+            x = layer(nn.functional.scaled_dot_product_attention(x, cache[place], cache[place]))
+        return x
+
+    layers = nn.ModuleList(
+        nn.Sequential(nn.LayerNorm(16), nn.Linear(16, width), nn.Tanh(), nn.Linear(width, 16))
+        for width in widths
+    )
+    model = Fn(forward, layers=layers)
+    return Together({"stack": case(model, [2, 2, "n", 16], [len(widths), 2, 2, "m", 16])}, {"n": 5, "m": 7})
+
+
+def functions_of(built):
+    (region,) = regions_of(built.module)
+    return re.findall(r"^(?:STEP|LOOP) \w+", region.code.source, re.MULTILINE)
+
+
+def test_more_layers_bring_more_steps_and_no_more_functions():
+    few, many = stack([24] * 3), stack([24] * 9)
+    assert len(steps_of(many.module)) > 2 * len(steps_of(few.module))
+    assert functions_of(many) == functions_of(few)
+    many.assert_agrees({"n": 3, "m": 11})
+
+
+def test_layers_of_other_sizes_keep_them():
+    stack([24, 40, 24, 7, 24]).assert_agrees({"n": 3, "m": 11})
+
+
+def test_only_the_numbers_that_differ_are_in_the_table():
+    def call(name, *numbers):
+        return f"{name}({', '.join(map(varying, numbers))});"
+
+    first, second, table = step_table([call("f", 1, 2, 2, 2), call("g", True), call("f", 1, -3, 2, -3)])
+    assert "f(1, n[0], 2, n[0]);" in first and "g(1);" in second
+    rows = ["{step0, (const long[]){2}},", "{step1, 0},", "{step0, (const long[]){-3}},", "{0, 0},"]
+    assert table.splitlines()[1:-1] == rows
+
+
+def test_more_layers_bring_little_more_arithmetic():
+    def polynomials_made(layers):
+        with (
+            mock.patch.dict(memo._results, clear=True),
+            mock.patch.object(sizes, "from_terms", wraps=sizes.from_terms) as made,
+        ):
+            stack([24] * layers)
+        return made.call_count
+
+    assert polynomials_made(9) < 1.5 * polynomials_made(3)
+
+
+def test_sizes_that_are_spelt_alike_keep_their_own_bounds():
+    short, long = counter("i0", 4), counter("i0", 9)
+    assert short == long
+    assert (short // 4, extreme(short + 1, highest=True), never_negative(3 - short)) == (0, 4, True)
+    assert (extreme(long // 4, highest=True), never_negative(3 - long)) == (2, False)
+    assert [sizes.example(symbol(0, n) * 2) for n in (3, 5)] == [6, 10]
+    assert extreme(counter("j", 9, low=2), highest=False) == 2
+
+
+@pytest.mark.parametrize("room", [2, memo.MAX_RESULTS])
+def test_a_caller_may_change_its_result_and_the_memo_is_bounded(monkeypatch, room):
+    monkeypatch.setattr(memo, "MAX_RESULTS", room)
+    monkeypatch.setattr(memo, "_results", {})
+    unravel(counter("j", 12), [3, 4]).clear()
+    assert [extreme(each, highest=True) for each in unravel(counter("j", 12), [3, 4])[:1]] == [2]
+    assert 0 < len(memo._results) <= room
