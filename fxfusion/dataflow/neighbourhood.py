@@ -22,8 +22,9 @@ from fxfusion.ir.graph import Graph
 from fxfusion.ir.literals import leaves, map_leaves
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.value import Value
+from fxfusion.patterns.outline import passes_through
 from fxfusion.patterns.state import PatternMatcherConfig, State
-from fxfusion.patterns.tree import Pattern, passes_through
+from fxfusion.patterns.tree import Pattern
 from fxfusion.shapes.recorded import recorded_val
 from fxfusion.support.torch_internals import OpOverload
 

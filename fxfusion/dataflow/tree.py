@@ -12,8 +12,9 @@ from fxfusion.dataflow.composite import called_module
 from fxfusion.ir import effects
 from fxfusion.ir.ops import op_name, ordered_arguments
 from fxfusion.patterns.forms import Inner
+from fxfusion.patterns.outline import passes_through
 from fxfusion.patterns.state import Site, State
-from fxfusion.patterns.tree import Op, Pattern, Wrapper, passes_through, show
+from fxfusion.patterns.tree import Op, Pattern, Wrapper, show
 
 Test = Callable[[State, Any], bool]
 

@@ -22,11 +22,12 @@ from fxfusion.patterns.effects import Copy, Updated
 from fxfusion.patterns.equivalents import Cast, Rearrangement, Skippable, Upsampling
 from fxfusion.patterns.factories import Factory, Made, is_factory
 from fxfusion.patterns.forms import Chain, Conditional, Either, Link, OpenCall, Outliving, Same
+from fxfusion.patterns.outline import passes_through
 from fxfusion.patterns.pieces import PieceOfSplit, Slice
 from fxfusion.patterns.respellings import Respelt, other_spellings
 from fxfusion.patterns.search import Undecidable
 from fxfusion.patterns.state import State
-from fxfusion.patterns.tree import Computed, Constant, Items, Literal, Op, Pattern, passes_through
+from fxfusion.patterns.tree import Computed, Constant, Items, Literal, Op, Pattern
 from fxfusion.support.torch_internals import OpOverload
 
 
@@ -150,6 +151,7 @@ class Compiler:
         if not parts:
             return Link()
         start, link, step = parts
+        assert isinstance(link, Link)
         own, at_least, at_most = form
         return Chain(
             start, link, step, {self.compile(each) for each in own} - self._older(own), at_least, at_most

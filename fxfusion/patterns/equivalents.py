@@ -14,8 +14,9 @@ from fxfusion.ir.desc import describe, same_shape
 from fxfusion.ir.ops import op_name
 from fxfusion.ir.traits import ops
 from fxfusion.patterns.agreement import val_of
+from fxfusion.patterns.outline import passes_through
 from fxfusion.patterns.state import Site, State
-from fxfusion.patterns.tree import Items, Literal, Op, Parameter, Pattern, match_all, passes_through, show
+from fxfusion.patterns.tree import Items, Literal, Op, Parameter, Pattern, match_all, show
 
 
 class Skippable(Op):

@@ -12,6 +12,7 @@ from torch import fx
 from fxfusion.errors import Refused
 from fxfusion.ir import effects
 from fxfusion.ir.ops import OpType, op_name, ordered_arguments
+from fxfusion.patterns.outline import Outline, fits, of_any, of_call, passes_through
 from fxfusion.patterns.state import Check, Site, State
 from fxfusion.patterns.tree import (
     NOWHERE,
@@ -19,7 +20,6 @@ from fxfusion.patterns.tree import (
     Wrapper,
     match_all,
     operand_orders,
-    passes_through,
     place_of,
     show,
 )
@@ -27,12 +27,22 @@ from fxfusion.support.reject import Reject
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
 
 
+def may_match(part: Pattern, subject: Any, state: State) -> bool:
+    """Only explain wants to hear how far a part gets that cannot match."""
+    return state.misses is not None or fits(subject, part.outline())
+
+
 class Inner(Pattern):
     """Binds the very node that it describes, behind any ``contiguous`` or idle dropout."""
 
     def match(self, subject: Any, state: State, site: Site = NOWHERE) -> Iterator[State]:
+        if site.node is not None and self not in state.bound and passes_through(subject):
+            return self._match_behind(subject, state, site)
+        return super().match(subject, state, site)
+
+    def _match_behind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         yield from super().match(subject, state, site)
-        while site.node is not None and self not in state.bound and passes_through(subject):
+        while passes_through(subject):
             subject, state = subject.args[0], state.taking(subject)
             yield from super().match(subject, state, site)
 
@@ -58,14 +68,11 @@ class OpenCall(Inner):
             self.kinds.setdefault(kind.name, []).append(kind)
         self.operands = operands
         self.keywords = keywords
-        self._inner_calls = [core for core in map(unwrapped, self.children()) if isinstance(core, OpenCall)]
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         name = op_name(subject) if isinstance(subject, fx.Node) else ""
         if not any(kind.accepts(subject) for kind in self.kinds.get(name, ())):
             state.miss(site.node, lambda: f"expected {self} as {place_of(site)}, found {show(subject)}")
-            return
-        if state.misses is None and not all(inner.may_feed(subject) for inner in self._inner_calls):
             return
         found = ordered_arguments(subject)
         listed = dict(zip(found, self.operands)) | self.keywords
@@ -76,14 +83,13 @@ class OpenCall(Inner):
             return
         taken = state.taking(subject)
         for given in operand_orders(name, found, state) if listed else [found]:
-            opened = effects.nodes_in([item for argument, item in given.items() if argument not in listed])
             pairs = [(part, given[argument], Site(subject, argument)) for argument, part in listed.items()]
             for bound in match_all(pairs, taken):
+                opened = effects.nodes_in([item for key, item in given.items() if key not in listed])
                 yield bound.marking(opened=opened) if opened else bound
 
-    def may_feed(self, node: fx.Node) -> bool:
-        """A quick test, which rules out most nodes before their arguments are read."""
-        return any(op_name(source) in self.kinds or passes_through(source) for source in node.all_input_nodes)
+    def new_outline(self, depth: int) -> Outline | None:
+        return of_call(self.kinds, (part.outline(depth - 1) for part in self.children()))
 
     def root_ops(self) -> Sequence[str] | None:
         return list(self.kinds)
@@ -98,17 +104,24 @@ class OpenCall(Inner):
 class Either(Inner):
     def __init__(self, *options: Pattern) -> None:
         self.options = options
-        self._calls = [core if isinstance(core, OpenCall) else None for core in map(unwrapped, options)]
-        one_call_each = all(self._calls) and all(_size(option) == 1 for option in options)
-        self.varies = not one_call_each
+        self.varies = not all(isinstance(unwrapped(arm), OpenCall) and _size(arm) == 1 for arm in options)
+        self._arms: dict[str, list[Pattern]] = {}  # by the op that they can start with
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         state.effort.spend()
-        name = op_name(subject) if isinstance(subject, fx.Node) else ""
-        for option, call in zip(self.options, self._calls):
-            # Only explain wants to hear of an arm that starts with another op.
-            if call is None or name in call.kinds or state.misses is not None:
+        for option in self.options if state.misses is not None else self._arms_for(subject):
+            if may_match(option, subject, state):
                 yield from self.exactly(option, subject, state, site)
+
+    def _arms_for(self, subject: Any) -> Sequence[Pattern]:
+        if not isinstance(subject, fx.Node) or passes_through(subject):
+            return self.options
+        if (name := op_name(subject)) not in self._arms:
+            self._arms[name] = [x for x in self.options if (ops := x.outline()) is None or name in ops]
+        return self._arms[name]
+
+    def new_outline(self, depth: int) -> Outline | None:
+        return of_any(option.outline(depth) for option in self.options)
 
     def root_ops(self) -> Sequence[str] | None:
         return _root_ops_of_any(self.options)
@@ -142,6 +155,9 @@ class Same(Inner, Wrapper):
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         return self.exactly(self.part, subject, state, site)
 
+    def new_outline(self, depth: int) -> Outline | None:
+        return self.part.outline(depth)
+
 
 class Outliving(Same):
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
@@ -161,11 +177,14 @@ class Conditional(Same):
         for bound in self.exactly(self.part, subject, state, site):
             verdict = self._verdict(subject, state) if verdict is None else verdict
             if verdict is False:
-                test = getattr(self.test, "__name__", "<lambda>").replace("<lambda>", "its only_if")
                 node = subject if isinstance(subject, fx.Node) and effects.is_call(subject) else site.node
-                bound.miss(node, partial("{} does not pass {}".format, show(subject), test))
+                bound.miss(node, partial(self._failure, subject))
                 return
             yield bound if verdict is True else bound.marking(objections=[verdict])
+
+    def _failure(self, subject: Any) -> str:
+        test = getattr(self.test, "__name__", "<lambda>").replace("<lambda>", "its only_if")
+        return f"{show(subject)} does not pass {test}"
 
     def _verdict(self, subject: Any, state: State) -> bool | str:
         try:
@@ -180,6 +199,11 @@ class Conditional(Same):
 
 class Link(Pattern):
     """The argument of a chain's step."""
+
+    chain: Chain
+
+    def new_outline(self, depth: int) -> Outline | None:
+        return of_any(part.outline(depth) for part in self.chain.children())
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         if isinstance(subject, fx.Node):
@@ -202,10 +226,11 @@ class Chain(Pattern):
     varies = True
 
     def __init__(
-        self, start: Pattern, link: Pattern, step: Pattern, own: set[Pattern], at_least: int, at_most: int
+        self, start: Pattern, link: Link, step: Pattern, own: set[Pattern], at_least: int, at_most: int
     ) -> None:
         self.start, self.link, self.step, self.own = start, link, step, own
         self.at_least, self.at_most = at_least, at_most
+        link.chain = self
 
     def bind(self, subject: Any, state: State, site: Site) -> Iterator[State]:
         # Depth first with an explicit stack, because a chain can be longer than Python's recursion allows.
@@ -235,7 +260,7 @@ class Chain(Pattern):
             del links[len(stack) - 1 :]
 
     def _links(self, subject: Any, state: State, site: Site) -> Iterator[tuple[dict[Pattern, Any], State]]:
-        for reached in self.step.match(subject, state, site):
+        for reached in self.step.match(subject, state, site) if may_match(self.step, subject, state) else ():
             own = {part: item for part, item in reached.bound.items() if part in self.own}
             if len(reached.nodes) == len(state.nodes) or self.link not in own:
                 continue
@@ -253,6 +278,9 @@ class Chain(Pattern):
 
     def children(self) -> Sequence[Pattern]:
         return [self.step, self.start]
+
+    def new_outline(self, depth: int) -> Outline | None:
+        return (self.step if self.at_least else self.link).outline(depth)
 
     def __str__(self) -> str:
         return f"a chain of {self.step}"

@@ -15,6 +15,7 @@ from fxfusion.ir.graph import Graph
 from fxfusion.patterns.effects import written_by
 from fxfusion.patterns.forms import Chain, Either, OpenCall, Same, unwrapped
 from fxfusion.patterns.match import Match
+from fxfusion.patterns.outline import fits
 from fxfusion.patterns.state import MAX_BINDINGS, Check, Miss, PatternMatcherConfig, State, TooManyBindings
 from fxfusion.patterns.tree import Op, Parameter, Pattern
 from fxfusion.support.torch_internals import GuardOnDataDependentSymNode, NewGuardError
@@ -105,6 +106,8 @@ class CompiledPattern:
         self, graph: Graph, root: fx.Node, config: PatternMatcherConfig, misses: list[Miss] | None = None
     ) -> Iterator[Match]:
         """Every way to bind the pattern at this root. After the last that it tries, may raise TooManyBindings."""
+        if misses is None and not fits(root, self._search_order[0].outline()):
+            return iter(())
         found = self._bindings(graph, root, config, misses)
         return _longest_first(found) if self.longest_first else found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from fxfusion.ir.constants import constant_of
 from fxfusion.ir.ops import arguments, op_name
 from fxfusion.ir.traits import ops
 from fxfusion.patterns.agreement import agree, is_exempt, scalar_operand
+from fxfusion.patterns.outline import DEPTH, Outline, of_call, passes_through
 from fxfusion.patterns.state import Site, State
 
 # These choose a kernel and never change a result.
 _IGNORED = frozenset({"cudnn_enabled", "cudnn_enable", "non_blocking", "pin_memory", "layout", "implicit"})
+_ALWAYS_COMPARED = frozenset({"input", "other"})
 NOWHERE = Site()
 
 
@@ -33,14 +36,6 @@ def show(subject: Any) -> str:
             else f"the tensor `{subject.name}`"
         )
     return repr(list(subject) if isinstance(subject, (tuple, list)) else subject)
-
-
-def passes_through(node: Any) -> bool:
-    """True for a node that gives its operand's values unchanged, which a pattern need not mention."""
-    if not isinstance(node, fx.Node):
-        return False
-    name = op_name(node)
-    return name == "contiguous" or (name in ops.DROPOUT and not effects.is_random(node))
 
 
 class Pattern:
@@ -75,6 +70,20 @@ class Pattern:
 
     def children(self) -> Sequence[Pattern]:
         return ()
+
+    def outline(self, depth: int = DEPTH) -> Outline | None:
+        """What every node that it matches looks like, down to this many calls."""
+        if depth not in self._outlines:
+            self._outlines[depth] = None  # for a chain, whose step may lead straight back to it
+            self._outlines[depth] = self.new_outline(depth) if depth else None
+        return self._outlines[depth]
+
+    @cached_property
+    def _outlines(self) -> dict[int, Outline | None]:
+        return {}
+
+    def new_outline(self, depth: int) -> Outline | None:
+        return None
 
     def walk(self) -> list[Pattern]:
         """This pattern and all below it, each once."""
@@ -296,6 +305,12 @@ class Op(Pattern):
 
     def children(self) -> Sequence[Pattern]:
         return list(self.expected.values())
+
+    def new_outline(self, depth: int) -> Outline | None:
+        if type(self) is not Op:  # a subclass also matches other spellings, or nothing
+            return None
+        operands = (part for name, part in self.expected.items() if name in _ALWAYS_COMPARED)
+        return of_call([self.name], (part.outline(depth - 1) for part in operands))
 
     def __str__(self) -> str:
         return f"a result of {self.expected['input']}" if self.name == "getitem" else f"`{self.name}`"
