@@ -18,6 +18,7 @@ from fxfusion import (
 )
 from fxfusion.builtin.axes import order_of
 from fxfusion.builtin.calls import is_typed
+from fxfusion.ir.constants import plain
 from fxfusion.ir.observers import zero_sign_is_observed
 
 _FILLS = {0: ("zeros", "zeros_like", "new_zeros"), 1: ("ones", "ones_like", "new_ones")}
@@ -63,7 +64,7 @@ def _is_all(number: int, operand: Any) -> bool:
         return type(operand) in (int, float) and operand == number
     if operand.op in _FILLS[number]:
         return not operand.is_written
-    known = operand.constant
+    known = plain(operand.constant)  # a read-only tensor is slow
     if known is None or known.numel() == 0:
         return False
     # The first element rules out nearly every real weight without reading the rest.

@@ -28,6 +28,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (torch.memory_format, "memory_format"),
     (type(None), "none"),
 )
+_USUAL_KINDS = {int: "int", torch.SymInt: "int", float: "float", bool: "bool", type(None): "none"}
 NUMBERS = frozenset({"bool", "int", "float", "complex"})
 _ACCEPTED = {
     "Tensor": {"tensor"},
@@ -54,9 +55,12 @@ def kind_of(item: Any) -> str:
         return item.meta.get("kind", "any") if val is None else kind_of(val)
     if isinstance(item, (tuple, list)):
         return f"{kind_of(item[0])}s" if item else "ints"
+    if kind := _USUAL_KINDS.get(type(item)):
+        return kind
     return next((kind for types, kind in _KINDS if isinstance(item, types)), "object")
 
 
+@cache
 def result_kind(op: OpOverload) -> str:
     results = [str(result.real_type) for result in op._schema.returns]
     if len(results) != 1:

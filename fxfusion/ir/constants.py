@@ -108,9 +108,11 @@ def _stored_bytes(val: Any) -> int | None:
 
 def mark_if_computable(node: fx.Node) -> bool:
     """Records whether a node is a small enough, repeatable function of constants alone."""
-    inputs = node.all_input_nodes
-    if "fixed" in node.meta or not all("fixed" in source.meta for source in inputs):
-        return "fixed" in node.meta
+    if "fixed" in node.meta:
+        return True
+    for source in (inputs := node.all_input_nodes):
+        if "fixed" not in source.meta:
+            return False
     if not effects.is_repeatable(node):
         return False
     if "empty" in op_name(node) or op_name(node) in ops.NOT_AT_BUILD_TIME or effects.reads_storage(node):

@@ -23,6 +23,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: FloorDiv,
 }
+_WHOLE = (int, torch.SymInt)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 Names = Mapping[sympy.Symbol, sympy.Symbol]
@@ -145,9 +146,23 @@ def same_size(a: Any, b: Any) -> bool:
     """True if two sizes are equal for every input."""
     if type(a) is int and type(b) is int:
         return a == b
+    if type(a) in _WHOLE and type(b) in _WHOLE:
+        # A comparison of SymInts is slow, and most pairs are spelt alike or differ for the example.
+        (first, first_hint), (second, second_hint) = _spelt(a), _spelt(b)
+        if first == second:
+            return True
+        if first_hint != second_hint and None not in (first_hint, second_hint):
+            return False
     return statically_known_true(equal := a == b) or (
         isinstance(equal, torch.SymBool) and follows(equal.node.shape_env, equal.node.expr)
     )
+
+
+def _spelt(size: Any) -> tuple[Any, int | None]:
+    """Its expression and its hint. It has none while facts are assumed, which need not hold for the example."""
+    if type(size) is int:
+        return size, size
+    return size.node.expr, None if facts_of(size.node.shape_env) else size.node.hint
 
 
 def follows(env: Any, claim: sympy.Basic) -> bool:

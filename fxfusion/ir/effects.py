@@ -81,10 +81,16 @@ def _flagged(node: fx.Node, flag: str) -> list[fx.Node]:
     return nodes_in(given)
 
 
+_INERT_ATEN: set[int] = set()  # by id, as an op's hash is slow. The cache of _was_inert keeps them alive.
+
+
 def _is_inert(op: OpOverload) -> bool:
     """The common case: no write, draw or other effect, whatever the arguments."""
-    # A custom op can be given an effect after its first use.
-    return _was_inert(op) and (op.namespace == "aten" or not _is_ordered(op))
+    if id(op) in _INERT_ATEN:
+        return True
+    if _was_inert(op) and op.namespace == "aten":
+        _INERT_ATEN.add(id(op))
+    return _was_inert(op) and not _is_ordered(op)  # a custom op can be given an effect after its first use
 
 
 @cache
@@ -194,12 +200,13 @@ def is_random(node: fx.Node) -> bool:
 
 
 def is_pure(node: fx.Node) -> bool:
-    return not has_side_effect(node) and not is_random(node)
+    return id(node.target) in _INERT_ATEN or not (has_side_effect(node) or is_random(node))
 
 
 def is_repeatable(node: fx.Node) -> bool:
     """True if the call is known to be pure. A custom op may hold state that its schema does not show."""
-    target = node.target
+    if id(target := node.target) in _INERT_ATEN:
+        return True
     known = is_aten(node) or target is operator.getitem
     if not known and isinstance(target, OpOverload):
         known = target_name(target) in ops.POINTWISE and not target._schema.is_mutable

@@ -113,12 +113,14 @@ class Graph:
         return sorted(self._by_op.get(name, ()))
 
     def value(self, node: fx.Node) -> Value:
-        if node not in self._values:
-            self._values[node] = Value(node, self)
-        return self._values[node]
+        if (known := self._values.get(node)) is None:
+            known = self._values[node] = Value(node, self)
+        return known
 
     def wrap(self, tree: Any) -> Any:
         """The same arguments, with a value in place of each node."""
+        if isinstance(tree, fx.Node):
+            return self.value(tree)
         return map_leaves(tree, lambda leaf: self.value(leaf) if isinstance(leaf, fx.Node) else leaf)
 
     def __contains__(self, node: fx.Node) -> bool:
@@ -136,9 +138,8 @@ class Graph:
     def with_bodies(self) -> Iterator[Graph]:
         """This graph, and the branches and regions nested in it."""
         yield self
-        for node in self.calls("get_attr"):
-            if isinstance(node.meta["attribute"], Graph):
-                yield from node.meta["attribute"].with_bodies()
+        for node in sorted(x for x in self._by_op.get("get_attr", ()) if type(x.meta["attribute"]) is Graph):
+            yield from node.meta["attribute"].with_bodies()
 
     def call_count(self) -> int:
         return sum(len(graph.calls(None)) for graph in self.with_bodies())

@@ -9,14 +9,16 @@ import torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONTAINERS = (tuple, list, dict, slice)
+# The usual leaves, which isinstance is slow to tell from all the rest.
+_PLAIN = frozenset({torch.fx.Node, int, type(None), bool, str, torch.dtype})
 
 
 def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
     """Like fx's map_aggregate, but gives plain lists and dicts, and turns torch.Size into a tuple."""
-    if not isinstance(tree, _CONTAINERS):
+    if type(tree) in _PLAIN or not isinstance(tree, _CONTAINERS):
         return convert(tree)
     if isinstance(tree, tuple):
-        items = [map_leaves(x, convert) if isinstance(x, _CONTAINERS) else convert(x) for x in tree]
+        items = [convert(x) if type(x) in _PLAIN else map_leaves(x, convert) for x in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
     if isinstance(tree, list):
         return [map_leaves(item, convert) for item in tree]
@@ -26,18 +28,18 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    pending = [tree]
-    while pending:
-        item = pending.pop()
-        if not isinstance(item, _CONTAINERS):
+    if isinstance(tree, (tuple, list)):
+        items: Any = tree
+    elif isinstance(tree, dict):
+        items = tree.values()
+    else:
+        return leaves((tree.start, tree.stop, tree.step)) if type(tree) is slice else [tree]
+    found = []
+    for item in items:
+        if type(item) in _PLAIN:
             found.append(item)
-        elif isinstance(item, (tuple, list)):
-            pending.extend(reversed(item))
-        elif isinstance(item, dict):
-            pending.extend(reversed(item.values()))
         else:
-            pending.extend((item.step, item.stop, item.start))
+            found += leaves(item)
     return found
 
 
@@ -46,12 +48,14 @@ def exact_key(tree: Any) -> Hashable:
     kind: Any = type(tree)
     if kind is int or tree is None:
         return tree
-    if isinstance(tree, torch.Tensor):
-        return (torch.Tensor, id(tree))
+    if kind in _PLAIN:
+        return (kind, tree)
     if isinstance(tree, (tuple, list)):
         return (list, *map(exact_key, tree))
     if isinstance(tree, dict):
-        return (dict, *((key, exact_key(item)) for key, item in tree.items()))
+        return (dict, *zip(tree, map(exact_key, tree.values())))
+    if isinstance(tree, torch.Tensor):
+        return (torch.Tensor, id(tree))
     if isinstance(tree, SYMBOLIC):
         return (kind, tree.node.expr)
     if isinstance(tree, (float, complex, slice)):

@@ -135,10 +135,16 @@ def updated(whole: torch.Tensor, cause: Any) -> torch.Tensor:
     return whole
 
 
+# By id, as an op's hash is slow. The cache of _spelling keeps each of these ops alive.
+_names: dict[int, str] = {}
+
+
 def target_name(target: Any) -> str:
+    if name := _names.get(id(target)):
+        return name
     if isinstance(target, OpOverload):
         spelling = _spelling(target)
-        return SYNONYMS.get(spelling, spelling)
+        return _names.setdefault(id(target), SYNONYMS.get(spelling, spelling))
     if target is operator.getitem or target is updated:
         return target.__name__  # type: ignore[no-any-return]
     module = (getattr(target, "__module__", None) or "").lstrip("_")
@@ -148,7 +154,7 @@ def target_name(target: Any) -> str:
 def op_name(node: fx.Node) -> str:
     """ATen ops go by their bare name and other registered ops by ``namespace::name``."""
     if node.op == "call_function":
-        return target_name(node.target)
+        return _names.get(id(node.target)) or target_name(node.target)
     if node.op == "call_module" and "fused" in node.meta:
         return "fused"
     return f"Tensor.{node.target}" if node.op == "call_method" else node.op
@@ -202,8 +208,12 @@ def overloads_named(name: str) -> tuple[OpOverload, ...]:
     """The overloads that go by this canonical name and are spelt with it."""
     namespace, _, bare = name.rpartition("::")
     packet = getattr(getattr(torch.ops, namespace or "aten"), bare, None)
-    found = overloads(packet) if isinstance(packet, OpOverloadPacket) else ()
-    return tuple(op for op in found if not any(argument.is_out for argument in op._schema.arguments))
+    return _without_out(packet) if isinstance(packet, OpOverloadPacket) else ()
+
+
+@cache
+def _without_out(packet: OpOverloadPacket) -> tuple[OpOverload, ...]:
+    return tuple(op for op in overloads(packet) if not any(each.is_out for each in op._schema.arguments))
 
 
 def argument_names(op: OpOverload) -> list[str]:
@@ -241,8 +251,8 @@ class OpType:
         if self.spelling in ("mm", "bmm"):
             rank = 2 if self.spelling == "mm" else 3
             return all(getattr(n.meta.get("val"), "ndim", rank) == rank for n in node.all_input_nodes)
-        fixed = _FIXED.get(self.spelling, {})
-        return all(arguments(node)[name] == value for name, value in fixed.items())
+        fixed = _FIXED.get(self.spelling)
+        return not fixed or all(arguments(node)[name] == value for name, value in fixed.items())
 
 
 def registered_op(text: str) -> OpType | None:

@@ -36,7 +36,12 @@ class Family:
     def __contains__(self, name: object) -> bool:
         if self._without is not None and name in self._without:
             return False
-        return name in self._names or (bool(self._parts) and any(name in part for part in self._parts))
+        if name in self._names:
+            return True
+        for part in self._parts:  # noqa: SIM110 (a generator takes three times as long)
+            if name in part:
+                return True
+        return False
 
     def __iter__(self) -> Iterator[str]:
         names = dict.fromkeys([*self._names, *(name for part in self._parts for name in part)])

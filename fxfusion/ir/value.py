@@ -5,9 +5,9 @@ from __future__ import annotations
 import dis
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,15 +42,37 @@ def _recorder() -> Any:
     return recorder
 
 
+class _Call:
+    """A node's arguments by name, which passes ask for again and again."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.target, self.args, self.kwargs = node.target, node.args, node.kwargs
+        self.bound = arguments(node)
+
+    @cached_property
+    def key(self) -> Hashable:
+        return exact_key(self.bound)
+
+
 class Value:
     """A node of the graph and the value that it computes. There is one for each node, so ``is`` compares them."""
 
-    __slots__ = ("__weakref__", "graph", "node")
+    __slots__ = ("__weakref__", "_call", "graph", "node")
     __array_ufunc__ = None  # makes a NumPy scalar on the left defer to us
 
     def __init__(self, node: fx.Node, graph: Graph) -> None:
         self.node = node
         self.graph = graph
+        self._call: _Call | None = None
+
+    def _current_call(self) -> _Call:
+        # fx makes new args and kwargs for each change of an operand.
+        call, node = self._call, self.node
+        if call is None or not (
+            call.args is node.args and call.kwargs is node.kwargs and call.target is node.target
+        ):
+            call = self._call = _Call(node)
+        return call
 
     @property
     def name(self) -> str:
@@ -64,7 +86,7 @@ class Value:
     @property
     def arguments(self) -> dict[str, Any]:
         """Every argument by its schema name."""
-        return self.graph.wrap(arguments(self.node))
+        return self.graph.wrap(self._current_call().bound)
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -72,11 +94,11 @@ class Value:
 
     @property
     def inputs(self) -> list[Value]:
-        return [self.graph.value(node) for node in self.node.all_input_nodes]
+        return [*map(self.graph.value, self.node.all_input_nodes)]
 
     @property
     def users(self) -> list[Value]:
-        return [self.graph.value(node) for node in sorted(self.node.users)]
+        return [*map(self.graph.value, sorted(self.node.users))]
 
     @property
     def erased(self) -> bool:
@@ -101,7 +123,7 @@ class Value:
     @property
     def call_key(self) -> Any:
         """Hashable, and equal for two nodes that make the same call on the same operands."""
-        return self.op, exact_key(arguments(self.node))
+        return self.op, self._current_call().key
 
     @property
     def constant(self) -> torch.Tensor | None:
@@ -156,7 +178,7 @@ class Value:
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
             return _recorder().call(operator.getitem, (self, key), {})
-        bound = arguments(self.node)
+        bound = self._current_call().bound
         if key not in bound:
             raise KeyError(
                 f"{self.op} has no argument {key!r}, only {', '.join(bound)}.{did_you_mean(key, bound)}"
