@@ -2,7 +2,8 @@
 
 With dynamic sizes, most of a trace goes into finding the shape of each result. That depends only on the op and on how
 its operands are described, and so do the guards that it leaves. The model's Python still runs for every layer, and
-every call gets a node of its own, so layers that differ are traced as they are.
+every call gets a node of its own, so layers that differ are traced as they are. The first call of a kind is worked out
+by shapes/lifting.py, where that can do it.
 
 Results that are alike share one fake storage, which says nothing true of aliasing. Our graph takes that from the ops.
 """
@@ -16,10 +17,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
+from fxfusion.shapes.lifting import Lifted, lifted
 from fxfusion.support.patching import Patches
 from fxfusion.support.torch_internals import (
     DisableTorchFunction,
@@ -47,7 +50,7 @@ class _Unknown(Exception):
 
 class _Operands:
     def __init__(self, tracer: Any, args: Any, kwargs: Any) -> None:
-        self._tracer = tracer
+        self._tracer, self._given = tracer, (args, kwargs)
         self.tensors: list[FakeTensor] = []
         self.key = exact_key(map_leaves((args, [*kwargs.items()]), self._described))
         self.offsets = exact_key([x.storage_offset() for x in self.tensors])
@@ -65,10 +68,18 @@ class _Operands:
         self.tensors.append(leaf)
         return "tensor", first, leaf.dtype, leaf.fake_device, [*leaf.shape], [*leaf.stride()]
 
-    def proxy_of(self, leaf: Any) -> Any:
+    def node_of(self, leaf: Any) -> Any:
         if isinstance(leaf, SYMBOLIC):
-            return proxy_tensor.fetch_sym_proxy(self._tracer)(leaf)
-        return proxy_tensor.get_proxy_slot(leaf, self._tracer).proxy if type(leaf) is FakeTensor else leaf
+            size = proxy_tensor.fetch_sym_proxy(self._tracer)(leaf)
+            return size.node if isinstance(size, fx.Proxy) else size
+        return (
+            proxy_tensor.get_proxy_slot(leaf, self._tracer).proxy.node if type(leaf) is FakeTensor else leaf
+        )
+
+    def recorded(self, op: Any) -> fx.Proxy:
+        args, kwargs = map_leaves(self._given, self.node_of)
+        name = self._tracer.graph._target_to_str(op.overloadpacket.__name__)
+        return fx.Proxy(self._tracer.create_node("call_function", op, args, kwargs, name), self._tracer)
 
 
 _results: ContextVar[dict[Hashable, _Result] | None] = ContextVar("results", default=None)
@@ -94,8 +105,13 @@ def _call(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any
         x.fake_mode.cache_enabled &= not x._has_symbolic_sizes_strides
     key = mode.tracer, op, operands.key, torch.get_default_dtype()
     if known := results.get(key) or results.get((key, operands.offsets)):
-        return _repeated(mode.tracer, op, map_leaves((args, kwargs), operands.proxy_of), operands, known)
-    result = _proxy_call(mode, op, pre_dispatch, args, kwargs)
+        return _repeated(operands.recorded(op), operands, known)
+    with DisableTorchFunction():
+        found = lifted(op, args, kwargs)
+    if found:
+        result: Any = _first(operands.recorded(op), operands.tensors[0], found)
+    else:
+        result = _proxy_call(mode, op, pre_dispatch, args, kwargs)
     with DisableTorchFunction():
         if operands.tensors and (known := _noted(mode.tracer, op, operands, result)):
             results[key if known.offsets is None else (key, known.offsets)] = known
@@ -115,8 +131,21 @@ def _noted(tracer: Any, op: Any, operands: _Operands, result: Any) -> _Result | 
     return _Result(slot.proxy.node.meta["val"], meta, operand, operands.offsets if is_view else None)
 
 
-def _repeated(tracer: Any, op: Any, proxies: Any, operands: _Operands, known: _Result) -> FakeTensor:
-    proxy = tracer.create_proxy("call_function", op, *proxies, name=op.overloadpacket.__name__)
+def _first(proxy: Any, x: FakeTensor, found: Lifted) -> FakeTensor:
+    result, mode = x, x.fake_mode
+    with DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
+        if not found.is_operand:
+            with in_kernel_invocation_manager(mode):
+                if found.offset is None:
+                    meta = torch.empty_strided(found.shape, found.strides, dtype=found.dtype, device="meta")
+                else:
+                    meta = x.data.as_strided(found.shape, found.strides, x.storage_offset() + found.offset)
+            result = FakeTensor(mode, meta, found.device)
+        proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=proxy.tracer)
+    return result
+
+
+def _repeated(proxy: Any, operands: _Operands, known: _Result) -> FakeTensor:
     proxy.node.meta["val"], mode = known.val, known.val.fake_mode
     if known.operand is None:
         with DisableTorchFunction(), in_kernel_invocation_manager(mode):
@@ -124,7 +153,7 @@ def _repeated(tracer: Any, op: Any, proxies: Any, operands: _Operands, known: _R
         result = FakeTensor(mode, meta, known.val.fake_device)
     else:
         result = operands.tensors[known.operand]
-    proxy_tensor.set_proxy_slot(result, tracer, proxy_tensor._ProxyTensor(proxy, None))
+    proxy_tensor.set_proxy_slot(result, proxy.tracer, proxy_tensor._ProxyTensor(proxy, None))
     return result
 
 

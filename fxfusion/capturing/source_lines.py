@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
+from functools import cache
 from typing import Any
 
 import torch.export
@@ -18,6 +19,7 @@ from fxfusion.support.patching import Patches
 
 _create_node = TracerBase.create_node
 _EXPORT = inspect.unwrap(torch.export.export).__code__
+_is_library = cache(is_library)
 _WRAPPER = ("<string>", "<lambda>")  # torch generates it round the model
 
 
@@ -25,9 +27,9 @@ def _own_frames() -> str | None:
     """As a traceback lists them, from the call of export inwards."""
     entries, frame = [], inspect.currentframe()
     while frame is not None and (code := frame.f_code) is not _EXPORT:
-        if not is_library(code.co_filename) and (code.co_filename, code.co_name) != _WRAPPER:
-            line = linecache.getline(code.co_filename, frame.f_lineno, frame.f_globals).strip()
-            entries.append(f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}\n    {line}')
+        if not _is_library(file := code.co_filename) and (file, code.co_name) != _WRAPPER:
+            line = linecache.getline(file, number := frame.f_lineno, frame.f_globals).strip()
+            entries.append(f'File "{file}", line {number}, in {code.co_name}\n    {line}')
         frame = frame.f_back
     return "\n  ".join(reversed(entries)) or None
 

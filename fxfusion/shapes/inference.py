@@ -15,6 +15,7 @@ from fxfusion.ir.desc import describe
 from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves, map_leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.shapes import rules
+from fxfusion.shapes.lifting import lifted
 from fxfusion.shapes.symbols import Symbols, quietly
 from fxfusion.support import torch_internals
 from fxfusion.support.interrupts import interrupts_deferred
@@ -169,6 +170,9 @@ class ShapeInference:
     ) -> tuple[Any, bool]:
         if not self.is_dynamic:
             return self._run(function, args, kwargs, autocast)
+        if not autocast and (found := lifted(function, args, kwargs)):
+            rules.check_operands(function, args, autocast=False)
+            return self.empty(found.shape, found.strides, found.dtype, found.device), found.offset is not None
         env = self.symbols.env
         try:
             with torch_internals.new_guards(env, refused=True):

@@ -270,6 +270,13 @@ _is_included, _PRE_DISPATCH = (
 
 
 @contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Inside, no mode sees an op, and it runs as in eager."""
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        yield
+
+
+@contextmanager
 def untraced() -> Iterator[None]:
     """Hides work from dispatch modes and from torch.jit.trace."""
     state = torch._C._get_tracing_state()
