@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from itertools import chain
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,15 @@ from fxfusion.accelerating.adapter.output_hooks import has_effects
 from fxfusion.accelerating.snapshot import may_resize
 from fxfusion.accelerating.wrapping import is_own
 from fxfusion.runtime.weight_watch import WeightWatch, can_watch
-from fxfusion.support.object_parts import CONTAINERS, Parts, Variable, is_made_whole, kind_of, parts_of
+from fxfusion.support.object_parts import (
+    CONTAINERS,
+    NOTHING,
+    Parts,
+    Variable,
+    is_made_whole,
+    kind_of,
+    parts_of,
+)
 from fxfusion.support.reach import ATOMS, Reach
 from fxfusion.support.torch_internals import dict_version
 
@@ -56,7 +64,11 @@ class Readable(Reach):
         if not issubclass(type(item), nn.Module):
             return parts
         unread = _UNREAD.union(_HOOKS) if item is self._root else _UNREAD
-        read = {k: v for k, v in parts.attributes.items() if k not in unread and not is_own(k, v)}
+        read = {
+            k: v
+            for k, v in parts.attributes.items()
+            if k not in unread and not (type(v) is MethodType and is_own(k, v))
+        }
         owner = next(cls for cls in type(item).__mro__ if "forward" in vars(cls))
         self._variable(owner, "forward")  # also where it is a library's, whose code is not followed
         return Parts(read, parts.items)
@@ -104,13 +116,13 @@ class Readable(Reach):
                 return numbers[id(item)]
             return "object", id(item), _contents(item) if issubclass(type(item), _ARRAYS) else None
 
+        def described(item: Any, parts: Parts) -> Any:
+            code = item.__code__ if type(item) is FunctionType else None
+            return type(item), code, *parts.attributes, *map(named, parts.all())
+
+        objects = self.objects
         return tuple(
-            (
-                type(item := self.objects[key]),
-                item.__code__ if type(item) is FunctionType else None,
-                *parts.attributes,
-                *map(named, parts.all()),
-            )
+            type(objects[key]) if parts is NOTHING else described(objects[key], parts)
             for key, parts in self.parts.items()
         )
 

@@ -47,21 +47,23 @@ class Copy(Generic[M]):
     def __init__(self, module: M, convert: Convert, through_code: bool) -> None:
         self.reach = reach = Reach(module, through_code)
         self._twins: dict[int, Any] = {}
-        for key, item in reach.objects.items():
+        objects = reach.objects
+        for key, item in objects.items():
             if key not in reach.parts and (twin := _copy_closed(item, convert)) is not item:
                 self._twins[key] = twin
+        # Most objects are a module's empty tables, which are dealt with in bulk.
+        self._empty = {key for key, parts in reach.parts.items() if parts is NOTHING}
         # A list or dict that only a hook holds is the caller's log. The tensors in it are no reason to copy it.
         self.copied = self._with_holders(self._owned(), ()) | self._with_holders(self._twins, CONTAINERS)
-        empty = {key for key in self.copied if reach.parts.get(key) is NOTHING}  # most of a module's tables
-        self._twins.update({key: type(reach.objects[key])() for key in empty})
+        self._twins.update({key: type(objects[key])() for key in self.copied & self._empty})
         self._filled = {
             key: parts.map(self.twin)
             for key, parts in reach.parts.items()
             # The copy of a proxy is the copy of its object.
-            if key in self.copied and type(reach.objects[key]) not in weakref.ProxyTypes
+            if parts is not NOTHING and key in self.copied and type(objects[key]) not in weakref.ProxyTypes
         }
         for key, parts in self._filled.items():
-            twin = self.twin(reach.objects[key])
+            twin = self.twin(objects[key])
             if parts.attributes:
                 object_parts.set_attributes(twin, parts.attributes)
         for key, parts in self._filled.items():  # only now can keys be hashed
@@ -72,18 +74,16 @@ class Copy(Generic[M]):
 
     def _owned(self) -> set[int]:
         objects, parts = self.reach.objects, self.reach.parts
-        pending = [key for key in parts if issubclass(type(objects[key]), nn.Module)]
-        seen = set(pending)
+        filled = parts.keys() - self._empty
+        pending = [key for key in filled if issubclass(type(objects[key]), nn.Module)]
+        seen, held = set(pending), set[int]()
         while pending:
-            for part in parts[pending.pop()].all():
-                if (key := id(part)) not in parts or key in seen:
-                    continue
-                if parts[key] is NOTHING:
-                    seen.add(key)
-                elif not callable(part) and _can_copy(part):
+            held.update(keys := [*map(id, parts[pending.pop()].all())])
+            for key in filled.intersection(keys):
+                if key not in seen and not callable(objects[key]) and _can_copy(objects[key]):
                     seen.add(key)
                     pending.append(key)
-        return {key for key in seen if not is_made_whole(objects[key])}
+        return {key for key in seen if not is_made_whole(objects[key])} | (held & self._empty)
 
     def _with_holders(self, keys: Iterable[int], stops: tuple[type, ...]) -> set[int]:
         found = set(keys)
@@ -119,7 +119,8 @@ class Copy(Generic[M]):
         """True if an object on the copy's side no longer holds what it did when the copy was made."""
         made = [(self._twins[key], parts) for key, parts in self._filled.items()]
         shared = [(self.reach.objects[key], parts.map(self.twin)) for key, parts in self._shared.items()]
-        return any(differs(item, parts) for item, parts in (*made, *shared))
+        has_filled_one = any(self._twins[key] for key in self.copied & self._empty)
+        return has_filled_one or any(differs(item, parts) for item, parts in (*made, *shared))
 
     def redirect(self) -> None:
         """Points what could not be copied at the copy."""
@@ -129,7 +130,11 @@ class Copy(Generic[M]):
     def restore(self) -> list[Any]:
         """Puts everything back as it was found. Gives the objects that had changed although they have a copy."""
         objects = self.reach.objects
-        changed = [key for key, parts in self.reach.parts.items() if put_parts(objects[key], parts)]
+        changed = [
+            key
+            for key, parts in self.reach.parts.items()
+            if (parts is not NOTHING or objects[key]) and put_parts(objects[key], parts)
+        ]
         return [objects[key] for key in changed if key in self.copied]
 
 
@@ -157,7 +162,7 @@ def _can_copy(item: Any) -> bool:
 
 
 def differs(item: Any, parts: Parts) -> bool:
-    if type(item) in CONTAINERS and not item:  # most of a module's tables
+    if type(item) in CONTAINERS and not item:
         return bool(parts.items)
     now = parts_of(item)
     if is_made_whole(item):

@@ -67,6 +67,7 @@ class Parts(NamedTuple):
 
 
 NOTHING = Parts({}, [])
+TABLES = frozenset({dict, collections.OrderedDict, set})  # a module has a dozen, and most are empty
 
 
 @_per_class
@@ -114,7 +115,7 @@ def _instance_dict(item: Any) -> dict[str, Any]:
 
 def parts_of(item: Any) -> Parts:
     """Runs no code of the item's class."""
-    if type(item) in (dict, collections.OrderedDict, set) and not item:  # most of a module's tables
+    if type(item) in TABLES and not item:
         return NOTHING
     kind = kind_of(type(item))
     if kind is Variable:
@@ -162,7 +163,9 @@ def set_attributes(item: Any, attributes: dict[str, Any]) -> None:
     slots, own = _slots(type(item)), _instance_dict(item)
     for name in own.keys() - attributes.keys():
         del own[name]
-    own.update({name: held for name, held in attributes.items() if name not in slots})
+    own.update(
+        {name: held for name, held in attributes.items() if name not in slots} if slots else attributes
+    )
     for name, slot in slots.items():
         if name in attributes:
             slot.__set__(item, attributes[name])

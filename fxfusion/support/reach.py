@@ -8,13 +8,16 @@ import site
 import sys
 import sysconfig
 from collections import defaultdict
+from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from fxfusion.support.object_parts import Parts, Variable, is_made_whole, kind_of, parts_of
+from fxfusion.support.object_parts import NOTHING, TABLES, Parts, Variable, is_made_whole, kind_of, parts_of
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+# How far each op's argument is shifted to give the position of a name.
+_ON_GLOBALS = {dis.opmap["LOAD_GLOBAL"]: 1, dis.opmap["STORE_GLOBAL"]: 0, dis.opmap["DELETE_GLOBAL"]: 0}
 
 
 def is_library(namespace: dict[str, Any]) -> bool:
@@ -30,10 +33,19 @@ def home_of(cls: type) -> dict[str, Any]:
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
 
+def _globals_in(code: CodeType) -> Iterator[str]:
+    """``dis.get_instructions`` would take twenty times as long."""
+    high = 0
+    for op, low in zip(code.co_code[::2], code.co_code[1::2]):
+        if op in _ON_GLOBALS:
+            yield code.co_names[(high | low) >> _ON_GLOBALS[op]]
+        high = (high | low) << 8 if op == dis.EXTENDED_ARG else 0
+
+
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals that code uses, and every word that it may use as the name of an attribute."""
-    used = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    used = {*_globals_in(code)}
     words = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     used |= words if "globals" in used else set()
@@ -55,25 +67,30 @@ class Reach:
         self._variables: set[tuple[int, str]] = set()
         self.words: set[str] = set()  # all that the user's own code may use as the name of an attribute
         self._unnamed: dict[str, list[Any]] = defaultdict(list)  # scopes, by a name that no code has used yet
-        while self._pending:
-            item = self._pending.pop()
-            if id(item) not in self.objects:
-                self._add(item)
-                if through_code:
-                    self._follow_code(item)
+        objects, pending = self.objects, self._pending
+        while pending:
+            if (key := id(item := pending.pop())) in objects:
+                continue
+            objects[key] = item
+            if type(item) in TABLES and not item:
+                self.parts[key] = NOTHING
+                continue
+            if kind_of(type(item)) is not None:
+                self._take_apart(item)
+            if through_code:
+                self._follow_code(item)
 
     def is_as_found(self) -> bool:
         found = [(self.objects[key], parts) for key, parts in self.parts.items()]
         return all(is_made_whole(item) or self._parts_of(item).is_same(parts) for item, parts in found)
 
-    def _add(self, item: Any) -> None:
-        self.objects[id(item)] = item
-        if kind_of(type(item)) is not None:
-            parts = self.parts[id(item)] = self._parts_of(item)
-            for part in parts.all():
-                if type(part) not in ATOMS:
-                    self.holders[id(part)].append(id(item))
-                    self._pending.append(part)
+    def _take_apart(self, item: Any) -> None:
+        key, holders = id(item), self.holders
+        parts = self.parts[key] = self._parts_of(item)
+        found = [part for part in parts.all() if type(part) not in ATOMS]
+        self._pending += found
+        for part in map(id, found):
+            holders[part].append(key)
 
     def _parts_of(self, item: Any) -> Parts:
         return parts_of(item)
