@@ -20,6 +20,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from fxfusion.support.torch_internals import DisableTorchFunctionSubclass, copy_
 # Comparing so few bytes costs next to nothing. It also leaves buffers free to grow: in torch 2.14, memory that
 # was sealed when ``resize_`` made it larger refuses all writes.
 MAX_UNSEALED_BYTES = 1 << 14
+BYTES_PER_THREAD = 1 << 22  # that make it worth starting one for digests
 _address: Any = torch._C._data_address  # type: ignore[attr-defined]
 _Guards: Any = torch._C._dynamo.guards.TensorGuards
 _offset = torch.Tensor.storage_offset
@@ -118,13 +120,16 @@ class WeightWatch:
         with _LOCK, DisableTorchFunctionSubclass():
             self._addresses, self._offsets = [*map(_address, tensors)], [*map(_offset, tensors)]
             self._guards = _guards(tensors)
+            seals: dict[int, _Seal] = {}
             for storage, group in groups.items():
                 is_own = storage in _SEALS or all(id(tensors[position]) in owned for position in group)
-                held = self._seal_of(tensors, group) if is_own else None
-                for position in group:
-                    x = tensors[position]
-                    digest = self._read_sealed(x, position, held) if held else self._read_open(x, position)
-                    self.contents[position] = _layout(x), digest
+                if is_own and (held := self._seal_of(tensors, group)):
+                    seals |= dict.fromkeys(group, held)
+            _digest_ahead([(held, tensors[position]) for position, held in seals.items()])
+            for position, x in enumerate(tensors):
+                held = seals.get(position)
+                digest = self._read_sealed(x, position, held) if held else self._read_open(x, position)
+                self.contents[position] = _layout(x), digest
 
     def _seal_of(self, tensors: Sequence[torch.Tensor], group: list[int]) -> _Seal | None:
         first, storage = tensors[group[0]], self._storages[group[0]]
@@ -229,6 +234,28 @@ def _view(tensor: torch.Tensor) -> memoryview:
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     start, end = _span(tensor)
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())[start:end]
+
+
+def _digest_ahead(sealed: Sequence[tuple[_Seal, torch.Tensor]]) -> None:
+    """Takes the missing digests on as many threads as torch may use, since hashing releases the GIL."""
+    views = {(held, _span(x)): _view(x) for held, x in sealed if x.is_cpu and _span(x) not in held.digests}
+    pending = iter(sorted(views.items(), key=lambda pair: -len(pair[1])))
+
+    def work() -> None:
+        for (held, span), view in pending:
+            held.digests[span] = _digest(view)
+
+    count = min(torch.get_num_threads(), sum(map(len, views.values())) // BYTES_PER_THREAD)
+    others = []
+    try:
+        with suppress(RuntimeError):  # no thread can be started, as at exit
+            for _ in range(count - 1):
+                others.append(thread := threading.Thread(target=work))
+                thread.start()
+        work()
+    finally:
+        for thread in filter(threading.Thread.is_alive, others):
+            thread.join()
 
 
 def _digest(data: Any) -> bytes:

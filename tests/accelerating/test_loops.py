@@ -14,28 +14,6 @@ from fxfusion.accelerating.adapter import caches, loop, steps, versions
 pytestmark = pytest.mark.skipif(not versions.knows_loops(), reason="this release keeps its own loops")
 
 
-@pytest.fixture(scope="module")
-def llama():
-    model = decoder()
-    fast = fxfusion.accelerate(model, progress=False)
-    check_generation(model, fast, prompt(1, 5))
-    return model, fast
-
-
-@pytest.fixture
-def counted(monkeypatch):
-    """Gives a function that counts the calls of an owner's function from then on."""
-
-    def count(owner, name):
-        calls, function = [], getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *args, **kwargs: calls.append(args) or function(*args, **kwargs)
-        )
-        return calls
-
-    return count
-
-
 def ends_after_a_multiple_of_five(ids, scores, **kwargs):
     return ids[:, -1] % 5 == 0
 

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 import fxfusion
 from fxfusion import acceleration_report as report_of
+from fxfusion.runtime import weight_watch
 from fxfusion.runtime.weight_watch import MAX_UNSEALED_BYTES, WeightWatch
 from fxfusion.support.torch_internals import is_copy_on_write
 
@@ -62,6 +63,23 @@ def test_the_watch_sees_a_write(write, width):
     write(tensors[0])
     assert WeightWatch(tensors, own=tensors).contents != watch.contents  # which seals it again
     assert not watch.holds(tensors)
+
+
+@pytest.mark.parametrize("can_start", [True, False])
+def test_digests_are_taken_once_each_on_several_threads(monkeypatch, counted, can_start):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    tensors = [torch.randn(LARGE + n, LARGE) for n in range(6)]
+    expected = WeightWatch(tensors).contents  # which seals nothing
+    monkeypatch.setattr(weight_watch, "BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    if not can_start:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    started, digests = counted(threading.Thread, "start"), counted(weight_watch, "_digest")
+    for _ in range(2):
+        assert WeightWatch(tensors, own=tensors).contents == expected
+    assert len(digests) == 6 and len(started) == (2 if can_start else 1)
 
 
 LOANS = {
