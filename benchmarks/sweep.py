@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,9 +27,9 @@ from tqdm import tqdm
 
 import fxfusion
 from benchmarks.architectures import ARCHITECTURES, Architecture, Inputs
+from benchmarks.distances import judged_in_16_bits
 from benchmarks.realistic import REALISTIC
 from benchmarks.timed_sweep import Race, markdown
-from fxfusion.diagnostics.narrow import FURTHER
 from fxfusion.errors import first_line
 from fxfusion.support.comparison import difference, largest_error
 
@@ -64,11 +65,20 @@ def disagreement(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[f
     return max(error / peak for error, peak in map(largest_error, expected, actual)), None
 
 
-def distances_in_16_bits(model: nn.Module, module: nn.Module, inputs: Inputs) -> torch.Tensor:
-    """From the float32 run of the same weights, for each output: the module's and eager's, in the L2 norm."""
-    wide = outputs(copy.deepcopy(model).float(), _cast(inputs, torch.float32))
-    found = zip(wide, outputs(module, inputs), outputs(model, inputs), strict=True)
-    return torch.tensor([[(x - exact).norm() for x in both] for exact, *both in found])
+def disagreement_in_16_bits(
+    model: nn.Module, module: nn.Module, calls: Sequence[Inputs]
+) -> tuple[float, str | None]:
+    """For the worst output, over all the calls: how many times as far from float32 as eager, and what is wrong."""
+    wide = copy.deepcopy(model).float()
+    runs = [
+        [outputs(wide, _cast(inputs, torch.float32)) for inputs in calls],
+        *([outputs(each, inputs) for inputs in calls] for each in (model, module)),
+    ]
+    if len({str([[x.shape for x in call] for call in run]) for run in runs}) > 1:
+        return math.inf, "its outputs have other shapes than eager's"
+    joined = [[torch.cat([x.flatten() for x in each]) for each in zip(*run, strict=True)] for run in runs]
+    verdicts = [judged_in_16_bits(*each) for each in zip(*joined, strict=True)]
+    return max(verdicts, key=lambda verdict: (verdict[1] is not None, verdict[0]))
 
 
 def _cast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
@@ -115,16 +125,9 @@ def _check(
                 return rejection.reason  # what stays in torch would agree, and so hide the failure
     batches = EXAMPLE_BATCH, *(OTHER_BATCHES if dims else [EXAMPLE_BATCH] * 2 * (dtype != torch.float32))
     if dtype != torch.float32:
-        found = [
-            distances_in_16_bits(model, result.module, _cast(architecture.inputs(n), dtype)) for n in batches
-        ]
-        ours, eager = torch.stack(found).norm(dim=0).T
-        outcome.error = (ours / eager).where(ours != 0, 0).max().item()
-        return (
-            None
-            if outcome.error <= FURTHER
-            else f"it is {outcome.error:.2f} times as far from float32 as eager"
-        )
+        calls = [_cast(architecture.inputs(batch), dtype) for batch in batches]
+        outcome.error, problem = disagreement_in_16_bits(model, result.module, calls)
+        return problem
     for batch in batches:
         # New inputs, so that a result that has the example baked in fails.
         error, problem = disagreement(model, result.module, architecture.inputs(batch))

@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 from torch import nn
 
+from benchmarks.distances import judged_in_16_bits
 from fxfusion.ir.ops import op_name
 from fxfusion.pipeline.registry import registered_passes
 
@@ -65,13 +66,10 @@ def calls_made(work):
 
 
 def farther_than_eager(exact, eager, ours):
-    """A result in 16 bits may be 1.5 times as far as eager's from the float32 run, in the L2 norm.
-
-    Half a step in every element is allowed too, since a small result of eager's may be right by luck.
-    """
+    """Also allows half a step in every element, since a small result of eager's may be right by luck."""
     if getattr(eager, "dtype", None) not in (torch.bfloat16, torch.float16) or exact.shape != eager.shape:
         return None
     counts, limits = eager.isfinite() & exact.isfinite(), torch.finfo(eager.dtype)
-    ours, eager = ((x.double() - exact)[counts].norm() for x in (ours, eager))
-    half_steps = exact[counts].double().abs().clamp(min=limits.smallest_normal).norm() * limits.eps / 2
-    return None if ours <= max(1.5 * eager, half_steps) else f"{ours:.2g} from float32, and eager {eager:.2g}"
+    exact, eager, ours = (x[counts] for x in (exact, eager, ours))
+    half_steps = exact.double().abs().clamp(min=limits.smallest_normal).norm() * limits.eps / 2
+    return judged_in_16_bits(exact, eager, ours, half_steps)[1]

@@ -43,6 +43,22 @@ def test_a_wrong_or_crashing_pass_fails_the_sweep(monkeypatch, replace, symptom)
     assert result.output.count(symptom) == 4
 
 
+@pytest.mark.parametrize(
+    ("change", "symptom"),
+    [
+        (lambda y: y, None),
+        (lambda y: y * 1.02, "as far as eager"),
+        (lambda y: y * torch.nan, "as far as eager"),
+        (lambda y: y.flatten(), "other shapes"),
+    ],
+)
+def test_the_sweep_holds_16_bits_against_float32(change, symptom):
+    model = Fn(lambda self, x: self.layer(x), layer=nn.Linear(8, 8)).bfloat16()
+    calls = [{"x": torch.randn(batch, 8).bfloat16()} for batch in (2, 3)]
+    times, problem = sweep.disagreement_in_16_bits(model, lambda x: change(model(x)), calls)
+    assert symptom in problem if symptom else (times, problem) == (1, None)
+
+
 def test_a_model_that_ignores_its_input_fails_the_sweep(monkeypatch):
     add_toy(monkeypatch, lambda self, x: self.layer(x * 1e-9))
     result = run("toy")
