@@ -18,20 +18,22 @@ def test_a_library_with_dynamic_sizes_for_a_level(run):
     assert y.shape == (3, 5, 4) and y.all()
 
 
-@pytest.mark.parametrize(
-    ("options", "cause", "status"),
-    [
-        ("--library models.py", "there already", 1),
-        ("--library ''", "must be a path", 1),
-        ("--library out --cpu avx2", "cpu must be", 1),
-        ("--library out --cpu ''", "cpu must be", 1),
-        ("--library out --target native", "needs the target codegen", 2),
-        ("--library out -o out.pt2", "needs the target codegen", 2),
-        ("--cpu x86-64", "needs --library", 2),
-    ],
-)
-def test_a_mistake_shows_before_the_model_is_loaded(fails, options, cause, status):
-    assert cause in fails(f"optimize models.py:raises {options}", status)
+BAD_VALUES = {
+    "--library models.py": "there already",
+    "--library ''": "must be a path",
+    "--library out --cpu avx2": "cpu must be",
+    "--library out --cpu ''": "cpu must be",
+}
+BAD_COMBINATIONS = {
+    "--library out --target native": "needs the target codegen",
+    "--library out -o out.pt2": "needs the target codegen",
+    "--cpu x86-64": "needs --library",
+}
+
+
+@pytest.mark.parametrize(("options", "cause"), (BAD_VALUES | BAD_COMBINATIONS).items())
+def test_a_mistake_shows_before_the_model_is_loaded(fails, options, cause):
+    assert cause in fails(f"optimize models.py:raises {options}", 1 if options in BAD_VALUES else 2)
 
 
 def test_a_refused_model_saves_nothing(fails):
