@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fxfusion import old_paths as old_paths
+from fxfusion.support.garbage_collection import long_lived as _long_lived
 
 if TYPE_CHECKING:
     from fxfusion.accelerating.accelerating import accelerate as accelerate
@@ -111,7 +112,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"fxfusion.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'fxfusion' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"fxfusion.{_HOME_OF[name]}"), name)
+    with _long_lived():
+        globals()[name] = getattr(importlib.import_module(f"fxfusion.{_HOME_OF[name]}"), name)
     return globals()[name]
 
 

@@ -12,8 +12,9 @@ from torch import nn
 
 from fxfusion.accelerating.adapter.methods import methods_for
 from fxfusion.accelerating.graphs import PureRunner
-from fxfusion.accelerating.parts import Part, Shared
+from fxfusion.accelerating.parts import Part
 from fxfusion.accelerating.report import AccelerationReport, PartReport
+from fxfusion.accelerating.shared import Shared
 from fxfusion.accelerating.snapshot import Snapshot
 from fxfusion.accelerating.wrapping import part_of, unwrap, wrap
 from fxfusion.budget.inputs import as_call
@@ -42,9 +43,8 @@ def accelerate(model: M, *, dynamic: bool = False, progress: bool = True, **sett
     with torch.inference_mode(False), torch.no_grad():
         twin = structural_copy(model, Snapshot(model))
     unwrap(twin)
-    shared = Shared(
-        {name: x for name, x in settings.items() if name != "calibration"}, runner, progress, dynamic
-    )
+    kept = {name: x for name, x in settings.items() if name != "calibration"}
+    shared = Shared(object(), kept, runner, progress, dynamic)
     for path, module in twin.named_modules():
         if _is_part(module, is_root=module is twin):
             wrap(module, Part(module, path, shared), methods_for(module))

@@ -15,6 +15,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from fxfusion.accelerating import gate, sizes
+from fxfusion.accelerating.adapter.masks import MaskCheck
 from fxfusion.accelerating.blanks import Blanks, examples_for
 from fxfusion.accelerating.calls import Call
 from fxfusion.accelerating.flat_module import FlatModule, Plan
@@ -77,6 +78,7 @@ class BuiltGraph:
     ) -> None:
         started = time.perf_counter()
         self.numbers = call.numbers
+        self._mask_check = MaskCheck()
         self._grad_enabled = torch.is_grad_enabled()
         self._flat = FlatModule(module, Plan(call))
         expected, self._plan = self._reference(call)
@@ -201,6 +203,12 @@ class BuiltGraph:
                 return False
             self.probation = None if probation.is_over else probation
         return True
+
+    def takes_ones(self, module: nn.Module, call: Call) -> bool:
+        """Whether the mask of ones that the call was given means the same to the module as none."""
+        assert call.respelt and self.outputs
+        count = self.outputs.tensors
+        return self._mask_check.passes(module, call.respelt, lambda: self._answer(call)[:count])
 
     def _difference(self, expected: Any, actual: Any) -> str | None:
         return (

@@ -33,6 +33,14 @@ class Unfit(CaptureError):
     """A call must run eagerly. The message says why."""
 
 
+class WhollyEager(Unfit):
+    """The call runs as in the original model. After any other Unfit, the modules inside get their turn."""
+
+
+class Postponed(WhollyEager):
+    """What can be built is built once the call has run."""
+
+
 class KeepsState(Unfit):
     """The call has an effect that a graph would not. A first call may, to fill a cache or to warn."""
 

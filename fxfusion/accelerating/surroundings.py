@@ -59,6 +59,7 @@ class Reads:
         self.probes: set[Probe] = set()
         self.words: set[str] = set()  # that the code may use as names of attributes
         self._codes: set[CodeType] = set()
+        self._harmless: dict[tuple[int, Any, str], type] = {}  # functions in C, with their owners' classes
         self._unrun: set[CodeType] = set()
         self._found: list[tuple[str, Any, Parts]] = []  # variables and their objects, as the run found them
         self._unfollowed: FrameType | None = None
@@ -76,7 +77,7 @@ class Reads:
             try:
                 yield
             finally:
-                self._unfollowed = None
+                self._unfollowed, self._harmless = None, {}
                 profiler.enable() if isinstance(profiler, cProfile.Profile) else sys.setprofile(profiler)
         except _Stop as stop:
             raise (Unfit if str(stop) == _RANDOM else KeepsState)(f"it {stop}") from None
@@ -97,8 +98,13 @@ class Reads:
                 self._unfollowed = None
         elif event == "call":
             self._on_call(frame)
-        elif event == "c_call" and (effect := _effect_of(function)):
-            raise _Stop(effect)
+        elif event == "c_call":
+            owner = function.__self__
+            cls = owner if issubclass(type(owner), type) else type(owner)
+            if (key := (id(cls), function.__module__, function.__name__)) not in self._harmless:
+                if effect := _effect_of(function):
+                    raise _Stop(effect)
+                self._harmless[key] = cls
 
     def _on_call(self, frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals

@@ -16,17 +16,21 @@ from fxfusion.support.torch_internals import FakeTensor, TorchDispatchMode, pytr
 
 
 class _ReadOnly(TorchDispatchMode):
-    """Not a QuietMode, so that the accelerated and compiled parts of a model run their plain ops under it."""
+    """Leaves some storages and the default generators as they are.
+
+    Not a QuietMode, so that the accelerated and compiled parts of a model run their plain ops under it.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.storages: set[int] = set()
+        self._draws = own_draws()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         refuse_write(self.storages, func, args, kwargs)
-        return func(*args, **(kwargs or {}))
+        return self._draws.call(func, args, kwargs)
 
 
 def can_run(model: nn.Module, program: ExportedProgram) -> bool:
@@ -63,5 +67,5 @@ def _answers(module: nn.Module, calls: Sequence[tuple[Any, Any]], shares_weights
     def cloned(tree: Any) -> Any:
         return pytree.tree_map_only(torch.Tensor, torch.clone, tree)
 
-    with isolated_copy(module, convert) as copy, torch.no_grad(), own_draws(), read_only:
+    with isolated_copy(module, convert) as copy, torch.no_grad(), read_only:
         return [cloned(pytree.tree_leaves(copy.module(*args, **kwargs))) for args, kwargs in cloned(calls)]

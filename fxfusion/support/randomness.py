@@ -42,6 +42,13 @@ class OwnDraws(QuietMode):
             if not (state := generator.get_state()).equal(self._fresh(device).get_state())
         ] or None
 
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """For another mode to run each op with. Few ops draw, so that is quicker than to enter both modes."""
+        if isinstance(func, OpOverload) and not _may_draw(func):
+            return func(*args, **kwargs or {})
+        with self:
+            return func(*args, **kwargs or {})
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):  # a higher-order op, whose branches may draw

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import fxfusion
 from fxfusion import acceleration_report as report_of
+from fxfusion.accelerating import building, graphs
 
 
 def check_builds_once(model, request):
@@ -106,3 +107,14 @@ def test_with_dynamic_one_graph_takes_every_size():
 def test_dynamic_is_true_or_false():
     with pytest.raises(fxfusion.ConfigError, match="dynamic must be True or False"):
         fxfusion.accelerate(Block(), dynamic={0: "batch"})
+
+
+def test_a_build_after_a_graph_was_dropped_has_another_owner(monkeypatch, counted):
+    """So that the collection after it looks at old objects too."""
+    monkeypatch.setattr(graphs, "MANY_WEIGHTS", 0)
+    blocks = counted(building, "releasing_memory")
+    first, second = (fxfusion.accelerate(Block().eval(), progress=False, passes=[]) for _ in range(2))
+    first(torch.ones(4)), first(torch.ones(2, 4))
+    first.linear.weight.zero_()
+    first(torch.ones(4)), second(torch.ones(4))
+    assert [blocks.index(owner) for owner in blocks] == [0, 0, 2, 3]

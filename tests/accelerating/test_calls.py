@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import fxfusion
 from fxfusion import CaptureError, ConfigError, InputError, PassError, PatternFusionPass, pattern
 from fxfusion import acceleration_report as report_of
-from fxfusion.accelerating.parts import MAX_GRAPHS_OF_FORM
+from fxfusion.accelerating.building import MAX_GRAPHS_OF_FORM
 
 
 def accelerate(model, **settings):

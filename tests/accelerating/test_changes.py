@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import fxfusion
 from fxfusion import InputError
 from fxfusion import acceleration_report as report_of
-from fxfusion.accelerating.parts import MAX_STATES
+from fxfusion.accelerating.states import MAX_STATES
 from fxfusion.support.torch_internals import is_copy_on_write
 
 GAIN = 1.0

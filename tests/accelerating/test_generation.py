@@ -20,17 +20,8 @@ from torch.testing import assert_close
 
 import fxfusion
 from fxfusion import acceleration_report as report_of
-from fxfusion.accelerating.adapter import versions
+from fxfusion.accelerating.adapter import masks, versions
 from fxfusion.accelerating.adapter.caches import MIN_ROOM
-
-
-@pytest.fixture(scope="module")
-def llama():
-    """A model, and an accelerated one that has had a prompt."""
-    model = decoder()
-    fast = fxfusion.accelerate(model, progress=False)
-    check_generation(model, fast, prompt(1, 5))
-    return model, fast
 
 
 @pytest.mark.parametrize(
@@ -122,6 +113,37 @@ def test_a_model_that_finds_its_padding_itself_gets_no_mask():
         ids = torch.tensor(ids)
         assert_close(*(each(input_ids=ids, cache=transformers.DynamicCache()) for each in (fast, model)))
     assert report_of(fast).graphs[-1].calls
+
+
+def test_the_graph_stands_in_for_eager_with_a_mask_at_the_first_step(counted):
+    model, runs = decoder(num_hidden_layers=1), counted(masks, "_run")
+    fast = fxfusion.accelerate(model, progress=False, passes=[])
+    for _ in range(2):
+        cache = transformers.DynamicCache(config=model.config)
+        for ids in ([[5, 6, 7, 8, 9]], [[10]], [[11]]):
+            fast(input_ids=torch.tensor(ids), **{CACHE: cache})
+    assert [kwargs["attention_mask"] is None for _, kwargs in runs] == [True, False, True, False][
+        : 3 + STEPS_APART
+    ]
+
+
+@pytest.mark.parametrize("how", ["answers otherwise", "finds its padding"])
+def test_a_model_that_minds_a_missing_mask_only_in_its_steps(how):
+    class Minder(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, **kwargs):
+            if attention_mask is None and kwargs[CACHE].get_seq_length():
+                input_ids = input_ids + (input_ids == 0) if how == "finds its padding" else input_ids
+                result = super().forward(input_ids, **kwargs)
+                result.logits = -result.logits if how == "answers otherwise" else result.logits
+                return result
+            return super().forward(input_ids, attention_mask, **kwargs)
+
+    model, found = Minder(decoder(num_hidden_layers=1).config).eval(), []
+    for each in (fxfusion.accelerate(model, progress=False, passes=[]), model):
+        cache = transformers.DynamicCache(config=model.config)
+        calls = [[5, 6, 7]], [[8]], [[0]]
+        found.append([each(input_ids=torch.tensor(ids), **{CACHE: cache}).logits for ids in calls])
+    assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 def test_a_model_that_asks_whether_its_cache_is_new_gets_a_graph_for_each_answer():
@@ -226,3 +248,12 @@ def test_suppressed_tokens_are_looked_up_once(llama, monkeypatch):
         calls.clear()
         answer = each.generate(**inputs, max_new_tokens=5, suppress_tokens=tokens)
         assert len(calls) == expected and not {*answer[:, 4:].flatten().tolist()} & {*tokens}
+
+
+def test_a_loop_of_the_callers_gets_transformers_own_processors(llama):
+    def loop(model, input_ids, logits_processor, **kwargs):
+        return [*map(type, logits_processor)]
+
+    settings = prompt(1, 3) | {"suppress_tokens": [5], "max_new_tokens": 2, "custom_generate": loop}
+    expected, found = (each.generate(**settings) for each in llama)
+    assert found == expected and transformers.SuppressTokensLogitsProcessor in found

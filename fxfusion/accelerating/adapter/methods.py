@@ -33,7 +33,11 @@ def methods_for(module: nn.Module) -> dict[str, Callable[..., Any]]:
 
 
 def _get_logits_processor(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return processors.with_masks_kept(type(model)._get_logits_processor(model, *args, **kwargs))
+    """A loop of the caller's gets transformers' own processors, which it may tell by their types."""
+    found, caller = type(model)._get_logits_processor(model, *args, **kwargs), sys._getframe(1)
+    is_stock = caller.f_globals.get("__name__") == GENERATION
+    has_known_loop = is_stock and _callers(caller.f_locals.get("custom_generate")) is None
+    return processors.with_masks_kept(found) if has_known_loop else found
 
 
 def _reorder_cache(model: Any, cache: Any, beam_idx: Any) -> Any:
