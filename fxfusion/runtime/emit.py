@@ -18,7 +18,7 @@ from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
 from fxfusion.ir.meta import SOURCE_KEYS
 from fxfusion.ir.ops import parameters
 from fxfusion.ir.overlap import check_apart
-from fxfusion.runtime.module import OptimizedModule
+from fxfusion.runtime.module import LazyModule, OptimizedModule
 from fxfusion.shapes import layouts, queries
 from fxfusion.shapes.symbols import evaluate, example_value, solve_linear
 from fxfusion.support.torch_internals import OpOverload
@@ -28,11 +28,15 @@ _KEPT_META = ("val", "origin", *SOURCE_KEYS)
 
 
 class Emitter:
-    """With ``example_sizes``, dynamic sizes are fixed at the example's, so no input needs to supply them."""
+    """With ``example_sizes``, dynamic sizes are fixed at the example's, so no input needs to supply them.
 
-    def __init__(self, graph: Graph, example_sizes: bool = False) -> None:
+    With ``is_lazy``, the module and those of its fused groups may well never be called.
+    """
+
+    def __init__(self, graph: Graph, example_sizes: bool = False, is_lazy: bool = False) -> None:
         self.graph = graph
         self.example_sizes = example_sizes
+        self._is_lazy = is_lazy
         self.fx = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self.emitted: dict[fx.Node, fx.Node] = {}
@@ -82,7 +86,7 @@ class Emitter:
     def module(self, outputs: Any) -> OptimizedModule:
         """A module that takes the flat inputs unchecked."""
         create_node(self.fx, "output", "output", (outputs,), {}, None)
-        return OptimizedModule(self.attributes, self.fx)
+        return (LazyModule if self._is_lazy else OptimizedModule)(self.attributes, self.fx)
 
     def _create(self, source: fx.Node, op: str, target: Any, args: Any, kwargs: Any) -> fx.Node:
         node = create_node(self.fx, op, target, tuple(args), kwargs, source.name)
@@ -104,7 +108,7 @@ class Emitter:
         if op in ("get_attr", "call_module"):
             held = node.meta["attribute"]
             if isinstance(held, Graph):
-                body = Emitter(held, self.example_sizes)
+                body = Emitter(held, self.example_sizes, self._is_lazy and "fused" in node.meta)
                 results = tuple(body.whole())
                 held = body.module(results[0] if "fused" in node.meta and len(results) == 1 else results)
             self.attributes[str(target)] = held

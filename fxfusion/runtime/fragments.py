@@ -75,7 +75,7 @@ def fragment(
     inputs = [node for node in read if node not in constants]
     for symbol, source in (sources or {}).items():
         inputs += [] if symbol in size_sources(inputs) else [source]
-    emitter = Emitter(graph, example_sizes)
+    emitter = Emitter(graph, example_sizes, is_lazy=True)
     emitter.run(inputs, ())
     for index, (node, known) in enumerate(constants.items()):
         emitter.attributes[f"constant_{index}"] = known

@@ -181,3 +181,17 @@ class OptimizedModule(BuiltModule):
         twin = saving.load_module(saving.dump_module(self))
         vars(twin).update(saving.additions(self))
         return twin
+
+
+class LazyModule(OptimizedModule):
+    """One that is seldom called, and whose ``forward`` is written when it is. A copy is an OptimizedModule."""
+
+    def recompile(self) -> Any:
+        self._code = ""
+        # Each module has a class of its own.
+        type(self).forward = LazyModule.forward  # type: ignore[method-assign]
+
+    def forward(self, *inputs: Any) -> Any:
+        if type(self).forward is LazyModule.forward:  # else the caller has kept this method from before
+            super().recompile()
+        return self.forward(*inputs)

@@ -14,7 +14,7 @@ from fxfusion.ir.graph import create_node
 from fxfusion.ir.literals import SYMBOLIC, leaves
 from fxfusion.ir.ops import parameters
 from fxfusion.ir.provenance import source_line
-from fxfusion.runtime.module import OptimizedModule
+from fxfusion.runtime.module import LazyModule, OptimizedModule
 from fxfusion.shapes.symbols import example_value
 from fxfusion.support.torch_internals import OpOverload
 
@@ -56,7 +56,7 @@ class Blueprint:
             copies[node] = create_node(graph, op, target, args, kwargs, node.name)
         vals = {copy.name: node.meta["val"] for node, copy in copies.items() if "val" in node.meta}
         blueprint = Blueprint(
-            OptimizedModule({}, graph),
+            LazyModule({}, graph),
             {name: described(val) for name, val in vals.items()},
             examples_in(leaves([*vals.values()])),
             {copy.name: node.meta["group"] for node, copy in copies.items() if "group" in node.meta},
@@ -75,14 +75,10 @@ def described(val: Any) -> Any:
 
 
 def examples_in(vals: Sequence[Any]) -> dict[Any, int]:
-    found = {}
-    for val in vals:
-        sizes: Any = val.shape if torch.is_tensor(val) else [val]
-        for size in sizes:
-            for each in sorted(size.node.expr.free_symbols, key=str) if isinstance(size, SYMBOLIC) else ():
-                if each not in found:
-                    env = size.node.shape_env
-                    found[each] = example_value(
-                        env.create_symintnode(each, hint=int(env.backed_var_to_val[each]))
-                    )
+    sizes = (size for val in vals for size in (val.shape if torch.is_tensor(val) else [val]))
+    found: dict[Any, int] = {}
+    formulas: dict[Any, Any] = {x.node.expr: x.node.shape_env for x in sizes if isinstance(x, SYMBOLIC)}
+    for formula, env in formulas.items():
+        for each in sorted(formula.free_symbols - found.keys(), key=operator.attrgetter("name")):
+            found[each] = example_value(env.create_symintnode(each, hint=int(env.backed_var_to_val[each])))
     return found
