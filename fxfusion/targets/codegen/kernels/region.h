@@ -16,7 +16,11 @@
 #else
 #define STEP static __attribute__((optimize("O0"))) void
 #endif
+#ifdef IN_UNITS
+#define LOOP HIDDEN __attribute__((noinline)) void
+#else
 #define LOOP static __attribute__((noinline)) void
+#endif
 
 static inline bool next_rows(Worker *worker, long rows, long block, long *first, long *last) {
   long task;

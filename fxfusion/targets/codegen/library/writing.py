@@ -85,7 +85,7 @@ def _write(whole: WholeModel, compiler: Compiler, work: Path, draft: Path) -> No
     with without_autocast():
         programs = [Program(compiler.cpu, each, whole.constants) for each in blueprints]
     formulas = [*map(Formulas, programs)]
-    sources = [*map(source_of, programs, formulas)]
+    sources = [each.text for each in map(source_of, programs, formulas)]
     used = set().union(*(program.kernels for program in programs))
     with (draft / "weights.bin").open("x+b") as file:
         constants = [

@@ -17,20 +17,20 @@ from fxfusion.targets.codegen.ir.steps import Kernel, Loops, Member, RowKernel, 
 from fxfusion.targets.codegen.render.expressions import C_TYPES, expression, lines
 from fxfusion.targets.codegen.render.plan import Formulas
 from fxfusion.targets.codegen.render.step_table import step_table, varying
+from fxfusion.targets.codegen.render.units import Source
 from fxfusion.targets.codegen.schedule.buffers import Buffers
 from fxfusion.targets.codegen.schedule.program import Program
 
 TASK_ELEMENTS = 8192
-EMPTY_REGION = '#include "region.h"\nREGION(0, 0, 0, 0)\n'
 
 
-def source_of(program: Program, formulas: Formulas) -> str:
+def source_of(program: Program, formulas: Formulas) -> Source:
     """After the dynamic sizes, ``s`` holds where each slot of the workspace starts."""
     writer = _Writer(program.buffers, len(program.symbols))
     steps = step_table(["\n".join(writer.step(step)) for step in program.steps])
     functions = [text.replace("NAME", name, 1) for text, name in writer.functions.items()]
     region = f"REGION(formulas, {formulas.needs.start}, {formulas.length}, steps)"
-    return _indented("\n\n".join(['#include "region.h"', *functions, *steps, formulas.text, region]))
+    return Source(functions, "\n\n".join([*steps, formulas.text, region]))
 
 
 class _Writer:
@@ -133,9 +133,3 @@ def _function_of(loop: Loop) -> str:
             "}",
         ]
     )
-
-
-def _indented(text: str) -> str:
-    rows = text.splitlines()
-    depths = itertools.accumulate((line.count("{") - line.count("}") for line in rows), initial=0)
-    return "".join(f"{'  ' * (depth - line.startswith('}'))}{line}\n" for line, depth in zip(rows, depths))

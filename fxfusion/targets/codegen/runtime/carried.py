@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from fxfusion.errors import Refused
 from fxfusion.targets.codegen.ir.jobs import Cpu
+from fxfusion.targets.codegen.render.units import Source
 from fxfusion.targets.codegen.runtime import libraries
 from fxfusion.targets.codegen.runtime.compiler import Compiler, kernel_sources
 from fxfusion.targets.codegen.runtime.libraries import Library, Warn
@@ -78,8 +79,8 @@ class Carried:
             }
         )
 
-    def region(self, source: str, warn: Warn) -> Library:
-        if self.saved["identity"] != _identity(source):
+    def region(self, source: Source, warn: Warn) -> Library:
+        if self.saved["identity"] != _identity(source.text):
             raise Refused("the code that it carries is for another system or another version of fxfusion.")
         if not self.saved["features"]:
             raise Refused("the system that saved it did not say which instructions its code needs.")

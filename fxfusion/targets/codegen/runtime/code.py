@@ -88,8 +88,9 @@ class Code:
             program = Program(compiler.cpu, blueprint, constants)
         steps, kernels = program.steps, compiler.kernels(program.kernels, warn)
         self._formulas = Formulas(program)
-        self.source = source_of(program, self._formulas)
-        built = {"region": compiler.region(self.source, warn), **kernels()}  # which are unloaded with this
+        source = source_of(program, self._formulas)
+        self.source = source.text
+        built = {"region": compiler.region(source, warn), **kernels()}  # which are unloaded with this
         self._built, self._compiler = built, compiler
         if functions := team_functions():
             built["region"].use_openmp(*functions)

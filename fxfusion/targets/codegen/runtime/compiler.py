@@ -20,7 +20,7 @@ from fxfusion.errors import Refused
 from fxfusion.support.openmp import team_functions
 from fxfusion.targets.codegen.formats import FORMATS
 from fxfusion.targets.codegen.ir.jobs import Cpu
-from fxfusion.targets.codegen.render.source import EMPTY_REGION
+from fxfusion.targets.codegen.render.units import EMPTY_REGION, Source
 from fxfusion.targets.codegen.runtime import flags, libraries
 from fxfusion.targets.codegen.runtime.libraries import Build, Library, Warn
 from fxfusion.targets.codegen.schedule.weights import likely_format
@@ -117,6 +117,17 @@ class Compiler:
             raise Refused(f"{self._name} failed ({cause[-300:]}). {_ADVICE}")
         return done.stdout
 
+    def _link(
+        self, sources: Sequence[Path], own_flags: Sequence[str], result: Path, workers: int | None, *last: str
+    ) -> None:
+        def compiled(source: Path) -> Path:
+            self.run(*own_flags, "-c", source, "-o", path := result.with_name(f"{source.stem}.o"))
+            return path
+
+        with ThreadPoolExecutor(workers) as pool:
+            parts = pool.map(compiled, sources) if sources[1:] else sources
+            self.run(*own_flags, "-shared", *parts, "-o", result, *last)
+
     def _built(self, source: str, build: Build, names: Collection[str], warn: Warn) -> Library:
         try:
             library = libraries.cached(f"{self._identity}\n{source}", build, warn)
@@ -130,12 +141,15 @@ class Compiler:
             ) from None
         return library
 
-    def region(self, source: str, warn: Warn) -> Library:
+    def region(self, source: Source, warn: Warn) -> Library:
         def build(folder: Path, result: Path) -> None:
-            (folder / "region.c").write_text(source)
-            self.run(*flags.FOR_LOOPS, "-shared", folder / "region.c", "-o", result, "-lm")
+            units = source.units(os.cpu_count() or 1)
+            paths = [folder / f"{place}_region.c" for place in range(len(units))]
+            for path, unit in zip(paths, units):
+                path.write_text(unit)
+            self._link(paths, flags.FOR_LOOPS, result, len(paths), "-lm")
 
-        library = self._built(source, build, ("plan", "run", "use_openmp"), warn)
+        library = self._built(source.text, build, ("plan", "run", "use_openmp"), warn)
         if self.why_slow:
             warn(f"fxfusion's kernels are slower than they could be, because {self.why_slow}")
         return library
@@ -170,12 +184,7 @@ class Compiler:
 
     def _library(self, sources: Sequence[str], warn: Warn, workers: int | None) -> Library:
         def build(folder: Path, result: Path) -> None:
-            def compiled(name: str) -> Path:
-                self.run(*flags.FOR_KERNELS, "-c", KERNELS / f"{name}.c", "-o", path := folder / f"{name}.o")
-                return path
-
-            with ThreadPoolExecutor(workers) as pool:
-                self.run("-shared", *pool.map(compiled, sources), "-o", result)
+            self._link([KERNELS / f"{name}.c" for name in sources], flags.FOR_KERNELS, result, workers)
 
         return self._built(
             sources[0], build, [name for name in LIBRARIES if LIBRARIES[name] == sources], warn

@@ -1,16 +1,21 @@
-"""A layer that repeats an earlier one costs the compiler and the schedule little, and one that differs stays so."""
+"""The work of compiling a region: little for a layer that repeats an earlier one, and shared among cores."""
 
+import os
 import re
 from unittest import mock
 
 import pytest
+import torch
 from helpers import Fn
 from targets.codegen.together import Together, case, regions_of, steps_of
 from torch import nn
 
+from fxfusion.runtime.forward_source import ForwardWriter
 from fxfusion.targets.codegen.ir import memo, sizes
 from fxfusion.targets.codegen.ir.sizes import counter, extreme, never_negative, symbol, unravel
+from fxfusion.targets.codegen.render import units
 from fxfusion.targets.codegen.render.step_table import step_table, varying
+from fxfusion.targets.codegen.runtime.compiler import Compiler
 
 
 def stack(widths):
@@ -83,3 +88,31 @@ def test_a_caller_may_change_its_result_and_the_memo_is_bounded(monkeypatch, roo
     unravel(counter("j", 12), [3, 4]).clear()
     assert [extreme(each, highest=True) for each in unravel(counter("j", 12), [3, 4])[:1]] == [2]
     assert 0 < len(memo._results) <= room
+
+
+def test_the_forward_of_a_region_is_written_only_if_torch_must_run_it():
+    with mock.patch.object(ForwardWriter, "source", autospec=True, side_effect=ForwardWriter.source) as write:
+        stack([24] * 3)
+        for_three = write.call_count
+        built = stack([24] * 9)
+        assert write.call_count <= 2 * for_three
+        (region,) = regions_of(built.module)
+        (blueprint, weights), (inputs,) = region.parts(), built.example
+        write.reset_mock()
+        inputs = inputs[::-1]  # as the region first reads them
+        forward = blueprint.module.forward
+        for _ in range(2):
+            torch.testing.assert_close(forward(*inputs, *weights)[0], built.module(built.example)[0])
+        assert write.call_count == 1
+
+
+@pytest.mark.parametrize(("cores", "least", "count"), [(1, 1, 1), (3, 1, 3), (3, 1 << 20, 1)])
+def test_cores_share_a_source_that_is_long_enough(monkeypatch, tmp_path, cores, least, count):
+    monkeypatch.setenv("FXFUSION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("FXFUSION_CFLAGS", "-Wall -Wextra -Werror")
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    monkeypatch.setattr(units, "LEAST_UNIT", least)
+    cases = {n: case(lambda m, x: x.softmax(1).cumsum(0), [5, n]) for n in (9, 20, 33)}
+    with mock.patch.object(Compiler, "_link", autospec=True, side_effect=Compiler._link) as link:
+        Together(cases).assert_agrees()
+    assert max(len(call.args[1]) for call in link.call_args_list) == count
