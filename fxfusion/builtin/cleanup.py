@@ -56,7 +56,7 @@ class CommonSubexpressions(FusionBasePass):
         for node in graph.nodes:
             if node.erased or not node.is_pure or not node.users:
                 continue
-            if any(value.is_written for value in (node, *node.inputs)):
+            if graph.written and any(value.is_written for value in (node, *node.inputs)):
                 continue
             first = earlier.setdefault(node.call_key, node)
             if first.erased:

@@ -83,4 +83,5 @@ def _keeps_type_and_format(y: Value) -> bool:
 
 
 def _same_type(x: Value, y: Value) -> bool:
-    return same_shape(x.shape, y.shape) and (x.dtype, x.device) == (y.dtype, y.device)
+    # The shapes come last, as dynamic ones are slow to read.
+    return (x.ndim, x.dtype) == (y.ndim, y.dtype) and same_shape(x.shape, y.shape) and x.device == y.device

@@ -11,10 +11,9 @@ from fxfusion.capturing.binding import kind_of, result_kind
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.errors import ConfigError, did_you_mean
 from fxfusion.ir.literals import leaves, map_leaves
-from fxfusion.ir.ops import argument_names, overloads_named
+from fxfusion.ir.ops import OpType, argument_names, overloads_named
 from fxfusion.ir.traits import op_types
 from fxfusion.ir.value import Value, active_recorder
-from fxfusion.support.torch_internals import OpOverload
 
 MAX_LINKS = 1000
 
@@ -35,9 +34,7 @@ def call(what: Any, /, *operands: Any, **arguments: Any) -> Any:
     if not (kinds := op_types(choices)):
         raise ConfigError("call needs an op, a list of ops or a family from fxfusion.ops")
     title = " or ".join(f"`{getattr(each, '__name__', each)}`" for each in choices)
-    schemas = [op for kind in kinds for op in overloads_named(kind.name)]
-    schemas = _fitting(title, schemas, len(operands), arguments) if schemas else []
-    several = bool(schemas) and all(result_kind(op) == "tensors" for op in schemas)
+    several = _gives_several(title, kinds, len(operands), arguments)
     meta = {"kind": "tensors" if several else "tensor", "form": (title, kinds)}
     return _record(recorder, call, operands, arguments, meta)
 
@@ -125,13 +122,20 @@ def _record(recorder: Recorder, word: Any, args: Any, kwargs: Any, meta: dict[st
     return recorder.add("call_function", word, args, kwargs, {"form": None} | meta)
 
 
-def _fitting(title: str, schemas: list[OpOverload], count: int, given: dict[str, Any]) -> list[OpOverload]:
-    """The overloads that take these arguments. With none, the pattern would silently never match."""
-    known = {name for op in schemas for name in argument_names(op)}
+def _gives_several(title: str, kinds: list[OpType], count: int, given: dict[str, Any]) -> bool:
+    """Whether every overload that takes these arguments does. With none, the pattern would silently never match."""
+    known: set[str] = set()
+    has_overloads = fits = False
+    # One at a time, as loading the schemas of a whole family is slow.
+    for op in (op for kind in kinds for op in overloads_named(kind.name)):
+        known.update(names := argument_names(op))
+        has_overloads = True
+        if count <= len(names) and given.keys() <= set(names[count:]):
+            if result_kind(op) != "tensors":
+                return False
+            fits = True
+    if fits or not has_overloads:
+        return fits
     for name in given.keys() - known:
         raise ConfigError(f"{title} has no argument {name!r}.{did_you_mean(name, known)}")
-    signatures = [(op, argument_names(op)) for op in schemas]
-    fitting = [op for op, names in signatures if count <= len(names) and given.keys() <= set(names[count:])]
-    if not fitting:
-        raise ConfigError(f"no form of {title} takes {count} operands and then ({', '.join(given)})")
-    return fitting
+    raise ConfigError(f"no form of {title} takes {count} operands and then ({', '.join(given)})")
