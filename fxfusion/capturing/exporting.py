@@ -20,12 +20,13 @@ from fxfusion.capturing.corrections import CORRECTIONS, Respelling, without_vmap
 from fxfusion.capturing.encoders import settle_in_no_grad_regions, zero_padded_positions
 from fxfusion.capturing.inputs import Leaf, fake_like, identifier
 from fxfusion.capturing.interpreter import Interpreter
+from fxfusion.capturing.lifted_calls import lifting_calls
 from fxfusion.capturing.lost_state import check_state
 from fxfusion.capturing.lost_writes import LostWrites
 from fxfusion.capturing.recorder import Recorder
 from fxfusion.capturing.recurrent import restore_recurrent
 from fxfusion.capturing.rehearsal import Findings, Rehearsal, in_mode
-from fxfusion.capturing.repeated_calls import repeating_calls
+from fxfusion.capturing.repeated_calls import RepeatedCalls
 from fxfusion.capturing.shortcuts import shortcuts
 from fxfusion.capturing.size_one import NotForOne, declared_inputs, squeezed_sizes
 from fxfusion.capturing.source_lines import OWN_SOURCE_LINES
@@ -112,7 +113,8 @@ def _trace(
         zero_padded_positions(twin)
         lost_writes = LostWrites()
         stand_ins.watch(twin)
-        modes = (*watchers, Respelling(), stand_ins, lost_writes)
+        modes: tuple[TorchFunctionMode, ...] = (*watchers, Respelling(), stand_ins, lost_writes)
+        modes = (RepeatedCalls(), *modes) if is_pure else modes
         rehearsal = Rehearsal(copy, stand_ins, modes, autograd, frozen, is_pure)
         try:
             with (
@@ -124,7 +126,7 @@ def _trace(
                 OWN_SOURCE_LINES,
                 CORRECTIONS,
                 shortcuts(),
-                repeating_calls() if is_pure else contextlib.nullcontext(),
+                lifting_calls() if is_pure else contextlib.nullcontext(),
             ):
                 program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         except Exception as error:

@@ -1,18 +1,17 @@
 """Has export work out each kind of call once, so that a layer that repeats an earlier one is traced quickly.
 
-With dynamic sizes, most of a trace goes into finding the shape of each result. That depends only on the op and on how
-its operands are described, and so do the guards that it leaves. The model's Python still runs for every layer, and
-every call gets a node of its own, so layers that differ are traced as they are. The first call of a kind is worked out
-by shapes/lifting.py, where that can do it.
+The nodes that one of torch's functions leaves, its result's shape and its guards depend only on how its operands are
+described. So a call like an earlier one gets copies of that one's nodes. The model's Python still runs for every layer,
+and layers that differ are traced as they are.
 
 Results that are alike share one fake storage, which says nothing true of aliasing. Our graph takes that from the ops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import itertools
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,10 +19,11 @@ import torch
 from torch import fx
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
 
+from fxfusion.capturing.functions import is_torch_code
+from fxfusion.capturing.plain_fakes import NotPlain, node_of
 from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
-from fxfusion.shapes.lifting import Lifted, lifted
-from fxfusion.support.patching import Patches
 from fxfusion.support.torch_internals import (
     DisableTorchFunction,
     FakeTensor,
@@ -32,57 +32,75 @@ from fxfusion.support.torch_internals import (
     storage_id,
 )
 
-_proxy_call = proxy_tensor.proxy_call
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
-_LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class _Result(NamedTuple):
-    val: FakeTensor  # for nodes, which never change it
+class _Earlier(NamedTuple):
+    given: list[fx.Node]
+    made: list[fx.Node]  # the last is the result's. There are none for a contiguous() that has nothing to do.
     meta: torch.Tensor
-    operand: int | None  # that the op gives back as it is
-    offsets: Hashable | None  # of the operands, if it is a view
-
-
-class _Unknown(Exception):
-    """An operand has more to it than its description."""
+    operand: int | None  # that the function gives back as it is
 
 
 class _Operands:
     def __init__(self, tracer: Any, args: Any, kwargs: Any) -> None:
-        self._tracer, self._given = tracer, (args, kwargs)
+        self._tracer = tracer
         self.tensors: list[FakeTensor] = []
+        self.nodes: list[fx.Node] = []
         self.key = exact_key(map_leaves((args, [*kwargs.items()]), self._described))
-        self.offsets = exact_key([x.storage_offset() for x in self.tensors])
 
     def _described(self, leaf: Any) -> Any:
-        if isinstance(leaf, (*_LITERALS, *SYMBOLIC)):
+        if (node := node_of(leaf, self._tracer)) is None:
             return leaf
-        if type(leaf) is not FakeTensor or leaf.layout is not torch.strided or leaf.constant is not None:
-            raise _Unknown
-        slot = proxy_tensor.get_proxy_slot(leaf, self._tracer, None)
-        if slot is None or slot.constant is not None or leaf.requires_grad or leaf.is_conj() or leaf.is_neg():
-            raise _Unknown
-        # An op may treat a tensor that it is given twice in another way.
-        first = next((place for place, x in enumerate(self.tensors) if x is leaf), None)
+        # A function may treat a tensor that it is given twice in another way.
+        first = self.nodes.index(node) if node in self.nodes else None
+        if first is not None and self.tensors[first] is not leaf:
+            raise NotPlain
         self.tensors.append(leaf)
-        return "tensor", first, leaf.dtype, leaf.fake_device, [*leaf.shape], [*leaf.stride()]
+        self.nodes.append(node)
+        return "tensor", first, leaf.dtype, leaf.fake_device, leaf.shape, leaf.stride()
 
-    def node_of(self, leaf: Any) -> Any:
-        if isinstance(leaf, SYMBOLIC):
-            size = proxy_tensor.fetch_sym_proxy(self._tracer)(leaf)
-            return size.node if isinstance(size, fx.Proxy) else size
-        return (
-            proxy_tensor.get_proxy_slot(leaf, self._tracer).proxy.node if type(leaf) is FakeTensor else leaf
-        )
-
-    def recorded(self, op: Any) -> fx.Proxy:
-        args, kwargs = map_leaves(self._given, self.node_of)
-        name = self._tracer.graph._target_to_str(op.overloadpacket.__name__)
-        return fx.Proxy(self._tracer.create_node("call_function", op, args, kwargs, name), self._tracer)
+    @property
+    def offsets(self) -> Hashable:
+        """Only a view depends on them."""
+        return exact_key([x.storage_offset() for x in self.tensors])
 
 
-_results: ContextVar[dict[Hashable, _Result] | None] = ContextVar("results", default=None)
+class RepeatedCalls(TorchFunctionMode):
+    """For a model that takes no gradient. It lies beneath the other modes, which see every call."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[Hashable, _Earlier] = {}
+        self._unrepeatable: set[Any] = set()  # functions
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or func in self._unrepeatable or any_autocast_enabled():
+            return func(*args, **kwargs)
+        if (mode := proxy_tensor.get_proxy_mode()) is None or not mode.pre_dispatch:
+            return func(*args, **kwargs)
+        tracer, operands = mode.tracer, None
+        with DisableTorchFunction(), suppress(NotPlain):
+            operands = _Operands(tracer, args, kwargs)
+            key = tracer, func, operands.key, torch.get_default_dtype()
+            if earlier := self._earlier.get(key) or self._earlier.get((key, operands.offsets)):
+                return _repeated(tracer, earlier, operands)
+        nodes = tracer.graph.nodes
+        before = len(nodes)
+        result = func(*args, **kwargs)
+        if not (isinstance(result, torch.Tensor) and _only_computes(func)):
+            self._unrepeatable.add(func)
+        elif operands:
+            made = [*itertools.islice(reversed(nodes), len(nodes) - before)][::-1]
+            with DisableTorchFunction(), suppress(NotPlain):
+                earlier = _noted(tracer, operands, made, result)
+                is_view = earlier.operand is None and storage_id(result) in map(storage_id, operands.tensors)
+                self._earlier[(key, operands.offsets) if is_view else key] = earlier
+        return result
+
+
+def _only_computes(func: Any) -> bool:
+    return is_torch_code(func) and (func.__name__.endswith("__") or not func.__name__.endswith("_"))
 
 
 @cache
@@ -91,81 +109,41 @@ def _may_repeat(op: Any) -> bool:
     return is_aten and not op._schema.is_mutable and _UNREPEATABLE.isdisjoint(op.tags)
 
 
-def _call(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
-    results = _results.get()
-    if results is None or not (pre_dispatch and _may_repeat(op)) or any_autocast_enabled():
-        return _proxy_call(mode, op, pre_dispatch, args, kwargs)
-    try:
-        with DisableTorchFunction():
-            operands = _Operands(mode.tracer, args, kwargs)
-    except _Unknown:
-        return _proxy_call(mode, op, pre_dispatch, args, kwargs)
-    for x in operands.tensors[:1]:
-        # torch's own cache builds each symbolic result a second time, which is slower than having none.
-        x.fake_mode.cache_enabled &= not x._has_symbolic_sizes_strides
-    key = mode.tracer, op, operands.key, torch.get_default_dtype()
-    if known := results.get(key) or results.get((key, operands.offsets)):
-        return _repeated(operands.recorded(op), operands, known)
-    with DisableTorchFunction():
-        found = lifted(op, args, kwargs)
-    if found:
-        result: Any = _first(operands.recorded(op), operands.tensors[0], found)
-    else:
-        result = _proxy_call(mode, op, pre_dispatch, args, kwargs)
-    with DisableTorchFunction():
-        if operands.tensors and (known := _noted(mode.tracer, op, operands, result)):
-            results[key if known.offsets is None else (key, known.offsets)] = known
-    return result
+def _is_size(node: fx.Node) -> bool:
+    """Its node serves for the later calls too."""
+    return isinstance(node.meta.get("val"), SYMBOLIC)
 
 
-def _noted(tracer: Any, op: Any, operands: _Operands, result: Any) -> _Result | None:
-    if type(result) is not FakeTensor or not result._has_symbolic_sizes_strides or result.requires_grad:
-        return None
-    slot = proxy_tensor.get_proxy_slot(result, tracer, None)
-    if slot is None or slot.proxy.node.target != op or free_unbacked_symbols([result, *operands.tensors]):
-        return None
+def _noted(tracer: Any, operands: _Operands, nodes: Sequence[fx.Node], result: Any) -> _Earlier:
+    made = [node for node in nodes if not _is_size(node)]
+    known = {*operands.nodes, *made}
+    operand = next((place for place, x in enumerate(operands.tensors) if x is result), None)
+    if not (
+        (made[-1] is node_of(result, tracer) if made else operand is not None)
+        and all(_may_repeat(node.target) and type(node.meta.get("val")) is FakeTensor for node in made)
+        and all(each in known or _is_size(each) for node in made for each in node.all_input_nodes)
+        and not free_unbacked_symbols([*operands.tensors, *(node.meta["val"] for node in nodes)])
+    ):
+        raise NotPlain
     with in_kernel_invocation_manager(result.fake_mode):
         meta = result.data
-    operand = next((place for place, x in enumerate(operands.tensors) if x is result), None)
-    is_view = operand is None and (op.is_view or storage_id(result) in map(storage_id, operands.tensors))
-    return _Result(slot.proxy.node.meta["val"], meta, operand, operands.offsets if is_view else None)
+    return _Earlier(operands.nodes, made, meta, operand)
 
 
-def _first(proxy: Any, x: FakeTensor, found: Lifted) -> FakeTensor:
-    result, mode = x, x.fake_mode
-    with DisableTorchFunction(), proxy_tensor.disable_proxy_modes_tracing():
-        if not found.is_operand:
-            with in_kernel_invocation_manager(mode):
-                if found.offset is None:
-                    meta = torch.empty_strided(found.shape, found.strides, dtype=found.dtype, device="meta")
-                else:
-                    meta = x.data.as_strided(found.shape, found.strides, x.storage_offset() + found.offset)
-            result = FakeTensor(mode, meta, found.device)
-        proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=proxy.tracer)
-    return result
-
-
-def _repeated(proxy: Any, operands: _Operands, known: _Result) -> FakeTensor:
-    proxy.node.meta["val"], mode = known.val, known.val.fake_mode
-    if known.operand is None:
-        with DisableTorchFunction(), in_kernel_invocation_manager(mode):
-            meta = known.meta.data  # with a version counter of its own
-        result = FakeTensor(mode, meta, known.val.fake_device)
+def _repeated(tracer: Any, earlier: _Earlier, operands: _Operands) -> FakeTensor:
+    if not earlier.made:
+        return operands.tensors[earlier.operand or 0]
+    copies = dict(zip(earlier.given, operands.nodes))
+    for node in earlier.made:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
+        name = tracer.graph._target_to_str(node.target.overloadpacket.__name__)  # type: ignore[union-attr]
+        copy = copies[node] = tracer.create_node("call_function", node.target, args, kwargs, name)
+        val = copy.meta["val"] = node.meta["val"]  # nodes never change it
+    if earlier.operand is None:
+        with in_kernel_invocation_manager(val.fake_mode):
+            meta = earlier.meta.data  # with a version counter of its own
+        result = FakeTensor(val.fake_mode, meta, val.fake_device)
     else:
-        result = operands.tensors[known.operand]
-    proxy_tensor.set_proxy_slot(result, proxy.tracer, proxy_tensor._ProxyTensor(proxy, None))
+        result = operands.tensors[earlier.operand]
+    proxy_tensor.set_proxy_slot(result, tracer, proxy_tensor._ProxyTensor(fx.Proxy(copy, tracer), None))
     return result
-
-
-_PATCHES = Patches({(proxy_tensor, "proxy_call"): _call})
-
-
-@contextmanager
-def repeating_calls() -> Iterator[None]:
-    """Goes around the export of a model that takes no gradient. Other threads trace as ever."""
-    token = _results.set({})
-    try:
-        with _PATCHES:
-            yield
-    finally:
-        _results.reset(token)

@@ -29,9 +29,9 @@ class Stack(exporting.InferenceOnly):
         return self.layers(x)
 
 
-def traced(model):
+def traced(model, dims):
     """The calls, their results, and how many of those are objects of their own."""
-    program = exporting.export_module(model, (torch.randn(2, 5, 8),), {}, ({0: Dim.AUTO, 1: Dim.AUTO},), True)
+    program = exporting.export_module(model, (torch.randn(2, 5, 8),), {}, dims, True)
     vals = [node.meta.get("val") for node in program.graph.nodes]
     kinds = [(x.dtype, x.shape, x.stride(), x.storage_offset()) for x in vals if torch.is_tensor(x)]
     calls = [node for node in program.graph.nodes if "sym_" not in str(node.target)]
@@ -48,12 +48,37 @@ def traced(model):
         (8, lambda x: x[:, 1:].mean(1, True).mul_(2)),
         (8, lambda x: (x[:, 1:].double().mean(1, True) * 2).float()),
         (8, lambda x: x.mT.contiguous().mT[:, 1:].mean(1, True) * 2),
+        (
+            8,
+            lambda x: (
+                x[..., :4].neg().repeat(1, 1, 2) + x[..., 4:][..., :2].sum() + x[..., :4][..., :2].sum()
+            ),
+        ),
+        (8, lambda x: (x - x) * (x - x.relu()) * (x.relu() - x)),
+        (8, lambda x: x.contiguous().float() + x.contiguous().float() + x.clone().contiguous()),
+        (8, lambda x: x * torch.tensor(2.0) + x * torch.tensor(3.0)),
+        (8, lambda x: x[x > 0].sum() + x[x > 1].sum() + x),
+        (8, lambda x: nn.functional.normalize(nn.functional.normalize(x, dim=-1), dim=-1)),
     ],
-    ids=["width", "literals", "write", "dtype", "strides"],
+    ids=[
+        "width",
+        "literals",
+        "write",
+        "dtype",
+        "strides",
+        "offsets",
+        "twins",
+        "no-ops",
+        "constants",
+        "masks",
+        "several ops",
+    ],
 )
-def test_a_layer_that_differs_is_traced_as_it_is(monkeypatch, width, change):
+@pytest.mark.parametrize("dims", [None, ({0: Dim.AUTO, 1: Dim.AUTO},)], ids=["static", "dynamic"])
+def test_a_layer_that_differs_is_traced_as_it_is(monkeypatch, width, change, dims):
     model = Stack(Layer(width, change)).eval()
-    *quick, worked_out = traced(model)
-    monkeypatch.setattr(exporting, "repeating_calls", contextlib.nullcontext)
-    *plain, all_calls = traced(model)
+    *quick, worked_out = traced(model, dims)
+    monkeypatch.setattr(exporting, "lifting_calls", contextlib.nullcontext)
+    monkeypatch.setattr(exporting, "RepeatedCalls", exporting.Respelling)  # which is there anyway
+    *plain, all_calls = traced(model, dims)
     assert quick == plain and worked_out <= all_calls - 10
