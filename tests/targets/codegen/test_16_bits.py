@@ -23,7 +23,8 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 def test_kernels_and_forms_are_as_near_to_float32_as_eager(family, dtype):
     sizes = {"n": 6} if family in form_cases.FAMILIES else None
     built = In16Bits(dtype, family(), sizes, planar=family in PLANAR_FAMILIES)
-    assert built.left_to_torch == []
+    assert len(built.left_to_torch) == {form_cases.reductions: 2, form_cases.losses: 3}.get(family, 0)
+    assert all("rounds its partial results" in reason for reason in built.left_to_torch)
     built.assert_agrees(threads=(1, 3))
 
 
@@ -62,6 +63,15 @@ def test_a_later_op_sees_the_ties_and_overflows_of_eager(dtype):
     layer.weight.data = (layer.weight.data * 8).round() / 4096  # so that the sums are exact in float32
     layer.bias.data.fill_(2)
     assert_same_bits({"all": case(forward, (torch.randn(9, 4) * 4).round().to(dtype), layer=layer)})
+
+
+@each_dtype
+def test_an_op_that_eager_makes_of_several_is_rounded_between_them(dtype):
+    def forward(m, x):
+        a, b, c = x.unbind()
+        return F.pairwise_distance(a, b, p=1), F.triplet_margin_loss(a, b, c, 10.0, p=1, reduction="none")
+
+    assert_same_bits({"distances": case(forward, (torch.randn(3, 64, 2) * 100).to(dtype))})
 
 
 @each_dtype

@@ -13,20 +13,25 @@ import torch
 
 from fxfusion.ir.literals import map_leaves
 from fxfusion.ir.traits import ops
-from fxfusion.targets.codegen.forms.table import HALVES, Call
+from fxfusion.targets.codegen.forms.table import HALVES, Call, require
 from fxfusion.targets.codegen.ir.expressions import A, literal
 from fxfusion.targets.codegen.ir.sizes import Polynomial
 from fxfusion.targets.codegen.ir.tensors import Retyped, Tensor, cast, pointwise, widened
 
 _ROUNDS_NUMBERS = ("add", "sub", "pow")
 _KEEPS_A_SINGLE_FACTOR = ("mul", "div")
-_CASTS_ITS_INPUT = ("sum", "prod", "cumsum", "cumprod")
+_CASTS_ITS_INPUT = ("sum", "cumsum", "cumprod")
+_ROUNDS_ON_ITS_WAY = ("prod", "nll_loss_nd", "cross_entropy_loss")
 _PICKS = {"neg", "abs", "sign", "relu", "amax", "amin", "max", "min"}  # whose results need no rounding
 _PICKS |= {f"{kind}max_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)}
 
 
 def in_float32(name: str, function: Callable[..., Any], call: Call, given: dict[str, Any]) -> Any:
     dtype = call.dtype
+    require(
+        dtype not in HALVES or name not in _ROUNDS_ON_ITS_WAY,
+        "eager rounds its partial results to 16 bits, in an order of its own",
+    )
 
     def operand(role: str, x: Any) -> Any:
         if dtype in HALVES and _is_rounded(name, role, x):
@@ -41,8 +46,13 @@ def in_float32(name: str, function: Callable[..., Any], call: Call, given: dict[
         return Retyped(y.shape, dtype, y) if name in _PICKS else cast(y, dtype)
 
     wide = {role: map_leaves(item, lambda x, role=role: operand(role, x)) for role, item in given.items()}  # type: ignore[misc]
-    made = function(replace(call, dtype=torch.float32) if dtype in HALVES else call, **wide)
+    made = function(replace(call, dtype=torch.float32, narrow=dtype) if dtype in HALVES else call, **wide)
     return [*map(result, made)] if isinstance(made, list) else result(made)
+
+
+def stored(call: Call, x: Tensor) -> Tensor:
+    """A value between two of the ops that eager makes this call of."""
+    return widened(cast(x, call.narrow)) if call.narrow else x
 
 
 def _is_rounded(name: str, role: str, x: Any) -> bool:

@@ -6,16 +6,21 @@ from typing import Any
 
 import torch
 
+from fxfusion.targets.codegen.forms.halves import stored
 from fxfusion.targets.codegen.forms.layout import axis_of
 from fxfusion.targets.codegen.forms.pointwise import apply
 from fxfusion.targets.codegen.forms.reductions import log_softmax, vector_norm
 from fxfusion.targets.codegen.forms.table import FLOAT, Call, form, require
-from fxfusion.targets.codegen.ir.expressions import A, B, C, D, Op
+from fxfusion.targets.codegen.ir.expressions import A, B, C, D, Expression, Op
 from fxfusion.targets.codegen.ir.reductions import SUM, mean, reduced
 from fxfusion.targets.codegen.ir.tensors import LookedUp, Tensor, expanded, reread, reshaped
 
 NONE, MEAN = 0, 1  # torch's numbers for reductions. The third is a sum.
 _GAP = Op.MAGNITUDE(A - B)
+
+
+def _step(call: Call, formula: Expression, *operands: Any) -> Tensor:
+    return stored(call, apply(call, formula, *operands))
 
 
 def _total(x: Tensor) -> Tensor:
@@ -109,14 +114,15 @@ def _cosine_similarity(call: Call, x1: Tensor, x2: Tensor, dim: int, eps: float)
     shape = apply(call, A, x1, x2).shape
     pair = [expanded(reread(x), shape) for x in (x1, x2)]
     axes = [axis_of(pair[0], dim)]
-    units = [apply(call, A / Op.AT_LEAST(B, C), x, vector_norm(call, x, 2, axes), eps) for x in pair]
-    return reshaped(reduced(apply(call, A * B, *units), axes, SUM, call.dtype), call.shape)
+    norms = [stored(call, vector_norm(call, x, 2, axes)) for x in pair]
+    units = [_step(call, A / Op.AT_LEAST(B, C), x, norm, eps) for x, norm in zip(pair, norms)]
+    return reshaped(reduced(_step(call, A * B, *units), axes, SUM, call.dtype), call.shape)
 
 
 def _distance(call: Call, a: Tensor, b: Tensor, p: float, eps: float) -> Tensor:
     require(a.dtype in FLOAT or b.dtype in FLOAT, "it subtracts integers")
-    gaps = apply(call, A - B + C, a, b, eps)
-    return reshaped(vector_norm(call, gaps, p, [axis_of(gaps, -1)]), gaps.shape[:-1])
+    gaps = _step(call, A + B, _step(call, A - B, a, b), eps)
+    return reshaped(stored(call, vector_norm(call, gaps, p, [axis_of(gaps, -1)])), gaps.shape[:-1])
 
 
 @form("pairwise_distance")
@@ -132,4 +138,4 @@ def _triplet_margin_loss(
     near, far = (_distance(call, anchor, other, p, eps) for other in (positive, negative))
     if swap:
         far = apply(call, Op.MINIMUM(A, B), far, _distance(call, positive, negative, p, eps))
-    return _finished(apply(call, Op.AT_LEAST(C + A - B, 0), near, far, margin), reduction)
+    return _finished(_step(call, Op.AT_LEAST(A - B, 0), _step(call, A + B, near, margin), far), reduction)

@@ -51,9 +51,8 @@ def _sum(call: Call, input: Tensor, dim: Any, keepdim: bool) -> Tensor:
 
 @form("prod", (*FLOAT, torch.int64))
 def _prod(call: Call, input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    wide = (
-        torch.float64 if call.dtype in FLOAT else call.dtype
-    )  # so that the order of the factors hardly matters
+    # So that the order of the factors hardly matters.
+    wide = torch.float64 if call.dtype in FLOAT else call.dtype
     product = reduced(apply(call, A, input), _axes(input, dim), PRODUCT, wide)
     return reshaped(apply(call, A, product, within=wide), call.shape)
 

@@ -38,6 +38,7 @@ class Call:
     needs: list[Size]  # where one of these is not positive, torch must run, if only to raise
     # of several results, those that the graph reads. A form may give None for the others.
     read: Container[int]
+    narrow: torch.dtype | None = None  # the result's own dtype, where float32 stands in for it
 
     def need(self, *sizes: Size) -> None:
         self.needs.extend(sizes)
