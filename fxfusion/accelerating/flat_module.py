@@ -12,6 +12,7 @@ from torch import nn
 
 from fxfusion.accelerating.adapter.cache_stand_in import CacheStandIn, Updates
 from fxfusion.accelerating.adapter.decoders import with_mask_cut
+from fxfusion.accelerating.adapter.masks import InputReads
 from fxfusion.accelerating.calls import Call, Result
 from fxfusion.accelerating.nests import Assembly, KeepsState, Unfit, fill
 from fxfusion.accelerating.watching import NOT_FOR_FORWARD, Readable
@@ -56,6 +57,7 @@ class Plan:
         self.outputs: Outputs | None = None
         self.batch_axes: Sequence[tuple[int, int]] = ()  # inputs and their axes, all of one size
         self.reference: Call | None = None  # set while the module stands for eager on that call
+        self.input_reads = InputReads()  # of that run, if the call was given a mask of ones
         self.grad_enabled = False
 
 
@@ -84,6 +86,7 @@ class FlatModule(InferenceOnly):
             kwargs = with_mask_cut(kwargs)
             if plan.reference is not None and plan.reference.respelt:
                 kwargs = plan.reference.respelt.undone(kwargs)
+                plan.input_reads.watch(kwargs)
         opaque = [kwargs, *(each.cache for each in stand_ins)]
         before = [
             (item, parts_of(item))

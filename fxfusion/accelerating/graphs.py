@@ -102,6 +102,8 @@ class BuiltGraph:
         self._of_scores = bool(runner.budget and runner.budget.of_scores)
         self._max_error = runner.budget.max_error if runner.budget and is_lossy else None
         problem = self._difference(expected, actual := self._answer(call))
+        if call.respelt and call.respelt.adds_mask and not (problem or self._max_error):
+            self._mask_check.note_agreement(call.is_prompt, self._plan.input_reads.ops)
         if problem and not self._is_rounding(call, expected, actual):
             all_ours = not any(is_users(each.pass_name) for each in report.rewrites)
             if (all_ours and not self._max_error) or difference(expected, self._unrewritten_answer(inputs)):
@@ -208,7 +210,9 @@ class BuiltGraph:
         """Whether the mask of ones that the call was given means the same to the module as none."""
         assert call.respelt and self.outputs
         count = self.outputs.tensors
-        return self._mask_check.passes(module, call.respelt, lambda: self._answer(call)[:count])
+        return self._mask_check.passes(
+            module, call.respelt, call.is_prompt, lambda: self._answer(call)[:count]
+        )
 
     def _difference(self, expected: Any, actual: Any) -> str | None:
         return (
@@ -237,9 +241,10 @@ class BuiltGraph:
         """Eager's answer, and the plan that has its form."""
         own, plan = self._flat.plan, Plan(call)
         self._flat.plan, plan.reference, plan.grad_enabled = plan, call, torch.is_grad_enabled()
+        note = plan.input_reads.note if call.respelt and call.respelt.adds_mask else None
         try:
             with torch.inference_mode(False):
-                return trials.answers(self._flat, [(([x.detach() for x in call.inputs],), {})])[0], plan
+                return trials.answers(self._flat, [(([x.detach() for x in call.inputs],), {})], note)[0], plan
         except Unfit:
             raise
         except CaptureError as error:

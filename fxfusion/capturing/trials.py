@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from fxfusion.ir.effects import written_values
 from fxfusion.ir.read_only import WritesSharedMemory, refuse_write
 from fxfusion.support.module_copies import isolated_copy
-from fxfusion.support.randomness import own_draws
-from fxfusion.support.torch_internals import FakeTensor, TorchDispatchMode, pytree, storage_id
+from fxfusion.support.randomness import may_draw, own_draws
+from fxfusion.support.torch_internals import FakeTensor, OpOverload, TorchDispatchMode, pytree, storage_id
+
+Observer = Callable[[Any, Any, Any, Any], None]  # takes an op, its args and kwargs, and its result
 
 
 class _ReadOnly(TorchDispatchMode):
@@ -23,14 +26,24 @@ class _ReadOnly(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, observer: Observer | None) -> None:
         super().__init__()
         self.storages: set[int] = set()
-        self._draws = own_draws()
+        self._draws, self._observer = own_draws(), observer
+        self._plain: dict[int, OpOverload] = {}  # those that can neither write nor draw
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        refuse_write(self.storages, func, args, kwargs)
-        return self._draws.call(func, args, kwargs)
+        if id(func) in self._plain:
+            result = func(*args, **kwargs or {})
+        else:
+            # Without operands, it gives a None for each that the op might write to.
+            if isinstance(func, OpOverload) and not (written_values(func, (), None) or may_draw(func)):
+                self._plain[id(func)] = func
+            refuse_write(self.storages, func, args, kwargs)
+            result = self._draws.call(func, args, kwargs)
+        if self._observer:
+            self._observer(func, args, kwargs, result)
+        return result
 
 
 def can_run(model: nn.Module, program: ExportedProgram) -> bool:
@@ -46,16 +59,20 @@ def with_noise(example: Any, seed: int = 0) -> Any:
     return example + noise.to(example)
 
 
-def answers(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> list[list[Any]]:
+def answers(
+    module: nn.Module, calls: Sequence[tuple[Any, Any]], observer: Observer | None = None
+) -> list[list[Any]]:
     """The flat outputs of one copy of the module, for each pair of args and kwargs in turn."""
     try:
-        return _answers(module, calls, shares_weights=True)
+        return _answers(module, calls, observer, shares_weights=True)
     except WritesSharedMemory:
-        return _answers(module, calls, shares_weights=False)
+        return _answers(module, calls, observer, shares_weights=False)
 
 
-def _answers(module: nn.Module, calls: Sequence[tuple[Any, Any]], shares_weights: bool) -> list[list[Any]]:
-    read_only = _ReadOnly()
+def _answers(
+    module: nn.Module, calls: Sequence[tuple[Any, Any]], observer: Observer | None, shares_weights: bool
+) -> list[list[Any]]:
+    read_only = _ReadOnly(observer)
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, nn.Parameter):

@@ -44,7 +44,7 @@ class OwnDraws(QuietMode):
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """For another mode to run each op with. Few ops draw, so that is quicker than to enter both modes."""
-        if isinstance(func, OpOverload) and not _may_draw(func):
+        if isinstance(func, OpOverload) and not may_draw(func):
             return func(*args, **kwargs or {})
         with self:
             return func(*args, **kwargs or {})
@@ -55,7 +55,7 @@ class OwnDraws(QuietMode):
             return func(
                 *(self._inside(x) if isinstance(x, torch.fx.GraphModule) else x for x in args), **kwargs
             )
-        if not _may_draw(func):
+        if not may_draw(func):
             return func(*args, **kwargs)
         if types:
             return NotImplemented  # the subclass goes first, and its calls come back here
@@ -106,7 +106,7 @@ class OwnDraws(QuietMode):
 
 
 @cache
-def _may_draw(op: OpOverload) -> bool:
+def may_draw(op: OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags or is_defined_in_python(op)
 
 

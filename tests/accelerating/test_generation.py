@@ -115,16 +115,14 @@ def test_a_model_that_finds_its_padding_itself_gets_no_mask():
     assert report_of(fast).graphs[-1].calls
 
 
-def test_the_graph_stands_in_for_eager_with_a_mask_at_the_first_step(counted):
+def test_the_mask_check_makes_no_run_whose_answer_the_graph_gives(counted):
     model, runs = decoder(num_hidden_layers=1), counted(masks, "_run")
     fast = fxfusion.accelerate(model, progress=False, passes=[])
     for _ in range(2):
         cache = transformers.DynamicCache(config=model.config)
         for ids in ([[5, 6, 7, 8, 9]], [[10]], [[11]]):
             fast(input_ids=torch.tensor(ids), **{CACHE: cache})
-    assert [kwargs["attention_mask"] is None for _, kwargs in runs] == [True, False, True, False][
-        : 3 + STEPS_APART
-    ]
+    assert [kwargs["attention_mask"] is not None for _, kwargs in runs] == [True, STEPS_APART]
 
 
 @pytest.mark.parametrize("how", ["answers otherwise", "finds its padding"])
