@@ -94,7 +94,7 @@ INLINE void dequantize(int rows, int vectors, const Strip *strip, const long *at
 }
 
 INLINE void tile(int rows, int vectors, Format format, bool is_tame, const Strip *strip, long row,
-                 const char *ahead, long pace) {
+                 Turns turns) {
   const long depth = strip->depth, step = strip->width / LANES;
   const int lines = ceil_div(vectors * LANES * 4 * (rows > 2 ? 1 : WORDS), LINE);
   Words sums[ROWS][VECTORS];
@@ -108,7 +108,7 @@ INLINE void tile(int rows, int vectors, Format format, bool is_tame, const Strip
     for (long k = 0; k < depth; k += WORDS, weights += WORDS * step) {
       UNROLLED(line, lines) {
         if (rows > 2)
-          __builtin_prefetch(ahead += pace, 0, 2);
+          __builtin_prefetch(turns.ahead += turns.pace, 0, 2);
         else
           fetch_beyond((const char *)weights + line * LINE);
       }
@@ -125,16 +125,8 @@ INLINE void tile(int rows, int vectors, Format format, bool is_tame, const Strip
 }
 
 INLINE void tiles(int vectors, Format format, bool is_tame, const Strip *strip) {
-  const Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, ROWS));
-  const char *ahead = turns.ahead;
-  for (long row = 0, left; (left = round_up(strip->rows - row, 2)) > 0; ahead += turns.span) {
-    if (left == 2)
-      tile(2, vectors, format, is_tame, strip, row, 0, 0), row += 2;
-    else if (left == 4 || left == 8)
-      tile(4, vectors, format, is_tame, strip, row, ahead, turns.pace), row += 4;
-    else
-      tile(ROWS, vectors, format, is_tame, strip, row, ahead, turns.pace), row += ROWS;
-  }
+  Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, ROWS));
+  IN_TILES(tile, strip, turns, vectors, format, is_tame)
 }
 
 INLINE void in_format(int vectors, const Strip *strip) {

@@ -99,14 +99,7 @@ INLINE void tiles(int vectors, Format format, const Strip *strip) {
   const long pace = ceil_div(bytes, ceil_div(strip->rows, ROWS));
   Turns turns = {strip->ahead ? strip->ahead : strip->weights, pace, pace * strip->depth};
   if (strip->rows == 1) return tile(1, vectors, format, strip, 0, turns);
-  for (long row = 0, left; (left = round_up(strip->rows - row, 2)) > 0; turns.ahead += turns.span) {
-    if (left == 2)
-      tile(2, vectors, format, strip, row, turns), row += 2;
-    else if (left == 4 || left == 8)
-      tile(4, vectors, format, strip, row, turns), row += 4;
-    else
-      tile(ROWS, vectors, format, strip, row, turns), row += ROWS;
-  }
+  IN_TILES(tile, strip, turns, vectors, format)
 }
 
 INLINE void in_format(int vectors, const Strip *strip) {

@@ -2,7 +2,7 @@
 #include "tile.h"
 
 INLINE void in_format(int vectors, const Strip *strip) {
-  strip->format == INT8 ? tile(1, vectors, INT8, strip, 0, 0, 0) : tiles(vectors, FLOAT32, strip);
+  strip->format == INT8 ? tile(1, vectors, INT8, strip, 0, (Turns){0}) : tiles(vectors, FLOAT32, strip);
 }
 
 void multiply_strip(const Strip *strip) { FOR_ITS_WIDTH(in_format, strip); }

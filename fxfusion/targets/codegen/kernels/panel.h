@@ -88,6 +88,16 @@ INLINE Turns turns_to_fetch(const Strip *strip, int vectors, long tiles) {
                  strip->taps * (strip->depth / 4) * lines * pace};
 }
 
+// Calls tile(rows, ..., strip, row, turns) until the strip is done, with 2, 4 or ROWS rows as a constant.
+#define IN_TILES(tile, strip, turns, ...)                                                            \
+  if (strip->rows <= 2) return tile(2, __VA_ARGS__, strip, 0, turns);                                \
+  for (long row = 0, left; (left = round_up(strip->rows - row, 2)) > 0; turns.ahead += turns.span) { \
+    if (left == 4 || left == 8)                                                                      \
+      tile(4, __VA_ARGS__, strip, row, turns), row += 4;                                             \
+    else                                                                                             \
+      tile(ROWS, __VA_ARGS__, strip, row, turns), row += ROWS;                                       \
+  }
+
 // Notes the tile's rows in `at`, and fetches what its end will need. Past the strip, the last row is
 // repeated.
 INLINE void start_tile(int rows, int vectors, const Strip *strip, long row, long *at) {

@@ -13,8 +13,7 @@ INLINE void add_products(int rows, int vectors, Format format, const float **inp
 }
 
 // A tile with few sums keeps several of each, for successive k, so that no multiply-add waits for the last.
-INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long row, const char *ahead,
-                 long pace) {
+INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long row, Turns turns) {
   const int copies = rows * vectors <= 2 ? 4 : rows * vectors <= 6 ? 2 : 1;
   const long depth = strip->depth, step = strip->width * weight_bytes(format);
   const int lines = ceil_div(vectors * LANES * (rows > 2 ? 4 : UNROLLING * weight_bytes(format)), LINE);
@@ -32,7 +31,7 @@ INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long 
     for (; k + UNROLLING <= depth; k += UNROLLING) {
       UNROLLED(line, lines) {
         if (rows > 2)
-          __builtin_prefetch(ahead += pace, 0, 2);
+          __builtin_prefetch(turns.ahead += turns.pace, 0, 2);
         else
           fetch_beyond(weights + line * LINE);  // memory sets the pace
       }
@@ -50,14 +49,7 @@ INLINE void tile(int rows, int vectors, Format format, const Strip *strip, long 
 }
 
 INLINE void tiles(int vectors, Format format, const Strip *strip) {
-  if (strip->rows == 1) return tile(1, vectors, format, strip, 0, 0, 0);
-  if (strip->rows == 2) return tile(2, vectors, format, strip, 0, 0, 0);
-  const Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, ROWS));
-  const char *ahead = turns.ahead;
-  for (long row = 0, left; (left = round_up(strip->rows - row, 2)) > 0; ahead += turns.span) {
-    if (left == 4 || left == 8)
-      tile(4, vectors, format, strip, row, ahead, turns.pace), row += 4;
-    else
-      tile(ROWS, vectors, format, strip, row, ahead, turns.pace), row += ROWS;
-  }
+  if (strip->rows == 1) return tile(1, vectors, format, strip, 0, (Turns){0});
+  Turns turns = turns_to_fetch(strip, vectors, ceil_div(strip->rows, ROWS));
+  IN_TILES(tile, strip, turns, vectors, format)
 }
