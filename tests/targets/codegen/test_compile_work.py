@@ -12,10 +12,12 @@ from torch import nn
 
 from fxfusion.runtime.forward_source import ForwardWriter
 from fxfusion.targets.codegen.ir import memo, sizes
+from fxfusion.targets.codegen.ir.jobs import Format
 from fxfusion.targets.codegen.ir.sizes import counter, extreme, never_negative, symbol, unravel
 from fxfusion.targets.codegen.render import units
 from fxfusion.targets.codegen.render.step_table import step_table, varying
 from fxfusion.targets.codegen.runtime.compiler import Compiler
+from fxfusion.targets.codegen.schedule.weights import narrowest_exact
 
 
 def stack(widths):
@@ -116,3 +118,10 @@ def test_cores_share_a_source_that_is_long_enough(monkeypatch, tmp_path, cores, 
     with mock.patch.object(Compiler, "_link", autospec=True, side_effect=Compiler._link) as link:
         Together(cases).assert_agrees()
     assert max(len(call.args[1]) for call in link.call_args_list) == count
+
+
+def test_the_last_weight_has_its_say_in_a_narrower_format():
+    weight = torch.randn(2, 700, 8).bfloat16().float()
+    assert narrowest_exact(weight) is Format.BFLOAT16
+    weight[-1, -1, -1] = 0.1
+    assert narrowest_exact(weight) is Format.FLOAT32

@@ -84,8 +84,10 @@ def shared(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def narrowest_exact(weight: torch.Tensor) -> Format:
+    parts = weight.split(
+        2 * _SAMPLE, -2
+    )  # whose copies stay in the cache, and of which the first mostly decides
     for name, row in FORMATS.items():
-        parts = weight[..., :_SAMPLE, :], weight
         if (
             row.is_exact
             and row.weight != weight.dtype
