@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,7 +21,14 @@ import torch
 from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
 from fxfusion.ir.ops import target_name
 from fxfusion.ir.traits import Family, ops
-from fxfusion.support.torch_internals import OpOverload, plain_kernels, storage_id
+from fxfusion.support.torch_internals import (
+    DisableTorchFunction,
+    FakeTensorMode,
+    OpOverload,
+    plain_kernels,
+    storage_id,
+    without_dispatch_modes,
+)
 
 _META = torch.device("meta")
 _PRIMES = (*sympy.primerange(100, 300),)  # small, so that a product of several fits 64 bits
@@ -28,7 +36,7 @@ _ALONG_AN_AXIS = Family.of(["cat", "narrow", "select", "slice"])  # which has to
 _BY_EQUALITY = Family(
     "ops that ask only whether sizes are equal",
     """addmm baddbmm clone contiguous detach embedding expand index index_select layer_norm linear log_softmax matmul
-    new_ones new_zeros rms_norm softmax stack to""",
+    new_ones new_zeros rms_norm scaled_dot_product_attention softmax stack to""",
     parts=[ops.POINTWISE, ops.RESHAPE, ops.TRANSPOSE, ops.REDUCTION, _ALONG_AN_AXIS],
     without=Family.of(
         ["squeeze", "log_sigmoid", "rrelu"]
@@ -65,9 +73,11 @@ def lifted(op: Any, args: Any, kwargs: Any) -> Lifted | None:
     dynamic = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
     if not dynamic or (factors := _Factors.of(dynamic, sizes, scalars)) is None:
         return None
+    # The kernel that attention takes, and so its layout, depends on the device.
+    device = tensors[0].device if target_name(op) == "scaled_dot_product_attention" else _META
     try:
         general, example = (
-            _run(op, args, kwargs, value) for value in (factors.in_primes, factors.in_example)
+            _run(op, args, kwargs, device, value) for value in (factors.in_primes, factors.in_example)
         )
     except Exception:  # torch's own kernel finds the guard, or words the error
         return None
@@ -107,16 +117,24 @@ def _has_static_axis(op: OpOverload, tensors: Sequence[torch.Tensor], args: Any,
     )
 
 
-def _run(op: OpOverload, args: Any, kwargs: Any, value: Callable[[Any], int]) -> _Outcome:
+@contextmanager
+def _static_fakes() -> Iterator[None]:
+    with DisableTorchFunction(), without_dispatch_modes(), FakeTensorMode():
+        yield
+
+
+def _run(
+    op: OpOverload, args: Any, kwargs: Any, device: torch.device, value: Callable[[Any], int]
+) -> _Outcome:
     def standing_in(leaf: Any) -> Any:
         if isinstance(leaf, torch.device):
-            return _META
+            return device
         if not isinstance(leaf, torch.Tensor):
             return value(leaf) if isinstance(leaf, torch.SymInt) else leaf
         shape, strides = [*map(value, leaf.shape)], [*map(value, leaf.stride())]
-        return torch.empty_strided(shape, strides, dtype=leaf.dtype, device=_META)
+        return torch.empty_strided(shape, strides, dtype=leaf.dtype, device=device)
 
-    with plain_kernels():
+    with plain_kernels() if device == _META else _static_fakes():
         args, kwargs = map_leaves((args, kwargs), standing_in)
         first = next(x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor))
         result = op(*args, **kwargs)

@@ -21,6 +21,7 @@ def tensors(n, m, make):
         "longer": make([n, m + 3, 6], [6 * (m + 3), 6, 1], torch.float32),
         "square": make([n, n, 6], [6 * n, 6, 1], torch.float32),
         "row": make([m, 1], [1, 1], torch.float64),
+        "heads": make([n, 2, m, 4], [8 * m, 4, 8, 1], torch.float64),
         "ids": make([n, m], [m, 1], torch.int64),
         "weight": make([101, 6], [6, 1], torch.float32),
         "n": n,
@@ -65,6 +66,7 @@ def called(call, given):
         lambda weight, ids: (aten.embedding.default, weight, ids),
         lambda turned: (aten.mean.dim, turned, [1], True),
         lambda x: (aten.to.dtype, x, torch.float32),
+        lambda heads, row: (aten.scaled_dot_product_attention.default, heads, heads, heads, row),
         lambda turned: (aten.to.device, turned, torch.device("cpu"), torch.int32),
     ],
 )
