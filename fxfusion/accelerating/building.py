@@ -21,12 +21,11 @@ from fxfusion.accelerating.sizes import Hints, Shapes
 from fxfusion.accelerating.states import State, States
 from fxfusion.accelerating.surroundings import Surroundings
 from fxfusion.accelerating.wrapping import part_of
+from fxfusion.support.deep_calls import calls_deeply
 from fxfusion.support.garbage_collection import releasing_memory, without_full_collections
 from fxfusion.support.module_copies import TRACING_LOCK
 from fxfusion.support.progress import clock
-from fxfusion.support.torch_internals import (
-    without_dispatch_modes,
-)
+from fxfusion.support.torch_internals import without_dispatch_modes
 
 logger = logging.getLogger("fxfusion")
 
@@ -107,6 +106,7 @@ class Builder:
         if call.is_prompt and history.shapes and all(x.shape[-1:] == (1,) for x in call.tensors):
             raise WhollyEager("its prompt is one token, which is not worth a graph of its own")
 
+    @calls_deeply
     def _build(self, state: State, call: Call, history: _History) -> BuiltGraph:
         shared = self._shared
         was_refused = any(each.cache_forms == call.cache_forms for each in state.graphs.get(call.key, ()))

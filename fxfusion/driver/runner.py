@@ -42,6 +42,7 @@ from fxfusion.pipeline.target_registry import TargetInfo, find_target, with_fall
 from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import BudgetSpent, Ledger
 from fxfusion.runtime.build import build_module
+from fxfusion.support.deep_calls import calls_deeply
 from fxfusion.support.garbage_collection import without_full_collections
 
 # Importing anything from there registers the built-in passes and targets.
@@ -119,6 +120,7 @@ class PassRunner:
         given = [lookup(item, known).name for item in self.passes or ()]
         return read_switches(self.switches, [*known, *given, *listed_passes(self.target)])
 
+    @calls_deeply
     def run(
         self, model: Any, example_inputs: Any = None, example_kwargs: Any = None, dynamic_shapes: Any = None
     ) -> RunResult:

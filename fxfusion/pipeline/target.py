@@ -38,6 +38,8 @@ class Target:
     guarded: ClassVar[bool] = True
     # True gives a region inputs from which each dynamic size in it can be read, not only those that its calls name.
     reads_every_size: ClassVar[bool] = False
+    # True promises that compile writes to no weight of a region and copies those that it keeps, which saves copies.
+    borrows_weights: ClassVar[bool] = False
     # True also takes graphs that are not frozen. Its regions then take weights as inputs, and must have gradients.
     takes_unfrozen: ClassVar[bool] = False
     fuses_with: ClassVar[str | None] = None  # the target whose engine compiles what match.fuse() groups

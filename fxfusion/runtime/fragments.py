@@ -35,6 +35,11 @@ def load_region(saved: OptimizedModule) -> Region:
     return Region(saved, saved.graph)
 
 
+def own_copy(constant: torch.Tensor) -> torch.Tensor:
+    """An expanded one stays so."""
+    return copy.deepcopy(constant) if 0 in constant.stride() else constant.clone()
+
+
 def symbols_in(nodes: Sequence[fx.Node], with_shapes: bool = False) -> set[Any]:
     """The dynamic sizes that stand in the arguments of these calls, and if asked, in their operands' shapes."""
     given = leaves([(node.args, node.kwargs) for node in nodes])

@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import sympy
@@ -145,6 +145,7 @@ def _run(
 Powers = Counter[sympy.Expr]
 
 
+@lru_cache(1024)
 def _split(size: sympy.Expr) -> tuple[int, Powers]:
     """Its number and its other factors. sympy spreads a number over a sum, and here it is taken out again."""
     number, powers = 1, Powers()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from fxfusion.ir.traits import ops
 from fxfusion.pipeline.target import Target
 from fxfusion.rewriting.boundary import SubgraphBoundary
 from fxfusion.runtime.engine_call import EngineCall, why_unlike
-from fxfusion.runtime.fragments import Region, fragment, sample_like, symbols_in
+from fxfusion.runtime.fragments import Region, fragment, own_copy, sample_like, symbols_in
 from fxfusion.shapes.layouts import axis_order
 from fxfusion.shapes.symbols import example_value
 
@@ -43,10 +42,7 @@ def compile_region(
         graph, members, outputs, example_sizes=False, sources=sources, with_constants=example_of is not None
     )
     _inline_fused(plain)
-    region = Region(plain, plain.graph)
-    for name, constant in list(region.named_buffers(remove_duplicate=False)):
-        # The engine may keep these or write to them, and they may share memory with the caller's model.
-        setattr(region, name, copy.deepcopy(constant) if 0 in constant.stride() else constant.clone())
+    region = plain if engine.borrows_weights else _with_own_weights(plain)
     may_run = not any(op_name(node) in ops.NOT_AT_BUILD_TIME for node in region.graph.nodes)
     fakes = [node.meta["val"] for node in inputs]
     examples = _valid_inputs(region, fakes, [*map(example_of, inputs)]) if may_run and example_of else None
@@ -80,6 +76,14 @@ def compile_region(
     return call, inputs
 
 
+def _with_own_weights(plain: fx.GraphModule) -> Region:
+    """The engine may keep them or write to them, and they may share memory with the caller's model."""
+    region = Region(plain, plain.graph)
+    for name, constant in [*region.named_buffers(remove_duplicate=False)]:
+        setattr(region, name, own_copy(constant))
+    return region
+
+
 def _failure(reason: str) -> Refused:
     """Unlike a Reject, this was nobody's choice, so the user hears of it without reading the report."""
     warnings.warn(f"A region stays in torch, which may be slower, because {reason}", stacklevel=1)
@@ -108,7 +112,7 @@ def _inline_fused(module: fx.GraphModule) -> None:
 
 
 def _valid_inputs(
-    region: Region, fakes: Sequence[torch.Tensor], real: Sequence[Any]
+    region: fx.GraphModule, fakes: Sequence[torch.Tensor], real: Sequence[Any]
 ) -> list[torch.Tensor] | None:
     """Copies of the example's values, or else made-up ones that the region takes. None if there are neither."""
     if any(fake.is_meta for fake in fakes):

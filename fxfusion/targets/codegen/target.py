@@ -10,11 +10,14 @@ from torch import fx
 
 from fxfusion import REG_TARGET, Graph, Reject, Target, TensorDesc, Value
 from fxfusion.errors import Refused
+from fxfusion.runtime.fragments import own_copy
+from fxfusion.support.torch_internals import storage_id
 from fxfusion.targets.codegen.blueprint import Blueprint
 from fxfusion.targets.codegen.forms.calls import try_form
 from fxfusion.targets.codegen.runtime.code import Code
 from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, why_no_compiler, working_compiler
 from fxfusion.targets.codegen.runtime.region import CodegenRegion
+from fxfusion.targets.codegen.schedule.tables import is_only_packed
 from fxfusion.targets.codegen.slice_writes import make_slice_writes_pure
 
 
@@ -42,6 +45,7 @@ class Codegen(Target):
     precisions = ("bfloat16", "int8", "int4")
     guarded = False
     reads_every_size = True
+    borrows_weights = True
 
     def __init__(self) -> None:
         self._warn = OneWarning()
@@ -75,9 +79,15 @@ class Codegen(Target):
 
     def compile(self, region: fx.GraphModule, inputs: Sequence[TensorDesc]) -> Any:
         assert isinstance(self._compiler, Compiler)
-        blueprint, constants = Blueprint.of(region)
+        blueprint, lent = Blueprint.of(region)
+        nodes = blueprint.module.graph.find_nodes(op="placeholder")[len(inputs) :]
+        constants = [
+            x if is_only_packed(x, node) else own_copy(x) for x, node in zip(lent, nodes, strict=True)
+        ]
         try:
             code = Code(self._compiler, blueprint, constants, self._warn)
+            if not {*map(storage_id, code.kept)}.isdisjoint(map(storage_id, lent)):
+                code = Code(self._compiler, blueprint, constants := [*map(own_copy, lent)], self._warn)
         except Refused as refusal:
             return self._without_kernels(refusal)
         return CodegenRegion(blueprint, constants, self._warn, code)

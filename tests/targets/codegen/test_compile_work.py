@@ -10,7 +10,9 @@ from helpers import Fn
 from targets.codegen.together import Together, case, regions_of, steps_of
 from torch import nn
 
+import fxfusion
 from fxfusion.runtime.forward_source import ForwardWriter
+from fxfusion.targets.codegen import target
 from fxfusion.targets.codegen.ir import memo, sizes
 from fxfusion.targets.codegen.ir.jobs import Format
 from fxfusion.targets.codegen.ir.sizes import counter, extreme, never_negative, symbol, unravel
@@ -118,6 +120,30 @@ def test_cores_share_a_source_that_is_long_enough(monkeypatch, tmp_path, cores, 
     with mock.patch.object(Compiler, "_link", autospec=True, side_effect=Compiler._link) as link:
         Together(cases).assert_agrees()
     assert max(len(call.args[1]) for call in link.call_args_list) == count
+
+
+@pytest.mark.parametrize("guesses_wrongly", [False, True])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.layer(x),
+        lambda m, x: m.layer(x) * m.layer.weight[:, 0],
+        lambda m, x: (m.layer(x), x[:, None] * m.layer.weight),
+        lambda m, x: (m.layer(x), x @ m.layer.weight.T, nn.functional.linear(m.layer.weight, x)),
+        lambda m, x: m.layer(nn.functional.embedding((x > 1e9).long(), m.layer.weight)),
+    ],
+)
+def test_a_weight_that_was_not_copied_before_it_was_packed_is_a_snapshot_too(monkeypatch, forward, guesses_wrongly):
+    if guesses_wrongly:
+        monkeypatch.setattr(target, "is_only_packed", lambda plain, node: True)
+    model, x = Fn(forward, layer=nn.Linear(8, 40)).eval(), torch.randn(5, 8)
+    with torch.no_grad():
+        module, expected = fxfusion.optimize(model, x), model(x)
+        (region,) = regions_of(module)
+        weights = region.weights()
+        for parameter in model.parameters():
+            parameter.zero_()
+        torch.testing.assert_close((module(x), region.weights()), (expected, weights))
 
 
 def test_the_last_weight_has_its_say_in_a_narrower_format():

@@ -119,6 +119,11 @@ class Code:
         self.plan = lru_cache(MAX_PLANS)(self._plan)
 
     @property
+    def kept(self) -> list[torch.Tensor]:
+        """Every tensor that it holds."""
+        return [*self.tensors, *self.plain_weights.held]
+
+    @property
     def carried(self) -> Carried:
         return Carried.of(self._compiler, self.source, self._built)
 

@@ -27,6 +27,12 @@ def is_tied(plain: torch.Tensor, node: fx.Node) -> bool:
     return any(as_weight) and not all(as_weight)
 
 
+def is_only_packed(plain: torch.Tensor, node: fx.Node) -> bool:
+    """A guess that compiled code will read it from a linear's panels alone."""
+    as_weight = (op_name(user) == "linear" and user.args[1] is node for user in node.users)
+    return plain.is_contiguous() and any(as_weight)
+
+
 def from_panels(panels: Panels, depth: int) -> Rule:
     """Reads the elements of the plain weight from where the linear has them."""
     assert panels.data

@@ -204,5 +204,9 @@ class PlainWeights:
                 spilled = torch.load(file.name, weights_only=True, mmap=True)
             self._sources = [spilled.get(place, each) for place, each in enumerate(self._sources)]
 
+    @property
+    def held(self) -> list[torch.Tensor]:
+        return [each for each in self._sources if not callable(each)]
+
     def __call__(self) -> list[torch.Tensor]:
         return [each() if callable(each) else each for each in self._sources]
