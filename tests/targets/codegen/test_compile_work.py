@@ -50,6 +50,21 @@ def test_more_layers_bring_more_steps_and_no_more_functions():
     many.assert_agrees({"n": 3, "m": 11})
 
 
+def test_a_longer_stack_brings_no_more_code():
+    def built(count):
+        def forward(m, x, *others):
+            stacked = torch.stack([x.sin(), *(each.T for each in others), (x > 0).long(), x])
+            return stacked, stacked.cos() + stacked.sum(0)
+
+        return Together({"stack": case(forward, ["n", 6], *[[6, "n"]] * count)}, {"n": 5})
+
+    few, many = built(20), built(50)
+    assert not many.left_to_torch and functions_of(many) == functions_of(few)
+    assert max(map(len, regions_of(many.module)[0].code.source.split("\nLOOP ")[:-1])) < 2000
+    for n in (1, 9, 700):
+        many.assert_agrees({"n": n}, threads=(1, 3))
+
+
 def test_layers_of_other_sizes_keep_them():
     stack([24, 40, 24, 7, 24]).assert_agrees({"n": 3, "m": 11})
 
@@ -133,7 +148,9 @@ def test_cores_share_a_source_that_is_long_enough(monkeypatch, tmp_path, cores, 
         lambda m, x: m.layer(nn.functional.embedding((x > 1e9).long(), m.layer.weight)),
     ],
 )
-def test_a_weight_that_was_not_copied_before_it_was_packed_is_a_snapshot_too(monkeypatch, forward, guesses_wrongly):
+def test_a_weight_that_was_not_copied_before_it_was_packed_is_a_snapshot_too(
+    monkeypatch, forward, guesses_wrongly
+):
     if guesses_wrongly:
         monkeypatch.setattr(target, "is_only_packed", lambda plain, node: True)
     model, x = Fn(forward, layer=nn.Linear(8, 40)).eval(), torch.randn(5, 8)

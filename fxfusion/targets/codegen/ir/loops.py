@@ -64,6 +64,9 @@ class Loop:
     accesses: dict[Buffer, dict[tuple[Size, float], None]] = field(default_factory=dict)
     calls: dict[Any, None] = field(default_factory=dict)  # the graph's nodes that it computes
     written: Buffer | None = None  # None for an epilogue, which changes a block of a kernel's result
+    start: Size = (
+        0  # in ``written``, from where its offsets count. Loops that differ only in this share their code.
+    )
     reads_counters: bool = False
     is_ragged: bool = False  # its last row is shorter
 

@@ -78,7 +78,13 @@ class _Writer:
         return f"(frame->workspace + s[{varying(self._symbols + buffers.slot_of[buffer])}])"
 
     def _operands(self, loop: Loop) -> str:
-        return f"(void *[]){{{', '.join(map(self._pointer, loop.operands)) or 0}}}"
+        pointers = (
+            self._value(Address(each, loop.start))
+            if each is loop.written and loop.start != 0
+            else self._pointer(each)
+            for each in loop.operands
+        )
+        return f"(void *[]){{{', '.join(pointers) or 0}}}"
 
     def _pointed_at(self, job: Any) -> str:
         return f"&({type(job).__name__}){self._value(job)}"

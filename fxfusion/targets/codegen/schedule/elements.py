@@ -22,6 +22,7 @@ from fxfusion.targets.codegen.schedule.scheduler import MAX_BRANCHES, Scheduler,
 
 DIVIDING_DEPTH = 10  # each quotient or bound in an index multiplies the length of the text inside it
 LONG_ROW, TOTALS = 2048, 128
+MANY_PIECES = 16
 SHORT_SUM = 128  # float32 adds this many without losing digits that matter
 
 
@@ -91,7 +92,21 @@ def _joined(s: Scheduler, y: ir.Joined) -> Lazy | Tensor:
     lead = max((s[each] for each in y.pieces), key=lambda piece: (piece.age, example(piece.numel)))
     s.needs += equal_sizes(resized(lead.shape, y.axis, y.shape[y.axis]), y.shape)
     order = range(y.ndim) if y.is_stack else lead.order
+    if y.is_stack and y.axis == 0 and len(y.pieces) > MANY_PIECES:
+        return _piece_by_piece(s, y)
     return _joined_in_place(s, y, order) or _chosen(s, y, order)
+
+
+def _piece_by_piece(s: Scheduler, y: ir.Joined) -> Tensor:
+    """The pieces of a long stack are mostly alike, such as one of each layer, and then their loops are compiled once."""
+    buffer, strides, s.fresh = Buffer(y.dtype, y.numel), dense_strides(y.shape), None
+    s.in_pieces.add(buffer)
+    for place, piece in enumerate(y.pieces):
+        s.needs += equal_sizes(piece.shape[1:], y.shape[1:])
+        loop = loops.storing(s[piece], Address(buffer), strides, range(y.ndim))
+        loop.start = place * strides[0]
+        s.run(loop, own=True)
+    return s.written(Address(buffer), y.shape, strides)
 
 
 def _starts(y: ir.Joined) -> Index:
