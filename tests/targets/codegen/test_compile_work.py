@@ -18,8 +18,8 @@ from fxfusion.targets.codegen.ir.jobs import Format
 from fxfusion.targets.codegen.ir.sizes import counter, extreme, never_negative, symbol, unravel
 from fxfusion.targets.codegen.render import units
 from fxfusion.targets.codegen.render.step_table import step_table, varying
-from fxfusion.targets.codegen.runtime.compiler import Compiler
-from fxfusion.targets.codegen.schedule.weights import narrowest_exact
+from fxfusion.targets.codegen.runtime.compiler import Compiler, system_compiler
+from fxfusion.targets.codegen.schedule.weights import Constant, narrowest_exact
 
 
 def stack(widths):
@@ -161,6 +161,13 @@ def test_a_weight_that_was_not_copied_before_it_was_packed_is_a_snapshot_too(
         for parameter in model.parameters():
             parameter.zero_()
         torch.testing.assert_close((module(x), region.weights()), (expected, weights))
+
+
+@pytest.mark.parametrize(("dtype", "input"), [(torch.bfloat16, torch.bfloat16), (torch.int8, torch.uint8)])
+def test_a_weight_that_starts_in_the_middle_of_a_word_is_packed(dtype, input):
+    weight = Constant(torch.arange(1 + 5 * 8).to(dtype)[1:].view(5, 8))
+    weight.in_words(system_compiler().cpu, (0, 1), 8, input)
+    assert torch.equal(weight.restore(), weight.plain)
 
 
 def test_the_last_weight_has_its_say_in_a_narrower_format():

@@ -148,7 +148,9 @@ class Constant:
         ordered, dtype = self.plain.permute(*axes), self.plain.dtype
         shape, columns = ordered.shape, len(ordered)
         taps = ordered.reshape(columns, -1, depth)
-        taps = F.pad(taps, (0, missing(depth, dtype))) if missing(depth, dtype) else taps
+        # A view of a larger tensor may start in the middle of a word, and padding copies it.
+        if missing(depth, dtype) or missing(int(taps.storage_offset()), dtype):
+            taps = F.pad(taps, (0, missing(depth, dtype)))
         words, padded = taps.contiguous().view(1, columns, -1).view(torch.int32), taps.shape
         panels = self.packings[key] = pack(words, panel_width(cpu, columns), format_of(dtype, input))
         if dtype == torch.int8:
