@@ -43,7 +43,7 @@ from fxfusion.rewriting.records import PassReport
 from fxfusion.rewriting.session import BudgetSpent, Ledger
 from fxfusion.runtime.build import build_module
 from fxfusion.support.deep_calls import calls_deeply
-from fxfusion.support.garbage_collection import without_full_collections
+from fxfusion.support.garbage_collection import expect_garbage, without_full_collections
 
 # Importing anything from there registers the built-in passes and targets.
 from fxfusion.targets.codegen.runtime.compiler import why_no_compiler
@@ -182,6 +182,7 @@ class PassRunner:
             lossy = [info.name for info, _ in self.schedule(frozen=True) if info.is_lossy]
             runner.budget, runner.switches = None, self._switches() | dict.fromkeys(lossy, False)
         runner.check_installed()
+        expect_garbage()
         with without_full_collections():
             captured = capture_model(*subject, self.freeze)
             note = runner._do_without_compiler(captured.graph)

@@ -60,15 +60,22 @@ def long_lived() -> Iterator[None]:
 def releasing_memory(owner: object) -> Iterator[None]:
     """Ends with ``release_memory``, which looks only at the objects that were made in the block.
 
-    After a block of another owner, whose graphs may have been dropped since, it looks at all.
+    It looks at all after a block of another owner, whose graphs may have been dropped since, after one whose
+    exception still held its graph, and after ``expect_garbage``.
     """
     is_same = all(last is owner for last in _last_owner)
-    _last_owner[:] = [owner]
+    expect_garbage()
     with _older_objects_spared() if is_same else nullcontext():
         try:
             yield
         finally:
             release_memory()
+    _last_owner[:] = [owner]
+
+
+def expect_garbage() -> None:
+    """For whoever makes a graph. In a block of ``releasing_memory`` that succeeds, it has no effect."""
+    _last_owner[:] = [object()]
 
 
 def release_memory() -> None:

@@ -39,6 +39,31 @@ try:
 except ZeroDivisionError:
     assert not new() and gc.get_freeze_count() < 1000
 """,
+    "what an error held goes after the next block": """
+try:
+    with releasing_memory(Cycle):
+        raise ValueError(Cycle())
+except ValueError as error:
+    held = weakref.ref(error.args[0])
+with releasing_memory(Cycle):
+    pass
+assert not held()
+""",
+    "the graph of a run goes after the next block": """
+import torch, fxfusion
+def run():
+    fxfusion.optimize(torch.nn.ReLU().eval(), torch.ones(2), passes=[], verify=False)
+    return garbage()
+gc.disable()
+old = run()
+with releasing_memory(Cycle):
+    run()
+assert not old()
+old = garbage()
+with releasing_memory(Cycle):
+    pass
+assert old()
+""",
     "the caller's freeze stays": """
 frozen = garbage()
 gc.freeze()
