@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import io
 import sys
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -75,7 +76,10 @@ def trace_module(
     now = Autograd.now(pytree.tree_leaves((args, kwargs)))
     with interrupts_deferred():
         for autograd in (None, now):
-            trace = _trace(model, args, kwargs, dynamic_shapes, frozen, autograd, *watchers)
+            again = partial(_trace, model, args, kwargs, dynamic_shapes, frozen, autograd, *watchers)
+            trace = again(quickly=isinstance(model, InferenceOnly))
+            if isinstance(model, InferenceOnly) and trace.findings.asks_aliasing:
+                trace = again(quickly=False)  # a quick trace's fakes do not know what they share
             if now not in trace.findings.terms.refused:
                 return trace
     raise CaptureError(
@@ -91,6 +95,7 @@ def _trace(
     frozen: bool,
     autograd: Autograd | None,
     *watchers: TorchFunctionMode,
+    quickly: bool,
 ) -> Trace:
     is_pure = isinstance(model, InferenceOnly)
     name = type(model).__name__
@@ -114,7 +119,7 @@ def _trace(
         lost_writes = LostWrites()
         stand_ins.watch(twin)
         modes: tuple[TorchFunctionMode, ...] = (*watchers, Respelling(), stand_ins, lost_writes)
-        modes = (RepeatedCalls(), *modes) if is_pure else modes
+        modes = (RepeatedCalls(), *modes) if quickly else modes
         rehearsal = Rehearsal(copy, stand_ins, modes, autograd, frozen, is_pure)
         try:
             with (
@@ -126,7 +131,7 @@ def _trace(
                 OWN_SOURCE_LINES,
                 CORRECTIONS,
                 shortcuts(),
-                lifting_calls() if is_pure else contextlib.nullcontext(),
+                lifting_calls() if quickly else contextlib.nullcontext(),
             ):
                 program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         except Exception as error:

@@ -48,6 +48,7 @@ class Findings:
     terms: Terms = field(default_factory=Terms)
     sizes: SmallSizes = field(default_factory=SmallSizes)
     reads_layout: bool = False
+    asks_aliasing: bool = False
     words: set[str] = field(default_factory=set)  # the names that the traced code uses
     written: set[tuple[int, Any]] = field(
         default_factory=set
@@ -217,6 +218,7 @@ class Rehearsal:
             clamps=not targets.isdisjoint((torch.sym_max, torch.sym_min)),
             reads_layout=found.reads_layout,
         )
+        found.asks_aliasing = transcript.asks_aliasing
         found.drops_hooks, found.questions = transcript.hooks_gradients, transcript.questions()
         return found
 

@@ -33,6 +33,7 @@ from fxfusion.support.torch_internals import DisableTorchFunction, is_fake, nn_m
 SHAPE_QUESTIONS = frozenset({"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"})
 _STRIDE_QUESTIONS = frozenset({"stride", "storage_offset", "dim_order"})
 _QUESTIONS = SHAPE_QUESTIONS | {"is_floating_point", "is_complex", "element_size", "type", "get_device"}
+_ALIAS_QUESTIONS = frozenset({"_base", "_is_view", "untyped_storage", "storage", "is_set_to"})
 _TENSOR_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _AUTOGRAD_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
 _HOOKS = frozenset({"register_hook", "register_post_accumulate_grad_hook", "retain_grad"})
@@ -122,7 +123,7 @@ class Transcript(TorchFunctionMode):
         self.calls: list[Call] = []
         self.shapes_read: list[tuple[torch.Tensor, str]] = []
         self.asks_contiguity = self.reads_strides = self.asks_autograd = self.is_inside_torch = False
-        self.reads_grad = self.hooks_gradients = False
+        self.reads_grad = self.hooks_gradients = self.asks_aliasing = False
         self.code: set[CodeType] | None = None  # if set, it collects the functions that make calls
         self._caller = sys._getframe(1).f_code
         self.autograd, self.weights = autograd, weights
@@ -166,6 +167,7 @@ class Transcript(TorchFunctionMode):
         name, asks = _name(func)
         if name in _HOOKS:
             return self.drop_hook(name)
+        self.asks_aliasing |= name in _ALIAS_QUESTIONS and is_asked_by_the_model(sys._getframe(1))
         if is_question := _is_question(name, asks, args, kwargs):
             if name not in SHAPE_QUESTIONS and not is_asked_by_the_model(sys._getframe(1)):
                 return func(*args, **kwargs)

@@ -38,9 +38,8 @@ _BY_EQUALITY = Family(
     """addmm baddbmm clone contiguous detach embedding expand index index_select layer_norm linear log_softmax matmul
     new_ones new_zeros rms_norm scaled_dot_product_attention softmax stack to""",
     parts=[ops.POINTWISE, ops.RESHAPE, ops.TRANSPOSE, ops.REDUCTION, _ALONG_AN_AXIS],
-    without=Family.of(
-        ["squeeze", "log_sigmoid", "rrelu"]
-    ),  # the last two lay their results out by the device
+    # The last two lay their results out by the device.
+    without=Family.of(["squeeze", "log_sigmoid", "rrelu"]),
 )
 
 

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_SLOTS = (
-    1 << 15
-)  # just over 256 KB with the frame's head, which is rounded up to 512. Its pages are never touched.
+# With its head the frame is just over 256 KB, which is rounded up to 512. Its own pages are never touched.
+_SLOTS = 1 << 15
 
 
 def calls_deeply(function: Function) -> Function:

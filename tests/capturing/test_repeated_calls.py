@@ -82,3 +82,23 @@ def test_a_layer_that_differs_is_traced_as_it_is(monkeypatch, width, change, dim
     monkeypatch.setattr(exporting, "RepeatedCalls", exporting.Respelling)  # which is there anyway
     *plain, all_calls = traced(model, dims)
     assert quick == plain and worked_out <= all_calls - 10
+
+
+@pytest.mark.parametrize("dims", [None, ({0: Dim.AUTO},)], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda a, b: b[:, :4]._is_view(),
+        lambda a, b: b[:, :4]._base is b,
+        lambda a, b: a.untyped_storage() is not b.untyped_storage(),
+    ],
+)
+def test_a_model_that_asks_what_shares_memory_is_told_the_truth(ask, dims):
+    class Asking(exporting.InferenceOnly):
+        def forward(self, x):
+            a, b = x.sin(), x.cos().sin()
+            return a[:, :4] + b[:, :4] * (2 if ask(a, b) else 3)
+
+    x = torch.randn(3, 8)
+    program = exporting.export_module(Asking().eval(), (x,), {}, dims, True)
+    torch.testing.assert_close(program.module()(x), Asking()(x))

@@ -17,7 +17,7 @@ from fxfusion.targets.codegen.forms.calls import try_form
 from fxfusion.targets.codegen.runtime.code import Code
 from fxfusion.targets.codegen.runtime.compiler import Compiler, OneWarning, why_no_compiler, working_compiler
 from fxfusion.targets.codegen.runtime.region import CodegenRegion
-from fxfusion.targets.codegen.schedule.tables import is_only_packed
+from fxfusion.targets.codegen.schedule.tables import is_packed
 from fxfusion.targets.codegen.slice_writes import make_slice_writes_pure
 
 
@@ -81,9 +81,7 @@ class Codegen(Target):
         assert isinstance(self._compiler, Compiler)
         blueprint, lent = Blueprint.of(region)
         nodes = blueprint.module.graph.find_nodes(op="placeholder")[len(inputs) :]
-        constants = [
-            x if is_only_packed(x, node) else own_copy(x) for x, node in zip(lent, nodes, strict=True)
-        ]
+        constants = [x if is_packed(x, node) else own_copy(x) for x, node in zip(lent, nodes, strict=True)]
         try:
             code = Code(self._compiler, blueprint, constants, self._warn)
             if not {*map(storage_id, code.kept)}.isdisjoint(map(storage_id, lent)):

@@ -152,7 +152,7 @@ def test_a_weight_that_was_not_copied_before_it_was_packed_is_a_snapshot_too(
     monkeypatch, forward, guesses_wrongly
 ):
     if guesses_wrongly:
-        monkeypatch.setattr(target, "is_only_packed", lambda plain, node: True)
+        monkeypatch.setattr(target, "is_packed", lambda plain, node: True)
     model, x = Fn(forward, layer=nn.Linear(8, 40)).eval(), torch.randn(5, 8)
     with torch.no_grad():
         module, expected = fxfusion.optimize(model, x), model(x)

@@ -64,9 +64,8 @@ class Loop:
     accesses: dict[Buffer, dict[tuple[Size, float], None]] = field(default_factory=dict)
     calls: dict[Any, None] = field(default_factory=dict)  # the graph's nodes that it computes
     written: Buffer | None = None  # None for an epilogue, which changes a block of a kernel's result
-    start: Size = (
-        0  # in ``written``, from where its offsets count. Loops that differ only in this share their code.
-    )
+    # Where its offsets in ``written`` count from. Loops that differ only in this share their code.
+    start: Size = 0
     reads_counters: bool = False
     is_ragged: bool = False  # its last row is shorter
 

@@ -98,7 +98,7 @@ def _joined(s: Scheduler, y: ir.Joined) -> Lazy | Tensor:
 
 
 def _piece_by_piece(s: Scheduler, y: ir.Joined) -> Tensor:
-    """The pieces of a long stack are mostly alike, such as one of each layer, and then their loops are compiled once."""
+    """The pieces of a long stack are mostly alike, one from each layer, and then their loops are compiled once."""
     buffer, strides, s.fresh = Buffer(y.dtype, y.numel), dense_strides(y.shape), None
     s.in_pieces.add(buffer)
     for place, piece in enumerate(y.pieces):

@@ -27,7 +27,7 @@ def is_tied(plain: torch.Tensor, node: fx.Node) -> bool:
     return any(as_weight) and not all(as_weight)
 
 
-def is_only_packed(plain: torch.Tensor, node: fx.Node) -> bool:
+def is_packed(plain: torch.Tensor, node: fx.Node) -> bool:
     """A guess that compiled code will read it from a linear's panels alone."""
     as_weight = (op_name(user) == "linear" and user.args[1] is node for user in node.users)
     return plain.is_contiguous() and any(as_weight)

@@ -84,9 +84,8 @@ def shared(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def narrowest_exact(weight: torch.Tensor) -> Format:
-    parts = weight.split(
-        2 * _SAMPLE, -2
-    )  # whose copies stay in the cache, and of which the first mostly decides
+    # The copy of a part stays in the cache, and the first part mostly decides.
+    parts = weight.split(2 * _SAMPLE, -2)
     for name, row in FORMATS.items():
         if (
             row.is_exact
