@@ -1,8 +1,8 @@
-"""Has export take the results of calls on dynamic sizes from shapes/lifting.py, which is quicker than its own way."""
+"""Spares export most of its work on dynamic sizes: calls go to shapes/lifting.py, and each formula is traced once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx.experimental import proxy_tensor
 
 from fxfusion.capturing.plain_fakes import NotPlain, node_of
-from fxfusion.ir.literals import SYMBOLIC, leaves, map_leaves
+from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves, map_leaves
 from fxfusion.shapes.lifting import Lifted, lifted
 from fxfusion.support.patching import Patches
 from fxfusion.support.torch_internals import (
@@ -24,11 +24,12 @@ from fxfusion.support.torch_internals import (
 )
 
 _proxy_call = proxy_tensor.proxy_call
-_is_lifting = ContextVar("is_lifting", default=False)
+_sym_dispatch = proxy_tensor.handle_sym_dispatch
+_formulas: ContextVar[dict[Hashable, Any] | None] = ContextVar("formulas", default=None)  # in such an export
 
 
 def _call(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
-    if not (_is_lifting.get() and pre_dispatch) or any_autocast_enabled():
+    if _formulas.get() is None or not pre_dispatch or any_autocast_enabled():
         return _proxy_call(mode, op, pre_dispatch, args, kwargs)
     tracer = mode.tracer
     try:
@@ -66,15 +67,23 @@ def _result(proxy: Any, x: FakeTensor, found: Lifted) -> FakeTensor:
     return result
 
 
-_PATCHES = Patches({(proxy_tensor, "proxy_call"): _call})
+def _formula(function: Any, args: Any, kwargs: Any) -> Any:
+    if (known := _formulas.get()) is None:
+        return _sym_dispatch(function, args, kwargs)
+    if (key := (proxy_tensor.get_proxy_mode(), function, exact_key((args, kwargs)))) not in known:
+        known[key] = _sym_dispatch(function, args, kwargs)
+    return known[key]
+
+
+_PATCHES = Patches({(proxy_tensor, "proxy_call"): _call, (proxy_tensor, "handle_sym_dispatch"): _formula})
 
 
 @contextmanager
 def lifting_calls() -> Iterator[None]:
     """Goes around the export of a model that takes no gradient. Other threads trace as ever."""
-    token = _is_lifting.set(True)
+    token = _formulas.set({})
     try:
         with _PATCHES:
             yield
     finally:
-        _is_lifting.reset(token)
+        _formulas.reset(token)

@@ -23,12 +23,14 @@ from torch.overrides import TorchFunctionMode
 
 from fxfusion.capturing.functions import is_torch_code
 from fxfusion.capturing.plain_fakes import NotPlain, node_of
+from fxfusion.capturing.source_lines import source_of_call
 from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
 from fxfusion.support.torch_internals import (
     DisableTorchFunction,
     FakeTensor,
     any_autocast_enabled,
     in_kernel_invocation_manager,
+    plain_kernels,
     storage_id,
 )
 
@@ -133,14 +135,14 @@ def _noted(tracer: Any, operands: _Operands, nodes: Sequence[fx.Node], result: A
 def _repeated(tracer: Any, earlier: _Earlier, operands: _Operands) -> FakeTensor:
     if not earlier.made:
         return operands.tensors[earlier.operand or 0]
-    copies = dict(zip(earlier.given, operands.nodes))
+    copies, source = dict(zip(earlier.given, operands.nodes)), source_of_call(tracer)
     for node in earlier.made:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
         name = tracer.graph._target_to_str(node.target.overloadpacket.__name__)  # type: ignore[union-attr]
-        copy = copies[node] = tracer.create_node("call_function", node.target, args, kwargs, name)
-        val = copy.meta["val"] = node.meta["val"]  # nodes never change it
+        copy = copies[node] = tracer.graph.create_node("call_function", node.target, args, kwargs, name)
+        copy.meta |= source | {"val": (val := node.meta["val"])}  # which nodes never change
     if earlier.operand is None:
-        with in_kernel_invocation_manager(val.fake_mode):
+        with plain_kernels():
             meta = earlier.meta.data  # with a version counter of its own
         result = FakeTensor(val.fake_mode, meta, val.fake_device)
     else:

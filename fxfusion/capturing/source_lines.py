@@ -34,6 +34,19 @@ def _own_frames() -> str | None:
     return "\n  ".join(reversed(entries)) or None
 
 
+class _ModuleStack(dict[str, tuple[str, str]]):
+    """In its final form. Export would map over a plain dict to get there, which takes longer than making the node."""
+
+
+def source_of_call(tracer: Any) -> dict[str, Any]:
+    """The meta that says where the model is, for a node that does not go through the tracer."""
+    stack = _ModuleStack(
+        (key, (path.removeprefix("_export_root").removeprefix("."), f"{cls.__module__}.{cls.__qualname__}"))
+        for key, (path, cls) in tracer.module_stack.items()
+    )
+    return {"nn_module_stack": stack, "stack_trace": _own_frames()}
+
+
 def _create_node_with_lines(tracer: TracerBase, *args: Any, **kwargs: Any) -> fx.Node:
     wanted, tracer.record_stack_traces = tracer.record_stack_traces, False
     try:

@@ -36,7 +36,7 @@ def traced(model, dims):
     kinds = [(x.dtype, x.shape, x.stride(), x.storage_offset()) for x in vals if torch.is_tensor(x)]
     calls = [node for node in program.graph.nodes if "sym_" not in str(node.target)]
     formulas = re.sub(r"(\d+)\*Max\(1, (\w+) - 1\)", r"\1*\2 - \1", str(kinds))  # equal unless it is empty
-    spelt = [(node.name, node.target, str(node.args), node.stack_trace) for node in calls]
+    spelt = [(x.name, x.target, str(x.args), x.stack_trace, x.meta.get("nn_module_stack")) for x in calls]
     return spelt, formulas, len({*map(id, vals)})
 
 
