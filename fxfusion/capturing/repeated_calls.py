@@ -49,7 +49,8 @@ class _Operands:
         self._tracer = tracer
         self.tensors: list[FakeTensor] = []
         self.nodes: list[fx.Node] = []
-        self.key = exact_key(map_leaves((args, [*kwargs.items()]), self._described))
+        described = exact_key(map_leaves((args, [*kwargs.items()]), self._described))
+        self.key = described, *map(type, args)  # x[0, 1] is not x[[0, 1]]
 
     def _described(self, leaf: Any) -> Any:
         if (node := node_of(leaf, self._tracer)) is None:
