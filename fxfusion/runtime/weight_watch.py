@@ -4,7 +4,8 @@ Version counters miss writes through ``.data``, NumPy, fused optimisers and batc
 watch takes a digest of each tensor, and then has two proofs that the digest still holds:
 
 - Memory of our own is *sealed*: marked as copy-on-write, with nobody to share it with. torch takes the mark off before
-  it lets anything write, which neither copies nor moves the memory.
+  it lets anything write, which neither copies nor moves the memory. An op of another thread that was already writing
+  leaves the mark on, but raises the tensor's version when it ends.
 - Any other memory is compared with a copy. That is the caller's memory, shared memory, and memory that someone
   such as NumPy holds a pointer to.
 
@@ -21,7 +22,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -36,6 +37,7 @@ BYTES_PER_THREAD = 1 << 22  # that make it worth starting one for digests
 _address: Any = torch._C._data_address  # type: ignore[attr-defined]
 _Guards: Any = torch._C._dynamo.guards.TensorGuards
 _offset = torch.Tensor.storage_offset
+_version = operator.attrgetter("_version")
 _LOCK = threading.RLock()
 
 
@@ -47,11 +49,21 @@ def _renew_lock() -> None:
 at_fork(after_in_child=_renew_lock)
 
 
+class _Reading(NamedTuple):
+    span: tuple[int, int]
+    version: int | None  # an inference tensor has none
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> _Reading:
+        return cls(_span(tensor), None if tensor.is_inference() else _version(tensor))
+
+
 class _Seal:
     """What is known of a storage for as long as it keeps its mark."""
 
     def __init__(self) -> None:
-        self.digests: dict[tuple[int, int], bytes] = {}  # by the span of bytes
+        self.digests: dict[_Reading, bytes] = {}
+        self.is_lent = False  # someone took a pointer just before the mark was set
         self.watches: weakref.WeakSet[WeightWatch] = weakref.WeakSet()
 
 
@@ -108,6 +120,8 @@ class WeightWatch:
             tensor.untyped_storage() for tensor in tensors
         ]  # so that no other takes its address
         self._sealed: list[int] = []
+        self._versioned: list[int] = []  # those of the sealed that have a version
+        self._versions: list[int] = []
         self._lent: list[list[int]] = []  # tensors on one storage, to be sealed once nobody else holds it
         self._views: list[memoryview] = []
         self._copies: list[_Copy] = []
@@ -133,25 +147,31 @@ class WeightWatch:
 
     def _seal_of(self, tensors: Sequence[torch.Tensor], group: list[int]) -> _Seal | None:
         first, storage = tensors[group[0]], self._storages[group[0]]
-        if storage in _SEALS and is_copy_on_write(first):
+        if storage in _SEALS and not _SEALS[storage].is_lent and is_copy_on_write(first):
             return _SEALS[storage]
         if not _may_seal(storage):
             return None
-        if not _are_alone(tensors, group):
-            self._lent.append(group)
-            return None
-        if not seal(first):
-            return None
-        if not _are_alone(tensors, group):  # another thread has begun to use it, and may be writing
-            first.data_ptr()  # takes the mark off
-        return _SEALS[storage]
+        if threading.active_count() > 1 and any(tensors[position].is_inference() for position in group):
+            return None  # nothing would show a write that is under way
+        if _are_alone(tensors, group):
+            if not seal(first):
+                return None
+            if _are_alone(tensors, group):
+                return _SEALS[storage]
+            _SEALS[storage].is_lent = True
+        self._lent.append(group)
+        return None
 
     def _read_sealed(self, tensor: torch.Tensor, position: int, held: _Seal) -> bytes:
         held.watches.add(self)
         self._sealed.append(position)
-        if (span := _span(tensor)) not in held.digests:
-            held.digests[span] = _digest(_view(tensor) if tensor.is_cpu else _bytes(tensor))
-        return held.digests[span]
+        reading = _Reading.of(tensor)
+        if reading.version is not None:
+            self._versioned.append(position)
+            self._versions.append(reading.version)
+        if reading not in held.digests:
+            held.digests[reading] = _digest(_view(tensor) if tensor.is_cpu else _bytes(tensor))
+        return held.digests[reading]
 
     def _read_open(self, tensor: torch.Tensor, position: int) -> bytes:
         copy: Any = _Copy(_view(tensor)) if tensor.is_cpu else _bytes(tensor).clone()
@@ -169,7 +189,9 @@ class WeightWatch:
         try:
             if [*map(_address, tensors)] != self._addresses or [*map(_offset, tensors)] != self._offsets:
                 return False
-        except RuntimeError:  # one has been swapped for a tensor without a storage
+            if [*map(_version, map(tensors.__getitem__, self._versioned))] != self._versions:
+                return False
+        except RuntimeError:  # one has been swapped for a tensor without a storage or a version
             return False
         if not self._guards.check(
             *tensors
@@ -196,7 +218,10 @@ def _guards(tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _are_alone(tensors: Sequence[torch.Tensor], group: list[int]) -> bool:
-    """Whoever keeps a pointer, such as NumPy, DLPack or a running op, keeps the storage or a tensor on it too."""
+    """Whoever keeps a pointer, such as NumPy or DLPack, keeps the storage or a tensor on it too.
+
+    So does a running op, unless it was handed the tensor as a plain argument.
+    """
     members = {id(tensors[position]): tensors[position] for position in group}.values()
     return all(map(_is_alone, members)) and storage_users(tensors[group[0]]) == len(members)
 
@@ -238,12 +263,13 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _digest_ahead(sealed: Sequence[tuple[_Seal, torch.Tensor]]) -> None:
     """Takes the missing digests on as many threads as torch may use, since hashing releases the GIL."""
-    views = {(held, _span(x)): _view(x) for held, x in sealed if x.is_cpu and _span(x) not in held.digests}
+    readings = ((held, _Reading.of(x), x) for held, x in sealed if x.is_cpu)
+    views = {(held, reading): _view(x) for held, reading, x in readings if reading not in held.digests}
     pending = iter(sorted(views.items(), key=lambda pair: -len(pair[1])))
 
     def work() -> None:
-        for (held, span), view in pending:
-            held.digests[span] = _digest(view)
+        for (held, reading), view in pending:
+            held.digests[reading] = _digest(view)
 
     count = min(torch.get_num_threads(), sum(map(len, views.values())) // BYTES_PER_THREAD)
     others = []

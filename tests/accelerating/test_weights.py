@@ -20,7 +20,7 @@ import fxfusion
 from fxfusion import acceleration_report as report_of
 from fxfusion.runtime import weight_watch
 from fxfusion.runtime.weight_watch import MAX_UNSEALED_BYTES, WeightWatch
-from fxfusion.support.torch_internals import is_copy_on_write
+from fxfusion.support.torch_internals import copy_on_write, is_copy_on_write
 
 SMALL, LARGE = 4, 72
 assert 4 * SMALL**2 <= MAX_UNSEALED_BYTES < 4 * LARGE**2
@@ -213,6 +213,45 @@ def test_the_last_write_of_another_thread_is_seen():
         while writer.is_alive():
             watch = watch if watch.holds(tensors) else WeightWatch(tensors, own=tensors)
         assert not watch.holds(tensors) or watch.contents == WeightWatch([tensors[0].clone()]).contents
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_write_that_began_before_the_seal_is_seen(inference, monkeypatch):
+    """The steps of an op in place, with a watch begun between them."""
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    with torch.inference_mode(inference):
+        tensors = [torch.ones(LARGE, LARGE)]
+    address = tensors[0].data_ptr()
+    watch = WeightWatch(tensors, own=tensors)
+    ctypes.memset(address, 0, 4)
+    torch.autograd.graph.increment_version(tensors)
+    assert not watch.holds(tensors)
+    later = WeightWatch(tensors, own=tensors)
+    assert later.contents == WeightWatch([tensors[0].clone()]).contents != watch.contents
+    assert later.holds(tensors) and is_copy_on_write(tensors[0]) != inference
+
+
+def test_a_pointer_that_was_taken_during_the_seal_is_not_trusted(monkeypatch):
+    tensors, arrays = [torch.ones(LARGE, LARGE)], []
+
+    def lend_and_mark(tensor):
+        arrays.append(tensor.numpy())
+        copy_on_write(tensor)
+
+    monkeypatch.setattr(weight_watch, "copy_on_write", lend_and_mark)
+    watches = [WeightWatch(tensors, own=tensors) for _ in range(2)]
+    assert all(watch.holds(tensors) for watch in watches)
+    arrays[0][0, 0] = 2
+    assert not any(watch.holds(tensors) for watch in watches)
+
+
+def test_weights_that_were_copied_in_inference_mode_are_sealed_again(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    with torch.inference_mode():
+        fast = accelerate(layer())
+        fast[0].weight.zero_()
+        assert_close(fast(torch.ones(LARGE)), fast[0].bias)
+    assert is_copy_on_write(fast[0].weight)
 
 
 @pytest.mark.parametrize("assigned_later", [False, True])
