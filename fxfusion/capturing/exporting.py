@@ -74,11 +74,12 @@ def trace_module(
     ``watchers`` see the calls that the model makes.
     """
     now = Autograd.now(pytree.tree_leaves((args, kwargs)))
+    is_pure = isinstance(model, InferenceOnly)
     with interrupts_deferred():
         for autograd in (None, now):
-            again = partial(_trace, model, args, kwargs, dynamic_shapes, frozen, autograd, *watchers)
-            trace = again(quickly=isinstance(model, InferenceOnly))
-            if isinstance(model, InferenceOnly) and trace.findings.asks_aliasing:
+            again = partial(_trace, model, args, kwargs, dynamic_shapes, frozen, autograd, is_pure, *watchers)
+            trace = again(quickly=is_pure)
+            if is_pure and trace.findings.asks_aliasing:
                 trace = again(quickly=False)  # a quick trace's fakes do not know what they share
             if now not in trace.findings.terms.refused:
                 return trace
@@ -94,10 +95,10 @@ def _trace(
     dynamic_shapes: Any,
     frozen: bool,
     autograd: Autograd | None,
+    is_pure: bool,
     *watchers: TorchFunctionMode,
     quickly: bool,
 ) -> Trace:
-    is_pure = isinstance(model, InferenceOnly)
     name = type(model).__name__
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise CaptureError(f"{name} has lazy layers that hold no weights yet. Call it once first.")

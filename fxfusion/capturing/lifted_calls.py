@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.fx.experimental import proxy_tensor
 
-from fxfusion.capturing.plain_fakes import NotPlain, node_of
+from fxfusion.capturing.plain_fakes import NotPlain, node_name, node_of
 from fxfusion.ir.literals import SYMBOLIC, exact_key, leaves, map_leaves
 from fxfusion.shapes.lifting import Lifted, lifted
 from fxfusion.support.patching import Patches
@@ -40,7 +40,7 @@ def _call(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any
                 x.fake_mode.cache_enabled &= not x._has_symbolic_sizes_strides
             if found := lifted(op, args, kwargs):
                 proxies = map_leaves((args, kwargs), partial(_proxy_of, tracer))
-                name = tracer.graph._target_to_str(op.overloadpacket.__name__)
+                name = node_name(op, tracer)
                 return _result(tracer.create_proxy("call_function", op, *proxies, name), tensors[0], found)
     except NotPlain:
         pass
@@ -78,12 +78,6 @@ def _formula(function: Any, args: Any, kwargs: Any) -> Any:
 _PATCHES = Patches({(proxy_tensor, "proxy_call"): _call, (proxy_tensor, "handle_sym_dispatch"): _formula})
 
 
-@contextmanager
-def lifting_calls() -> Iterator[None]:
+def lifting_calls() -> AbstractContextManager[None]:
     """Goes around the export of a model that takes no gradient. Other threads trace as ever."""
-    token = _formulas.set({})
-    try:
-        with _PATCHES:
-            yield
-    finally:
-        _formulas.reset(token)
+    return _PATCHES.setting(_formulas, {})

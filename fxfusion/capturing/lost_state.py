@@ -13,8 +13,9 @@ from torch.export import ExportedProgram
 from fxfusion.capturing import trials
 from fxfusion.capturing.failures import USE_THE_BACKEND
 from fxfusion.capturing.object_writes import ObjectWrites, entries_of
+from fxfusion.capturing.replays import Diverged, Replay
 from fxfusion.capturing.terms import Store
-from fxfusion.capturing.transcript import Diverged, Replay, Transcript
+from fxfusion.capturing.transcript import Transcript
 from fxfusion.errors import CaptureError
 from fxfusion.ir.literals import leaves
 from fxfusion.support.comparison import difference

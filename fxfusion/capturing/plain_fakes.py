@@ -31,3 +31,8 @@ def node_of(leaf: Any, tracer: Any) -> fx.Node | None:
     if slot is None or slot.constant is not None or leaf.requires_grad or leaf.is_conj() or leaf.is_neg():
         raise NotPlain
     return slot.proxy.node
+
+
+def node_name(op: Any, tracer: Any) -> str:
+    """As export would name a call of this op."""
+    return tracer.graph._target_to_str(op.overloadpacket.__name__)  # type: ignore[no-any-return]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fxfusion.capturing.transcript import Diverged
+from fxfusion.capturing.replays import Diverged
 from fxfusion.support.module_copies import Copy
 from fxfusion.support.patching import Patches
 

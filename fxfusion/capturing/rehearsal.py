@@ -18,11 +18,12 @@ from fxfusion.capturing.lost_state import SecondCall, state_refusal
 from fxfusion.capturing.object_writes import ObjectWrites
 from fxfusion.capturing.python_draws import PythonDraws
 from fxfusion.capturing.python_state import Namesakes, Question, class_words
+from fxfusion.capturing.replays import Diverged, Replay
 from fxfusion.capturing.seeding import Seeding
 from fxfusion.capturing.size_reads import SizeReads, SmallSizes, shape_of
 from fxfusion.capturing.stand_ins import StandIns
 from fxfusion.capturing.terms import EVERY_AUTOGRAD, Autograd, Terms
-from fxfusion.capturing.transcript import Diverged, Replay, Transcript
+from fxfusion.capturing.transcript import Transcript
 from fxfusion.errors import CaptureError
 from fxfusion.ir import effects, ops
 from fxfusion.support.module_copies import Copy

@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from fxfusion.capturing.functions import is_torch_code
-from fxfusion.capturing.plain_fakes import NotPlain, node_of
+from fxfusion.capturing.plain_fakes import NotPlain, node_name, node_of
 from fxfusion.capturing.source_lines import source_of_call
 from fxfusion.ir.literals import SYMBOLIC, exact_key, map_leaves
 from fxfusion.support.torch_internals import (
@@ -139,7 +139,7 @@ def _repeated(tracer: Any, earlier: _Earlier, operands: _Operands) -> FakeTensor
     copies, source = dict(zip(earlier.given, operands.nodes)), source_of_call(tracer)
     for node in earlier.made:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
-        name = tracer.graph._target_to_str(node.target.overloadpacket.__name__)  # type: ignore[union-attr]
+        name = node_name(node.target, tracer)
         copy = copies[node] = tracer.graph.create_node("call_function", node.target, args, kwargs, name)
         copy.meta |= source | {"val": (val := node.meta["val"])}  # which nodes never change
     if earlier.operand is None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -62,12 +61,6 @@ _PATCHES = Patches(
 )
 
 
-@contextmanager
-def shortcuts() -> Iterator[None]:
+def shortcuts() -> AbstractContextManager[None]:
     """Goes around an export. Other threads trace as ever."""
-    token = _is_exporting.set(True)
-    try:
-        with _PATCHES:
-            yield
-    finally:
-        _is_exporting.reset(token)
+    return _PATCHES.setting(_is_exporting, True)

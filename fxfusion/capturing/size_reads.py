@@ -19,7 +19,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from fxfusion.capturing.transcript import Call, Diverged, Transcript, is_asked_by_the_model
+from fxfusion.capturing.replays import Diverged
+from fxfusion.capturing.transcript import Call, Transcript, is_asked_by_the_model
 from fxfusion.ir.literals import leaves
 from fxfusion.support.patching import Patches
 from fxfusion.support.reach import names_in

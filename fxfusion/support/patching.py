@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -62,6 +63,16 @@ class Patches:
     def __exit__(self, *error: object) -> None:
         with interrupts_deferred(), self._lock:
             self._leave()
+
+    @contextmanager
+    def setting(self, variable: ContextVar[Any], value: Any) -> Iterator[None]:
+        """For stand-ins that tell by ``variable`` whether it is this thread that calls them."""
+        token = variable.set(value)
+        try:
+            with self:
+                yield
+        finally:
+            variable.reset(token)
 
     def _leave(self) -> None:
         self._users -= 1

@@ -74,7 +74,9 @@ class HandOver:
         self.graph, self.engine, self.session, self.only_fused = graph, engine, session, only_fused
         self.watched = watched_buffers(graph)
         self.size_sources = size_sources(graph.placeholders)
-        self._sizes_of = cache(_sizes_of)  # equal types share a fake, whose shape is slow to read
+        self._is_sized_by_data = cache(
+            _is_sized_by_data
+        )  # equal types share a fake, whose shape is slow to read
         self.returned_views = _returned_views(graph)
         self.originals: dict[fx.Node, fx.Node] = {}  # what each result of a region has replaced
         self.groups_apart: dict[str, list[Any]] = defaultdict(list)  # by the pass that made them
@@ -171,18 +173,14 @@ class HandOver:
             return "an operand or a result is not a dense tensor of a known shape"
         if not torch.is_tensor(node.meta["val"]) and len(result_items(node)) != len(node.users):
             return "its results are passed on as a list"
-        if any(self._sizes_of(val) is None for val in vals):
+        if any(map(self._is_sized_by_data, vals)):
             return "a size depends on the data"
         if not self._symbols_in(node) <= self.size_sources.keys():
             return "it takes a dynamic size that no input tensor has"
         return None
 
     def _symbols_in(self, node: fx.Node) -> set[Any]:
-        found = symbols_in([node])
-        for source in node.all_input_nodes if self.engine.reads_every_size else ():
-            for val in filter(torch.is_tensor, leaves(source.meta.get("val"))):
-                found |= self._sizes_of(val) or set()
-        return found
+        return symbols_in([node], with_shapes=self.engine.reads_every_size)
 
     def _why_unsupported(self, node: fx.Node) -> str | None:
         hook = f"{type(self.engine).__name__}.supports"
@@ -268,12 +266,8 @@ class GroupHandOver(HandOver):
         return self._why_immovable(node) or self._why_unsupported(node)
 
 
-def _sizes_of(val: torch.Tensor) -> set[Any] | None:
-    """The symbols in its shape. None if a size depends on the data."""
-    dynamic: list[Any] = [size for size in val.shape if isinstance(size, torch.SymInt)]
-    if any(example_value(size) is None for size in dynamic):
-        return None
-    return {symbol for size in dynamic for symbol in size.node.expr.free_symbols}
+def _is_sized_by_data(val: torch.Tensor) -> bool:
+    return any(example_value(size) is None for size in val.shape if isinstance(size, torch.SymInt))
 
 
 def _stretches(graph: Graph, regions: Sequence[Sequence[fx.Node]]) -> list[list[fx.Node]]:
