@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
@@ -84,8 +85,15 @@ def runs_python(node: fx.Node) -> bool:
 
 class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = overloads(func)[0] if isinstance(func, OpOverloadPacket) else func
-        check_ops([target_name(op), getattr(func, "__name__", "")])
+        # Dynamo cannot trace the checks. They are made when its graph runs.
+        if not torch.compiler.is_dynamo_compiling():
+            op = overloads(func)[0] if isinstance(func, OpOverloadPacket) else func
+            check_ops([target_name(op), getattr(func, "__name__", "")])
+            for body in args:
+                if isinstance(
+                    body, fx.GraphModule
+                ):  # such as a branch of torch.cond, which runs without modes
+                    check_module(body)
         return func(*args, **(kwargs or {}))
 
 

@@ -31,7 +31,7 @@ class Noise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self.generator is None:
+        if self.generator is None or torch.compiler.is_dynamo_compiling():
             return result
         read = {storage_id(leaf) for leaf in floats_in((args, kwargs))}
         for value in floats_in(result):

@@ -10,6 +10,7 @@ from torch.export import Dim
 
 from fxfusion import REG_DECOMPOSE_PASS, DecomposePass, PassError, PassRunner, ops
 from fxfusion.capturing import exporting
+from fxfusion.diagnostics.noise import Noise
 from fxfusion.diagnostics.other_inputs import FreshValues
 from fxfusion.driver import runner
 from fxfusion.runtime.packing import Packing
@@ -340,7 +341,12 @@ def send_unseen(x):
     return send(x)
 
 
+def send_in_an_unseen_branch(x):
+    return torch.cond(x.sum() > 0, lambda y: send(y), lambda y: y.cos(), (x,))
+
+
 fx.wrap("send_unseen")
+fx.wrap("send_in_an_unseen_branch")
 
 
 @pytest.fixture
@@ -367,6 +373,10 @@ SENDERS = {
         fx.symbolic_trace(lambda x: send_unseen(x.relu())),
         swap("relu", lambda x: x.clamp(min=0)),
     ),
+    "in an opaque branch": lambda: (
+        fx.symbolic_trace(lambda x: send_in_an_unseen_branch(x.relu())),
+        swap("relu", lambda x: x.clamp(min=0)),
+    ),
 }
 
 
@@ -380,6 +390,23 @@ def test_an_op_that_must_not_run_at_build_time_does_not(case):
     assert report.notes[-1].startswith(
         "Could not compare the finished module with the model: final_check::send"
     )
+
+
+def branches(self, x):
+    return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x.relu(),))
+
+
+@pytest.mark.usefixtures("not_at_build_time")
+def test_a_model_with_branches_is_compared_although_some_op_must_not_run():
+    result = verified(Fn(branches), torch.rand(3), passes=[swap("relu", lambda x: x.clamp(min=0))])
+    assert result.report.notes[-1].startswith("Compared the finished module")
+
+
+def test_noise_moves_the_result_of_a_branch():
+    x = torch.rand(30)
+    with Noise(0, 1e-3):
+        moved = branches(None, x)
+    assert 0 < (moved - x.sin()).abs().max() < 1e-2
 
 
 @pytest.mark.usefixtures("not_at_build_time")

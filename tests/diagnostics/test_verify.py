@@ -245,7 +245,7 @@ def autocasting(self, x):
 
 
 @pytest.mark.parametrize("forward", [branching, autocasting])
-def test_bodies_are_covered(forward, fresh_dynamo):
+def test_bodies_are_covered(forward):
     right = swap("sigmoid", lambda n: 1 / (1 + (-n["input"]).exp()))
     assert verified(right, Fn(forward), square()).report.notes[0] == "Verified 1 of 1 rewrites."
     with pytest.raises(PassError) as caught:
@@ -254,7 +254,7 @@ def test_bodies_are_covered(forward, fresh_dynamo):
         exec(caught.value.reproducer, {})
 
 
-def test_a_branch_that_cannot_run_is_reported(fresh_dynamo):
+def test_a_branch_that_cannot_run_is_reported():
     def forward(self, ids):
         return torch.cond(ids.max() < 4, lambda i: self.table(i).relu(), lambda i: self.table(i % 4), (ids,))
 
