@@ -17,12 +17,13 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import operator
+import sys
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
@@ -49,22 +50,18 @@ def _renew_lock() -> None:
 at_fork(after_in_child=_renew_lock)
 
 
-class _Reading(NamedTuple):
-    span: tuple[int, int]
-    version: int | None  # an inference tensor has none
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> _Reading:
-        return cls(_span(tensor), None if tensor.is_inference() else _version(tensor))
-
-
 class _Seal:
-    """What is known of a storage for as long as it keeps its mark."""
+    """What is known of a storage for as long as it keeps its mark, and its tensors their versions."""
 
-    def __init__(self) -> None:
-        self.digests: dict[_Reading, bytes] = {}
+    def __init__(self, counters: Sequence[torch.Tensor]) -> None:
+        self.counters, self.versions = counters, [*map(_version, counters)]
+        self.digests: dict[tuple[int, int], bytes] = {}  # by the span of bytes
         self.is_lent = False  # someone took a pointer just before the mark was set
         self.watches: weakref.WeakSet[WeightWatch] = weakref.WeakSet()
+
+    @property
+    def is_sound(self) -> bool:
+        return not self.is_lent and [*map(_version, self.counters)] == self.versions
 
 
 class _Copy(bytearray):
@@ -94,8 +91,11 @@ def _may_seal(storage: torch.UntypedStorage) -> bool:
     return storage.nbytes() > MAX_UNSEALED_BYTES and storage not in _GROWING
 
 
-def seal(tensor: torch.Tensor) -> bool:
-    """For memory that nobody holds a pointer to. False if it has to be compared instead."""
+def seal(tensor: torch.Tensor, counters: Sequence[torch.Tensor] = ()) -> bool:
+    """For memory that nobody holds a pointer to. False if it has to be compared instead.
+
+    ``counters`` have the versions of the tensors through which other threads may be writing.
+    """
     storage = tensor.untyped_storage()
     if not _may_seal(storage):
         return False
@@ -107,7 +107,7 @@ def seal(tensor: torch.Tensor) -> bool:
         except RuntimeError:  # torch does not own this memory alone
             _SEALS.pop(storage, None)
             return False
-        _SEALS[storage] = _Seal()
+        _SEALS[storage] = _Seal(counters)
     return True
 
 
@@ -120,8 +120,6 @@ class WeightWatch:
             tensor.untyped_storage() for tensor in tensors
         ]  # so that no other takes its address
         self._sealed: list[int] = []
-        self._versioned: list[int] = []  # those of the sealed that have a version
-        self._versions: list[int] = []
         self._lent: list[list[int]] = []  # tensors on one storage, to be sealed once nobody else holds it
         self._views: list[memoryview] = []
         self._copies: list[_Copy] = []
@@ -139,6 +137,9 @@ class WeightWatch:
                 is_own = storage in _SEALS or all(id(tensors[position]) in owned for position in group)
                 if is_own and (held := self._seal_of(tensors, group)):
                     seals |= dict.fromkeys(group, held)
+            distinct = dict.fromkeys(seals.values())
+            self._counters = [counter for held in distinct for counter in held.counters]
+            self._versions = [version for held in distinct for version in held.versions]
             _digest_ahead([(held, tensors[position]) for position, held in seals.items()])
             for position, x in enumerate(tensors):
                 held = seals.get(position)
@@ -147,14 +148,15 @@ class WeightWatch:
 
     def _seal_of(self, tensors: Sequence[torch.Tensor], group: list[int]) -> _Seal | None:
         first, storage = tensors[group[0]], self._storages[group[0]]
-        if storage in _SEALS and not _SEALS[storage].is_lent and is_copy_on_write(first):
+        if storage in _SEALS and _SEALS[storage].is_sound and is_copy_on_write(first):
             return _SEALS[storage]
         if not _may_seal(storage):
             return None
-        if threading.active_count() > 1 and any(tensors[position].is_inference() for position in group):
-            return None  # nothing would show a write that is under way
+        counters = _counters([tensors[position] for position in group]) if _has_other_threads() else []
+        if counters is None:
+            return None
         if _are_alone(tensors, group):
-            if not seal(first):
+            if not seal(first, counters):
                 return None
             if _are_alone(tensors, group):
                 return _SEALS[storage]
@@ -165,13 +167,9 @@ class WeightWatch:
     def _read_sealed(self, tensor: torch.Tensor, position: int, held: _Seal) -> bytes:
         held.watches.add(self)
         self._sealed.append(position)
-        reading = _Reading.of(tensor)
-        if reading.version is not None:
-            self._versioned.append(position)
-            self._versions.append(reading.version)
-        if reading not in held.digests:
-            held.digests[reading] = _digest(_view(tensor) if tensor.is_cpu else _bytes(tensor))
-        return held.digests[reading]
+        if (span := _span(tensor)) not in held.digests:
+            held.digests[span] = _digest(_view(tensor) if tensor.is_cpu else _bytes(tensor))
+        return held.digests[span]
 
     def _read_open(self, tensor: torch.Tensor, position: int) -> bytes:
         copy: Any = _Copy(_view(tensor)) if tensor.is_cpu else _bytes(tensor).clone()
@@ -189,9 +187,7 @@ class WeightWatch:
         try:
             if [*map(_address, tensors)] != self._addresses or [*map(_offset, tensors)] != self._offsets:
                 return False
-            if [*map(_version, map(tensors.__getitem__, self._versioned))] != self._versions:
-                return False
-        except RuntimeError:  # one has been swapped for a tensor without a storage or a version
+        except RuntimeError:  # one has been swapped for a tensor without a storage
             return False
         if not self._guards.check(
             *tensors
@@ -202,6 +198,7 @@ class WeightWatch:
         return (
             all(map(is_copy_on_write, map(tensors.__getitem__, self._sealed)))
             and not self.is_stale
+            and [*map(_version, self._counters)] == self._versions
             and all(map(operator.eq, self._copies, self._views))
             and all(torch.equal(_bytes(tensors[position]), copy) for position, copy in self._on_devices)
             and not any(_are_alone(tensors, group) for group in self._lent)
@@ -215,6 +212,25 @@ def _layout(tensor: torch.Tensor) -> Any:
 def _guards(tensors: Sequence[torch.Tensor]) -> Any:
     """Dynamo's check of the layouts of many tensors, in one call."""
     return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _has_other_threads() -> bool:
+    return len(sys._current_frames()) > 1  # threading counts only those that it has started
+
+
+@torch.inference_mode(False)
+def _counters(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """Empty tensors that share their versions. None if one has no version, as an inference tensor has not."""
+    if any(x.is_inference() for x in tensors):
+        return None
+    counters = [x.detach() for x in tensors]
+    try:
+        for counter in counters:
+            _version(counter)
+            counter.data = counter.new_empty(0)
+    except RuntimeError:  # it was an inference tensor before it got other data
+        return None
+    return counters
 
 
 def _are_alone(tensors: Sequence[torch.Tensor], group: list[int]) -> bool:
@@ -263,13 +279,12 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _digest_ahead(sealed: Sequence[tuple[_Seal, torch.Tensor]]) -> None:
     """Takes the missing digests on as many threads as torch may use, since hashing releases the GIL."""
-    readings = ((held, _Reading.of(x), x) for held, x in sealed if x.is_cpu)
-    views = {(held, reading): _view(x) for held, reading, x in readings if reading not in held.digests}
+    views = {(held, _span(x)): _view(x) for held, x in sealed if x.is_cpu and _span(x) not in held.digests}
     pending = iter(sorted(views.items(), key=lambda pair: -len(pair[1])))
 
     def work() -> None:
-        for (held, reading), view in pending:
-            held.digests[reading] = _digest(view)
+        for (held, span), view in pending:
+            held.digests[span] = _digest(view)
 
     count = min(torch.get_num_threads(), sum(map(len, views.values())) // BYTES_PER_THREAD)
     others = []
