@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import io
 import sys
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +40,7 @@ from fxfusion.support.interrupts import interrupts_deferred
 from fxfusion.support.module_copies import TRACING_LOCK, isolated_copy, named_tensors
 from fxfusion.support.patching import torch_put_back
 from fxfusion.support.signatures import signature_of
-from fxfusion.support.torch_internals import pytree, storage_id
+from fxfusion.support.torch_internals import is_dynamo_error, pytree, storage_id
 
 
 class InferenceOnly(nn.Module):
@@ -74,13 +73,9 @@ def trace_module(
     ``watchers`` see the calls that the model makes.
     """
     now = Autograd.now(pytree.tree_leaves((args, kwargs)))
-    is_pure = isinstance(model, InferenceOnly)
     with interrupts_deferred():
         for autograd in (None, now):
-            again = partial(_trace, model, args, kwargs, dynamic_shapes, frozen, autograd, is_pure, *watchers)
-            trace = again(quickly=is_pure)
-            if is_pure and trace.findings.asks_aliasing:
-                trace = again(quickly=False)  # a quick trace's fakes do not know what they share
+            trace = _trace(model, args, kwargs, dynamic_shapes, frozen, autograd, *watchers)
             if now not in trace.findings.terms.refused:
                 return trace
     raise CaptureError(
@@ -95,10 +90,11 @@ def _trace(
     dynamic_shapes: Any,
     frozen: bool,
     autograd: Autograd | None,
-    is_pure: bool,
     *watchers: TorchFunctionMode,
-    quickly: bool,
+    in_full: bool = False,
 ) -> Trace:
+    is_pure = isinstance(model, InferenceOnly)
+    quickly = is_pure and not in_full
     name = type(model).__name__
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise CaptureError(f"{name} has lazy layers that hold no weights yet. Call it once first.")
@@ -137,6 +133,9 @@ def _trace(
                 program = torch.export.export(twin, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         except Exception as error:
             failure = error
+    # A quick trace's fakes do not know what they share, which Dynamo asks of the operands of a torch.cond.
+    if quickly and (rehearsal.asks_aliasing or is_dynamo_error(failure)):
+        return _trace(model, args, kwargs, dynamic_shapes, frozen, autograd, *watchers, in_full=True)
     lost_writes.report(name)
     if rehearsal.refusal is not None:
         raise rehearsal.refusal

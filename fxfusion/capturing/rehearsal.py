@@ -49,7 +49,6 @@ class Findings:
     terms: Terms = field(default_factory=Terms)
     sizes: SmallSizes = field(default_factory=SmallSizes)
     reads_layout: bool = False
-    asks_aliasing: bool = False
     words: set[str] = field(default_factory=set)  # the names that the traced code uses
     written: set[tuple[int, Any]] = field(
         default_factory=set
@@ -85,6 +84,7 @@ class Rehearsal:
     ) -> None:
         self.findings: Findings | None = None
         self.refusal: CaptureError | None = None
+        self.asks_aliasing = False  # known even if the call fails
         self._copy, self._stand_ins, self._autograd = copy, stand_ins, autograd
         self._frozen, self._is_pure = frozen, is_pure
         self._modes, self._depth = modes, len(function_modes())
@@ -146,6 +146,7 @@ class Rehearsal:
             self.refusal = refusal
             raise
         finally:
+            self.asks_aliasing = transcript.asks_aliasing
             writes.undo()
         return outputs
 
@@ -219,7 +220,6 @@ class Rehearsal:
             clamps=not targets.isdisjoint((torch.sym_max, torch.sym_min)),
             reads_layout=found.reads_layout,
         )
-        found.asks_aliasing = transcript.asks_aliasing
         found.drops_hooks, found.questions = transcript.hooks_gradients, transcript.questions()
         return found
 

@@ -4,7 +4,8 @@ The nodes that one of torch's functions leaves, its result's shape and its guard
 described. So a call like an earlier one gets copies of that one's nodes. The model's Python still runs for every layer,
 and layers that differ are traced as they are.
 
-Results that are alike share one fake storage, which says nothing true of aliasing. Our graph takes that from the ops.
+Results that are alike share one fake storage, which says nothing true of aliasing. Our graph takes that from the ops,
+and a model that asks about it is traced again without this.
 """
 
 from __future__ import annotations

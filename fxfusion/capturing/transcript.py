@@ -22,7 +22,9 @@ from fxfusion.support.torch_internals import DisableTorchFunction, is_fake
 SHAPE_QUESTIONS = frozenset({"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"})
 _STRIDE_QUESTIONS = frozenset({"stride", "storage_offset", "dim_order"})
 _QUESTIONS = SHAPE_QUESTIONS | {"is_floating_point", "is_complex", "element_size", "type", "get_device"}
-_ALIAS_QUESTIONS = frozenset({"_base", "_is_view", "untyped_storage", "storage", "is_set_to"})
+_ALIAS_QUESTIONS = frozenset(
+    {"_base", "_is_view", "untyped_storage", "storage", "is_set_to", "_version", "is_inference"}
+)
 _TENSOR_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _AUTOGRAD_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
 HOOKS = frozenset({"register_hook", "register_post_accumulate_grad_hook", "retain_grad"})

@@ -81,6 +81,7 @@ __all__ = [
     "is_default_generator",
     "is_defined_in_python",
     "is_dispatcher_op",
+    "is_dynamo_error",
     "is_fake",
     "is_functorch_wrapped",
     "is_jit_tracing",
@@ -339,3 +340,9 @@ def symbol_source(name: str) -> Source:
     from torch._dynamo.source import LocalSource
 
     return LocalSource(name)
+
+
+def is_dynamo_error(error: object) -> bool:
+    from torch._dynamo.exc import TorchDynamoException  # slow to import
+
+    return isinstance(error, TorchDynamoException)

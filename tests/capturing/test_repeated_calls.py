@@ -93,6 +93,7 @@ def test_a_layer_that_differs_is_traced_as_it_is(monkeypatch, width, change, dim
         lambda a, b: b[:, :4]._is_view(),
         lambda a, b: b[:, :4]._base is b,
         lambda a, b: a.untyped_storage() is not b.untyped_storage(),
+        lambda a, b: 1 / (a.untyped_storage() is not b.untyped_storage()),  # which fails a quick trace
     ],
 )
 def test_a_model_that_asks_what_shares_memory_is_told_the_truth(ask, dims):
@@ -104,3 +105,14 @@ def test_a_model_that_asks_what_shares_memory_is_told_the_truth(ask, dims):
     x = torch.randn(3, 8)
     program = exporting.export_module(Asking().eval(), (x,), {}, dims, True)
     torch.testing.assert_close(program.module()(x), Asking()(x))
+
+
+def test_the_results_of_like_calls_can_be_operands_of_cond():
+    class Branching(exporting.InferenceOnly):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda a, b: a + b, lambda a, b: a - b, (x.sin(), x.cos().sin()))
+
+    x = torch.rand(5, 8)
+    module = exporting.export_module(Branching().eval(), (x,), {}, None, True).module()
+    for each in (x, -x):
+        torch.testing.assert_close(module(each), Branching()(each))
