@@ -51,7 +51,16 @@ def check_module(module: nn.Module) -> None:
         if part in _STANDS_FOR:
             raise MustNotRun(_STANDS_FOR[part])
         if isinstance(part, fx.GraphModule):
-            check_ops(map(op_name, part.graph.nodes))
+            for node in part.graph.nodes:
+                if node.op == "call_function":
+                    _check_function(node.target)
+                else:
+                    check_ops([op_name(node)])
+
+
+def _check_function(func: Any) -> None:
+    op = overloads(func)[0] if isinstance(func, OpOverloadPacket) else func
+    check_ops([target_name(op), getattr(func, "__name__", "")])
 
 
 def check_rewrite(rewrite: Rewrite) -> None:
@@ -87,13 +96,10 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Dynamo cannot trace the checks. They are made when its graph runs.
         if not torch.compiler.is_dynamo_compiling():
-            op = overloads(func)[0] if isinstance(func, OpOverloadPacket) else func
-            check_ops([target_name(op), getattr(func, "__name__", "")])
-            for body in args:
-                if isinstance(
-                    body, fx.GraphModule
-                ):  # such as a branch of torch.cond, which runs without modes
-                    check_module(body)
+            _check_function(func)
+            # The branches of a torch.cond run without modes.
+            for body in (each for each in args if isinstance(each, fx.GraphModule)):
+                check_module(body)
         return func(*args, **(kwargs or {}))
 
 

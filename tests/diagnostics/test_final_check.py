@@ -342,7 +342,7 @@ def send_unseen(x):
 
 
 def send_in_an_unseen_branch(x):
-    return torch.cond(x.sum() > 0, lambda y: send(y), lambda y: y.cos(), (x,))
+    return torch.cond(x.sum() > 0, lambda y: torch.ops.final_check.send(y), lambda y: y.cos(), (x,))
 
 
 fx.wrap("send_unseen")
