@@ -63,7 +63,6 @@ class Graph:
         self.has_versions = False  # see ir.versions
         self.closed_to: frozenset[str] = parent.closed_to if parent else frozenset()  # passes that stay out
         self.trains: bool = bool(parent and parent.trains)  # a gradient may be taken through it
-        self.keeps_16_bit_weights = False  # its target scales a result for nothing, so none is rounded again
         self.session: Any = None  # the pass at work, as a rewriting Session
         self.sealed = False  # until then, it is not known which tensors get written
         self.output: fx.Node

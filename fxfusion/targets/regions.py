@@ -74,9 +74,8 @@ class HandOver:
         self.graph, self.engine, self.session, self.only_fused = graph, engine, session, only_fused
         self.watched = watched_buffers(graph)
         self.size_sources = size_sources(graph.placeholders)
-        self._is_sized_by_data = cache(
-            _is_sized_by_data
-        )  # equal types share a fake, whose shape is slow to read
+        # Equal types share a fake, whose shape is slow to read.
+        self._is_sized_by_data = cache(_is_sized_by_data)
         self.returned_views = _returned_views(graph)
         self.originals: dict[fx.Node, fx.Node] = {}  # what each result of a region has replaced
         self.groups_apart: dict[str, list[Any]] = defaultdict(list)  # by the pass that made them

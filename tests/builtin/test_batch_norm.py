@@ -35,13 +35,19 @@ def test_every_layer(layer, norm, rank):
     assert "batch_norm" not in ops(result.module)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
-def test_dtypes(dtype):
-    fires(normed(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)).to(dtype), (torch.randn(4, 4, 4, 4, dtype=dtype),))
+def test_float64():
+    fires(normed(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)).double(), (torch.randn(4, 4, 4, 4).double(),))
 
 
-def test_half_conv_with_a_float32_norm():
-    fires(normed(nn.Conv2d(4, 4, 3).bfloat16(), nn.BatchNorm2d(4)), (torch.randn(4, 4, 4, 4).bfloat16(),))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("norm_dtype", [None, torch.float32])
+def test_16_bit_weights_take_only_powers_of_two(dtype, norm_dtype):
+    model = normed(nn.Conv2d(4, 4, 3).to(dtype), nn.BatchNorm2d(4, eps=1).to(norm_dtype or dtype))
+    image = (torch.randn(4, 4, 4, 4, dtype=dtype),)
+    refused(model, image, f"rounded to {dtype} again")
+    model.norm.running_var.fill_(3)
+    model.norm.weight.data.copy_(torch.tensor([1, -2, 4, 0.5]))
+    fires(model, image)
 
 
 @pytest.mark.parametrize(("layer", "shape"), [((nn.Linear, 4, 4), (4, 4, 4)), ((nn.Conv1d, 4, 4, 1), (4, 4))])
@@ -87,7 +93,7 @@ def test_block_that_feeds_itself():
 
 
 def test_float16_overflow():
-    model = normed(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4))
+    model = normed(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4, eps=2**-16, affine=False))
     model.layer.weight.data *= 4e3
     model.norm.running_var.zero_()
     refused(model.half(), (torch.randn(4, 4).half() * 1e-3,), "overflow")

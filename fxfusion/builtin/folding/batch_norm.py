@@ -35,6 +35,7 @@ class FoldBatchNorm(PatternFusionPass):
 
     The norm uses running statistics, its channels are the layer's output channels, and nothing else reads the
     layer's result. All weights are frozen, the new ones fit their dtype, and no big shared weight is copied.
+    Weights in 16 bits take only powers of two, which do not round them again.
     Constant scales and shifts between the two join the layer too.
     """
 

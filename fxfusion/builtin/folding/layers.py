@@ -53,8 +53,7 @@ class Layer:
         return self._scale(weight, scale, 2 if self.outputs_first else 1, False)
 
     def _scale(self, weight: Tensor, scale: Tensor, axis: int, dead_channels: bool) -> Tensor:
-        is_kept = self.node.graph.keeps_16_bit_weights and weight.is_cpu and weight.itemsize == 2
-        if is_kept and not (scale.frexp().mantissa.abs() == 0.5).all():
+        if weight.itemsize == 2 and not (scale.frexp().mantissa.abs() == 0.5).all():
             raise Refused(f"the folded weights would be rounded to {weight.dtype} again")
         # The first axis runs over all groups and the second over one, so groups get an axis of their own.
         grouped = weight.unflatten(0, (self.groups, -1))

@@ -27,7 +27,7 @@ class FoldNormAffine(FusionBasePass):
     The norm is over the last axis, and apart from reshapes, slices and casts on the way all its users are
     linears or matrix products with frozen weights. None of those weights is shared, as a tied embedding is,
     or is large and exact in 16 bits, in which a target may keep it. The new ones neither overflow nor underflow
-    their dtype.
+    their dtype. Weights in 16 bits take only powers of two, which do not round them again.
     """
 
     optional = True

@@ -24,7 +24,8 @@ class FoldScale(FusionBasePass):
     The weights are frozen, and every arm and user on the way passes the scale on or absorbs it. A scale that
     crosses ReLU, leaky ReLU or max pooling is not negative, and a per-channel scale varies along the layers'
     channel axis. The new weights neither overflow nor underflow their dtype, and no big shared weight is
-    copied. In float16, no value on the way grows beyond those that the model computes.
+    copied. In float16, no value on the way grows beyond those that the model computes. Weights in 16 bits take
+    only powers of two, which do not round them again.
     """
 
     def __init__(self) -> None:

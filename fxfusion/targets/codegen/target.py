@@ -64,7 +64,6 @@ class Codegen(Target):
     def prepare(self, graph: Graph) -> None:
         if why_no_compiler():
             return
-        graph.keeps_16_bit_weights = True
         if graph.written:
             make_slice_writes_pure(graph)
 

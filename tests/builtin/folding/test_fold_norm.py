@@ -34,7 +34,7 @@ def assert_plain(result):
     assert "mul" not in ops(result.module)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_into_every_linear(dtype):
     assert_plain(fires(block(lambda m, x: (m.a(n := m.norm(x)), m.b(n))).to(dtype), tokens(dtype)))
 
@@ -56,9 +56,12 @@ def test_on_the_way(forward):
     assert_plain(fires(block(forward), tokens(), dynamic_shapes=({0: Dim("n")},)))
 
 
-def test_gain_after_a_cast():
-    model = block(lambda m, x: m.b(m.g * F.rms_norm(x.float(), (8,)).to(x.dtype))).bfloat16()
-    assert_plain(fires(model, tokens(torch.bfloat16)))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_gain_after_a_cast_to_16_bits_must_be_powers_of_two(dtype):
+    model = block(lambda m, x: m.b(m.g * F.rms_norm(x.float(), (8,)).to(x.dtype))).to(dtype)
+    refused(model, tokens(dtype), f"rounded to {dtype} again")
+    model.g.data.copy_(2.0 ** torch.arange(-4, 4))
+    assert_plain(fires(model, tokens(dtype)))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ def test_refuses(forward, reason):
 
 
 def test_float16_underflow():
-    model = block(lambda m, x: m.a(F.rms_norm(x, (8,), m.g)), g=torch.full((8,), 1e-4)).half()
+    model = block(lambda m, x: m.a(F.rms_norm(x, (8,), m.g)), g=torch.full((8,), 2**-14)).half()
     refused(model, tokens(torch.float16), "underflow")
 
 

@@ -168,7 +168,8 @@ def test_input_written_in_between():
 
 
 @pytest.mark.parametrize(
-    ("weights", "inputs", "scale", "reason"), [(100, 1e-3, 1e3, "overflow"), (1e-2, 1e3, 1e-5, "underflow")]
+    ("weights", "inputs", "scale", "reason"),
+    [(100, 1e-3, 2**10, "overflow"), (1e-2, 1e3, 2**-17, "underflow")],
 )
 def test_float16_range(weights, inputs, scale, reason):
     w = nn.Parameter((positive(4, 4) * weights).half())
