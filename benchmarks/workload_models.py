@@ -73,9 +73,8 @@ def ssdlite() -> tuple[Any, torch.Tensor]:
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
-    model.head(
-        list(model.backbone(torch.rand(8, 3, 320, 320) * 2 - 1).values())
-    )  # sets the norms' statistics
+    # This sets the norms' statistics.
+    model.head(list(model.backbone(torch.rand(8, 3, 320, 320) * 2 - 1).values()))
     for block in model.head.classification_head.module_list:
         block[-1].weight.mul_(3)
     return model.eval(), image

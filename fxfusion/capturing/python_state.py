@@ -26,9 +26,8 @@ _TABLES = frozenset({"_parameters", "_buffers", "_modules"})
 _NOT_IN_A_CALL = ("__init__", "__setstate__", "extra_repr", "reset_parameters", "_load_from_state_dict")
 _OF_TENSORS = ("dtype", "device")
 _HEAP_TYPE = 1 << 9  # the flag of a class that was written in Python
-_BUILT_IN: WeakKeyDictionary[nn.Module, set[bool]] = (
-    WeakKeyDictionary()
-)  # the modes that a layer has results for
+# The modes that a layer has results for.
+_BUILT_IN: WeakKeyDictionary[nn.Module, set[bool]] = WeakKeyDictionary()
 _MODE = operator.attrgetter("training")
 Question = tuple[str, Callable[[], Any]]  # what it is about, and how to ask it again
 

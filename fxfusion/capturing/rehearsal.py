@@ -50,12 +50,10 @@ class Findings:
     sizes: SmallSizes = field(default_factory=SmallSizes)
     reads_layout: bool = False
     words: set[str] = field(default_factory=set)  # the names that the traced code uses
-    written: set[tuple[int, Any]] = field(
-        default_factory=set
-    )  # or else not to be watched: the model's objects by id, with a key or None
-    doubtful_state: list[str] = field(
-        default_factory=list
-    )  # what it changes, if a second call goes another way
+    # Or else not to be watched: the model's objects by id, with a key or None.
+    written: set[tuple[int, Any]] = field(default_factory=set)
+    # What it changes, if a second call goes another way.
+    doubtful_state: list[str] = field(default_factory=list)
     drops_hooks: bool = False  # on the gradients of tensors
     questions: list[Question] = field(default_factory=list)
 
@@ -280,9 +278,8 @@ class Rehearsal:
     def _train(self, mode: bool) -> None:
         try:
             self._model.train(mode)
-        except (
-            NotImplementedError
-        ):  # the module of an ExportedProgram, which shows its mode only in its calls' flags
+        except NotImplementedError:
+            # The module of an ExportedProgram shows its mode only in its calls' flags.
             calls = map(ops.arguments, filter(effects.is_aten, self._nodes))
             if any(given.get("train", given.get("training")) is (not mode) for given in calls):
                 raise

@@ -30,23 +30,25 @@ _AUTOGRAD_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
 HOOKS = frozenset({"register_hook", "register_post_accumulate_grad_hook", "retain_grad"})
 _READS_VALUES = frozenset({"item", "tolist", "__bool__", "__int__", "__index__", "__float__", "__complex__"})
 _LIFT = torch.ops.aten.lift_fresh_copy.default
+# Export's part in torch.from_numpy.
 _FAKING = (
     _LIFT,
     torch.ops.aten.detach.default,
     torch.empty_strided,
     torch.device,
-)  # export's part in torch.from_numpy
+)
 _STOP_GRADIENTS = ("detach", "data", "new_", "zeros_like", "ones_like", "full_like", "empty_like", "rand")
 _PLUMBING = frozenset({
     "torch", "torch._ops", "torch._tensor", "torch.overrides", "torch.utils._device", "torch._export.non_strict_utils",
     "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording",
 })  # fmt: skip
+# The last two are for Dynamo in a torch.cond.
 _RUNS_MODELS = (
     "torch.nn.",
     "torch.distributions.",
     "torch._dynamo.variables.tensor",
     "torch._dynamo.symbolic_convert",
-)  # Dynamo, in a torch.cond
+)
 INPUTS = 1  # a bit among those that say what a tensor is computed from. Each weight has a higher one.
 
 

@@ -118,9 +118,8 @@ def write(source: Source, share_weights: bool) -> fx.GraphModule:
 def _stuck_modes(source: Source, writer: Writer) -> dict[bool, str]:
     held = [each for each in writer.attributes.values() if isinstance(each, nn.Module)]
     kept = {part for module in held for part in module.modules()}
-    kept -= {
-        layer.module for layer in source.layers if layer.nodes[-1] not in writer.layers
-    }  # one of two calls
+    # A layer that is called twice may have only one of its calls left.
+    kept -= {layer.module for layer in source.layers if layer.nodes[-1] not in writer.layers}
     restored = {node for layer in writer.layers.values() for node in layer.nodes}
     has_effects = any(node not in restored for node in source.graph.barriers)
     return modes_of_layers(

@@ -26,9 +26,8 @@ class NearMiss(Rejection):
 
     matched: int = 0  # how many ops of the pattern were found
     size: int = 0  # how many it has; 0 where all of it matched
-    involved: frozenset[str] = field(
-        default=frozenset(), repr=False
-    )  # by their names in the model's own graph
+    # By their names in the model's own graph.
+    involved: frozenset[str] = field(default=frozenset(), repr=False)
 
     @property
     def nearness(self) -> tuple[float, int]:

@@ -34,9 +34,8 @@ class CompiledPattern:
     longest_first: bool = False  # otherwise alternatives come in the order in which they are written
     hidden: Sequence[Pattern] = ()  # the ends of its effects that lead to no output
     effects: Sequence[Pattern] = ()  # the calls that it names with their writes or other effects
-    written: dict[Pattern, Pattern] = field(
-        default_factory=dict
-    )  # parameters, and their last versions if not returned
+    # Parameters, and their last versions if not returned.
+    written: dict[Pattern, Pattern] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
 
     @property

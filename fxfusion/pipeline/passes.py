@@ -114,9 +114,8 @@ class _LocalPass(FusionBasePass):
         raise NotImplementedError
 
     def _apply(self, session: Session, subject: Any, folds_constants: bool = False) -> Any:
-        inference = (
-            None if session.builtin else subject.graph.inference
-        )  # ours leave a graph without branches
+        # Built-in passes leave a graph without branches.
+        inference = None if session.builtin else subject.graph.inference
         verdict, condition = where_true(inference, partial(self.meet_requirements, subject))
         if verdict is SKIP:
             raise Skipped

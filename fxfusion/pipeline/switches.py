@@ -99,9 +99,8 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
         return f"the file is empty. The shape is {_SHAPE}"
     if rest.startswith(("//", "/*", "#")):
         return "JSON has no comments; remove this one"
-    if re.match(r",\s*}", before[-1:] + rest) or re.match(
-        r",\s*}", rest
-    ):  # where depends on Python's version
+    # Where the error points depends on Python's version.
+    if re.match(r",\s*}", before[-1:] + rest) or re.match(r",\s*}", rest):
         return "JSON allows no comma before a closing brace; remove it"
     found = repr(rest.splitlines()[0][:20]) if rest else "the end of the file"
     return f"this is not valid JSON: {error.msg}, at {found}"

@@ -32,9 +32,8 @@ class Rewrite:
 
     boundary: SubgraphBoundary
     body: Graph
-    inputs: dict[
-        fx.Node, fx.Node
-    ]  # each placeholder of the body that is used, and the node that it stands for
+    # Each placeholder of the body that is used, and the node that it stands for.
+    inputs: dict[fx.Node, fx.Node]
     pairs: list[tuple[fx.Node, fx.Node]]  # each old output, and the node of the body that takes its place
     condition: Condition | None = None  # on dynamic sizes, if it is not for all of them
     overwritten: Collection[fx.Node] = ()  # the operands that it wrote to before it was made functional

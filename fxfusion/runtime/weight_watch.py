@@ -116,9 +116,8 @@ class WeightWatch:
 
     def __init__(self, tensors: Sequence[torch.Tensor], own: Iterable[torch.Tensor] = ()) -> None:
         self.is_stale = False
-        self._storages = [
-            tensor.untyped_storage() for tensor in tensors
-        ]  # so that no other takes its address
+        # Kept so that no other takes their addresses.
+        self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._sealed: list[int] = []
         self._lent: list[list[int]] = []  # tensors on one storage, to be sealed once nobody else holds it
         self._views: list[memoryview] = []
@@ -189,9 +188,8 @@ class WeightWatch:
                 return False
         except RuntimeError:  # one has been swapped for a tensor without a storage
             return False
-        if not self._guards.check(
-            *tensors
-        ):  # which also fails for what does not matter, such as inference mode
+        # The guards also fail for what does not matter, such as inference mode.
+        if not self._guards.check(*tensors):
             if [*map(_layout, tensors)] != [layout for layout, _ in self.contents]:
                 return False
             self._guards = _guards(tensors)

@@ -117,9 +117,8 @@ def gradients_of(
         sources = {name: leaf for name, leaf in labelled(leaves).items() if leaf.requires_grad}
         sources |= {name: held[name] for name in parameters if name in held}
         with torch.enable_grad(), stage.mode, around():
-            args, kwargs = pytree.tree_map_only(
-                torch.Tensor, torch.clone, leaves
-            )  # a leaf cannot be written to
+            # A leaf cannot be written to.
+            args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, leaves)
             outputs = list(tensors_in("", stage.module(*args, **kwargs)).values())
             weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
             pairs = [(output, weight) for output, weight in zip(outputs, weights) if output.requires_grad]

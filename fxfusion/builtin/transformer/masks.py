@@ -54,9 +54,8 @@ class Terms:
     scale: float
     bias: Any = None
     allowed: list[Any] = field(default_factory=list)
-    filled: list[Any] = field(
-        default_factory=list
-    )  # each fill's condition, and whether that keeps the scores
+    # Each fill's condition, and whether that keeps the scores.
+    filled: list[Any] = field(default_factory=list)
     fills: list[float] = field(default_factory=list)  # the finite ones, as later scales leave them
     may_add_mask: bool = False
     precision: float = 0.0  # the coarsest that the bias has had

@@ -88,9 +88,8 @@ def _best_and_place(call: Call, x: Tensor, dim: int, highest: bool) -> tuple[Ten
     """The place is that of the first NaN, or else of the first of equals."""
     axis = axis_of(x, dim)
     best, size = extreme(x, [axis], highest), x.shape[axis]
-    whole = (
-        torch.int32 if type(size) is int and size < 2**31 else torch.int64
-    )  # twice as many fit in a vector
+    # Twice as many of the narrow ones fit in a vector.
+    whole = torch.int32 if type(size) is int and size < 2**31 else torch.int64
     places = Counting([size, *[1] * (x.ndim - axis - 1)], whole, lambda index: index[0])
     formula, kinds = Op.SELECT(Op.EQUAL(A, B) | Op.UNEQUAL(A, A), C, D), [x.dtype, x.dtype, whole, whole]
     first = extreme(

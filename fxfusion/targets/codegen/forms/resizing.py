@@ -141,9 +141,8 @@ def _grid_sample(
     for (rows, down), (columns, across) in itertools.product(*sides):
         weight = hinted(apply(call, Op.SELECT((A < 0) | (B < 0), -1, A * B), down, across), Use.STORED)
         corner = LookedUp(call.shape, x.dtype, x, {2: rows, 3: columns}, lambda i: (list(i), i))
-        terms.append(
-            (apply(call, Op.SELECT(B < 0, 0, A), corner, weight), weight)
-        )  # below 0, it lies outside
+        # A weight below 0 marks a corner that lies outside.
+        terms.append((apply(call, Op.SELECT(B < 0, 0, A), corner, weight), weight))
     return _weighted_sum(call, terms)
 
 

@@ -14,13 +14,8 @@ from fxfusion.targets.codegen.ir.memory import Address
 from fxfusion.targets.codegen.ir.sizes import Size
 
 MAX_CHANNELS = 65536  # MAX_PADDED_DEPTH in panel.h
-MAX_PLANAR_STRIDE, POOLED_AXES, MAX_POOLED_REACH, MAX_POOLED_LINES, SQUARE = (
-    8,
-    5,
-    1024,
-    1024,
-    128,
-)  # as in jobs.h
+# As in jobs.h.
+MAX_PLANAR_STRIDE, POOLED_AXES, MAX_POOLED_REACH, MAX_POOLED_LINES, SQUARE = (8, 5, 1024, 1024, 128)
 
 
 class Cpu(NamedTuple):

@@ -24,9 +24,8 @@ _serials = itertools.count()
 class Tensor:
     shape: list[Size]
     dtype: torch.dtype
-    serial: int = field(
-        default_factory=_serials.__next__, init=False
-    )  # tensors are scheduled as they were made
+    # Tensors are scheduled as they were made.
+    serial: int = field(default_factory=_serials.__next__, init=False)
 
     @property
     def ndim(self) -> int:

@@ -27,11 +27,8 @@ lossy = partial(REG_DECOMPOSE_PASS, stage=CustomPassStage.AFTER_GRAPH_OPTIMIZE, 
 FEW_ROWS = 2  # up to here, a linear only waits for its weights
 SMALL_WEIGHT = 4096  # elements; with fewer, reading them is not what takes the time
 NARROWING_COST = 12  # in multiply-adds, of making one element narrow or of scaling one back
-SPEED_UPS = {
-    ("int8", 4): 3.5,
-    ("int8", 2): 2.5,
-    ("bfloat16", 2): 1.8,
-}  # of the tile, by the CPU's dot product
+# Of the tile, by the CPU's dot product.
+SPEED_UPS = {("int8", 4): 3.5, ("int8", 2): 2.5, ("bfloat16", 2): 1.8}
 CLIPPING = 1.5  # times max_error is what a call may lose by it, summed over the inputs of its convs
 FAINT = 4.0  # steps; rounding changes an input of this size by 7%
 TINY, HUGE = 1e-12, 1e12  # beyond these, the squares by which weights are fitted leave float32

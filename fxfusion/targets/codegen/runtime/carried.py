@@ -42,9 +42,8 @@ def cpu_features() -> frozenset[str]:
 
 
 def _needed_features(compiler: Compiler) -> list[str]:
-    if (
-        platform.machine() != "x86_64"
-    ):  # where macros are named otherwise, but every feature is an instruction set
+    # Elsewhere macros are named otherwise, but every feature is an instruction set.
+    if platform.machine() != "x86_64":
         return sorted(cpu_features())
     return sorted(cpu_features() & {name.lower().replace("_", "") for name in compiler.macros})
 

@@ -89,9 +89,8 @@ class _EpilogueBody(RowBody):
     """Reads a kernel's own result from the block that the kernel hands over."""
 
     result: Any = None  # its buffer
-    own: dict[Size, OwnElement] = field(
-        default_factory=dict
-    )  # the elements that a column may read, by offset
+    # The elements that a column may read, by offset.
+    own: dict[Size, OwnElement] = field(default_factory=dict)
 
     def load(self, address: Address) -> Variable:
         if address.buffer is not self.result:

@@ -29,10 +29,8 @@ from fxfusion.targets.codegen.ir.memory import held_at
 from fxfusion.targets.codegen.ir.sizes import Size
 
 _SAMPLE = 64
-_UNITS = (
-    torch.int16,
-    torch.int32,
-)  # in which a panel of groups interleaves its columns' scales, and their weights
+# The units in which a panel of groups interleaves its columns' scales, and their weights.
+_UNITS = (torch.int16, torch.int32)
 _equal_weights: WeakValueDictionary[Any, torch.Tensor] = WeakValueDictionary()
 
 
