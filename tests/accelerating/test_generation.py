@@ -22,6 +22,7 @@ import fxfusion
 from fxfusion import acceleration_report as report_of
 from fxfusion.accelerating.adapter import masks, versions
 from fxfusion.accelerating.adapter.caches import MIN_ROOM
+from fxfusion.capturing import exporting
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,28 @@ def test_later_prompts_and_their_steps_run_in_the_one_graph(llama, shape, settin
     assert list(after) == [""] and not after[""].eager
     calls = [now.calls - then.calls for now, then in zip(after.graphs, before.graphs, strict=True)]
     assert sum(calls) == settings.get("tokens", 6) and len(calls) == 1 + STEPS_APART
+
+
+def test_a_decoder_is_traced_once(counted):
+    traces, model = counted(exporting, "_trace"), decoder()
+    check_generation(model, fxfusion.accelerate(model, target="portable"), prompt(1, 5))
+    assert len(traces) == 1 + STEPS_APART
+
+
+def test_a_model_that_writes_to_its_cached_keys_through_a_view(monkeypatch):
+    llama = transformers.models.llama.modeling_llama
+    attend = llama.eager_attention_forward
+
+    def write_and_attend(module, query, key, *args, **kwargs):
+        query = query + key.clone()[..., :2].sum()  # a like view comes first
+        key[..., :2].mul_(2)
+        return attend(module, query, key, *args, **kwargs)
+
+    monkeypatch.setattr(llama, "eager_attention_forward", write_and_attend)
+    model = decoder(attn_implementation="eager")
+    fast = fxfusion.accelerate(model, target="portable", verify=False)
+    check_generation(model, fast, prompt(1, 5))
+    assert "it writes to keys or values that it has cached" in str(report_of(fast))
 
 
 def test_streaming_a_prompt_of_one_token_and_a_changed_generation_config(llama):

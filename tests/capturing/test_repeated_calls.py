@@ -91,6 +91,7 @@ def test_a_layer_that_differs_is_traced_as_it_is(monkeypatch, width, change, dim
     "ask",
     [
         lambda a, b: b[:, :4]._is_view(),
+        lambda a, b: (a[:, :4], b[:, :4].mul_(1), b._version)[-1],
         lambda a, b: b[:, :4]._base is b,
         lambda a, b: a.untyped_storage() is not b.untyped_storage(),
         lambda a, b: 1 / (a.untyped_storage() is not b.untyped_storage()),  # which fails a quick trace

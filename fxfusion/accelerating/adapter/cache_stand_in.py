@@ -11,6 +11,7 @@ import torch
 from fxfusion.accelerating.adapter.caches import PROGRESS, CacheForm, Slot, Store, window_of
 from fxfusion.accelerating.nests import Unfit
 from fxfusion.support.object_parts import parts_of
+from fxfusion.support.torch_internals import DisableTorchFunction
 
 
 class Updates(NamedTuple):
@@ -111,7 +112,7 @@ class CacheStandIn:
             )
             self._left[id(layer)] = parts_of(layer)
         self._new[layer_idx] = new
-        self._versions += [(x, x._version) for x in (*new, *whole)]
+        self._versions += [(x, _version(x)) for x in (*new, *whole)]
         return whole
 
     def _check(self, item: Any) -> None:
@@ -122,7 +123,7 @@ class CacheStandIn:
     def finish(self) -> tuple[Updates, list[torch.Tensor]]:
         for item in (self.cache, *self.cache.layers):
             self._check(item)
-        if any(x._version != version for x, version in self._versions):
+        if any(_version(x) != version for x, version in self._versions):
             raise Unfit("it writes to keys or values that it has cached")
         if len(self._new) == 1 and len(self.cache.layers) > 1:
             raise Unfit("it updates only one layer of the cache")
@@ -154,3 +155,8 @@ def _grown(layer: Any, new: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Te
         layer.keys = layer.values = None
         layer.cumulative_length += new[0].shape[-2]
     return whole
+
+
+def _version(tensor: torch.Tensor) -> int:
+    with DisableTorchFunction():  # or a trace would take it for the model's question, and start again in full
+        return tensor._version
