@@ -40,8 +40,8 @@ def _call(mode: Any, op: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any
                 x.fake_mode.cache_enabled &= not x._has_symbolic_sizes_strides
             if found := lifted(op, args, kwargs):
                 proxies = map_leaves((args, kwargs), partial(_proxy_of, tracer))
-                name = node_name(op, tracer)
-                return _result(tracer.create_proxy("call_function", op, *proxies, name), tensors[0], found)
+                proxy = tracer.create_proxy("call_function", op, *proxies, node_name(op))
+                return _result(proxy, tensors[0], found)
     except NotPlain:
         pass
     return _proxy_call(mode, op, pre_dispatch, args, kwargs)

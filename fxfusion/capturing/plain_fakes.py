@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ def node_of(leaf: Any, tracer: Any) -> fx.Node | None:
     return slot.proxy.node
 
 
-def node_name(op: Any, tracer: Any) -> str:
+@cache
+def node_name(op: Any) -> str:
     """As export would name a call of this op."""
-    return tracer.graph._target_to_str(op.overloadpacket.__name__)  # type: ignore[no-any-return]
+    return fx.Graph()._target_to_str(op.overloadpacket.__name__)

@@ -140,7 +140,7 @@ def _repeated(tracer: Any, earlier: _Earlier, operands: _Operands) -> FakeTensor
     copies, source = dict(zip(earlier.given, operands.nodes)), source_of_call(tracer)
     for node in earlier.made:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
-        name = node_name(node.target, tracer)
+        name = node_name(node.target)
         copy = copies[node] = tracer.graph.create_node("call_function", node.target, args, kwargs, name)
         copy.meta |= source | {"val": (val := node.meta["val"])}  # which nodes never change
     if earlier.operand is None:

@@ -76,6 +76,7 @@ class HandOver:
         self.size_sources = size_sources(graph.placeholders)
         # Equal types share a fake, whose shape is slow to read.
         self._is_sized_by_data = cache(_is_sized_by_data)
+        self._symbols_in = cache(lambda node: symbols_in([node], with_shapes=engine.reads_every_size))
         self.returned_views = _returned_views(graph)
         self.originals: dict[fx.Node, fx.Node] = {}  # what each result of a region has replaced
         self.groups_apart: dict[str, list[Any]] = defaultdict(list)  # by the pass that made them
@@ -177,9 +178,6 @@ class HandOver:
         if not self._symbols_in(node) <= self.size_sources.keys():
             return "it takes a dynamic size that no input tensor has"
         return None
-
-    def _symbols_in(self, node: fx.Node) -> set[Any]:
-        return symbols_in([node], with_shapes=self.engine.reads_every_size)
 
     def _why_unsupported(self, node: fx.Node) -> str | None:
         hook = f"{type(self.engine).__name__}.supports"
