@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 _INCLUDE = '#include "region.h"'
-LEAST_UNIT = 10_000  # characters of loops. Less is compiled about as quickly as a compiler starts.
-UNOPTIMISED = 3  # so many characters of steps take as long as one of a loop
+LEAST_UNIT = 7_000  # characters of loops. Less is compiled about as quickly as a compiler starts.
+UNOPTIMISED = 8  # so many characters of steps take as long as one of a loop
 
 
 @dataclass(frozen=True)
