@@ -17,7 +17,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import operator
-import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -151,9 +150,9 @@ class WeightWatch:
             return _SEALS[storage]
         if not _may_seal(storage):
             return None
-        counters = _counters([tensors[position] for position in group]) if _has_other_threads() else []
-        if counters is None:
-            return None
+        counters = _counters([tensors[position] for position in group])
+        if not counters and threading.active_count() > 1:
+            return None  # nothing would show a write that is under way
         if _are_alone(tensors, group):
             if not seal(first, counters):
                 return None
@@ -212,22 +211,18 @@ def _guards(tensors: Sequence[torch.Tensor]) -> Any:
     return _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
-def _has_other_threads() -> bool:
-    return len(sys._current_frames()) > 1  # threading counts only those that it has started
-
-
 @torch.inference_mode(False)
-def _counters(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-    """Empty tensors that share their versions. None if one has no version, as an inference tensor has not."""
+def _counters(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Empty tensors that share their versions. There are none if one has no version, as an inference tensor has not."""
     if any(x.is_inference() for x in tensors):
-        return None
+        return []
     counters = [x.detach() for x in tensors]
     try:
         for counter in counters:
             _version(counter)
             counter.data = counter.new_empty(0)
     except RuntimeError:  # it was an inference tensor before it got other data
-        return None
+        return []
     return counters
 
 

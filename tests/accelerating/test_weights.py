@@ -218,7 +218,7 @@ def test_the_last_write_of_another_thread_is_seen():
 @pytest.mark.parametrize("inference", [False, True])
 def test_a_write_that_began_before_the_seal_is_seen(inference, monkeypatch):
     """The steps of an op in place, with a watch begun between them."""
-    monkeypatch.setattr(weight_watch, "_has_other_threads", lambda: True)
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
     with torch.inference_mode(inference):
         tensors = [torch.ones(LARGE, LARGE)]
     address = tensors[0].data_ptr()
@@ -231,8 +231,7 @@ def test_a_write_that_began_before_the_seal_is_seen(inference, monkeypatch):
     assert later.holds(tensors) and is_copy_on_write(tensors[0]) != inference
 
 
-def test_such_a_write_is_seen_through_another_tensor_on_the_storage(monkeypatch):
-    monkeypatch.setattr(weight_watch, "_has_other_threads", lambda: True)
+def test_such_a_write_is_seen_through_another_tensor_on_the_storage():
     written = torch.ones(LARGE, LARGE)
     both, address = [written, written.data], written.data_ptr()
     watches = [(WeightWatch(tensors, own=both), tensors) for tensors in (both, both[1:])]
@@ -244,7 +243,7 @@ def test_such_a_write_is_seen_through_another_tensor_on_the_storage(monkeypatch)
 
 
 def test_a_buffer_that_once_was_an_inference_tensor(monkeypatch):
-    monkeypatch.setattr(weight_watch, "_has_other_threads", lambda: True)
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
     fast, x = accelerate(Fn(lambda m, x: x @ m.table, table=torch.ones(LARGE, LARGE))), torch.ones(LARGE)
     with torch.inference_mode():
         fast.table = torch.ones(LARGE, LARGE)
@@ -268,7 +267,7 @@ def test_a_pointer_that_was_taken_during_the_seal_is_not_trusted(monkeypatch):
 
 
 def test_weights_that_were_copied_in_inference_mode_are_sealed_again(monkeypatch):
-    monkeypatch.setattr(weight_watch, "_has_other_threads", lambda: True)
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
     with torch.inference_mode():
         fast = accelerate(layer())
         fast[0].weight.zero_()
