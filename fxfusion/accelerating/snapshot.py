@@ -28,8 +28,6 @@ class Snapshot:
         self._model = model
         self._storages: dict[int, torch.UntypedStorage] = {}
 
-    @torch.inference_mode(False)  # the watch needs their versions
-    @torch.no_grad()
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         if not has_data(tensor) or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
             return tensor if tensor.is_mkldnn else copy.deepcopy(tensor)
